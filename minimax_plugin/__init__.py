@@ -1,0 +1,53 @@
+"""Exact, repeatable and fast choices of experts and key blocks for MiniMax-M2 and M3.
+
+The engines import this package in every process, switched on or not, so each name loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import ModelSettings, load_config
+    from .layout import BlockIds, Layout
+    from .ops.route import route
+    from .ops.select_blocks import select_blocks
+    from .ops.swiglu_oai import swiglu_oai
+    from .ops.topk import topk
+    from .swiglu import SwigluParams, resolve_swiglu
+
+_HOMES = {
+    "BlockIds": "layout",
+    "Layout": "layout",
+    "ModelSettings": "config",
+    "SwigluParams": "swiglu",
+    "load_config": "config",
+    "resolve_swiglu": "swiglu",
+    "route": "ops.route",
+    "select_blocks": "ops.select_blocks",
+    "swiglu_oai": "ops.swiglu_oai",
+    "topk": "ops.topk",
+}
+
+__all__ = [
+    "BlockIds",
+    "Layout",
+    "ModelSettings",
+    "SwigluParams",
+    "load_config",
+    "resolve_swiglu",
+    "route",
+    "select_blocks",
+    "swiglu_oai",
+    "topk",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,67 @@
+"""Read a JSON config as editors save it, and say in one line why a file is not one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 32
+LFS_POINTER = b"version https://git-lfs"
+
+
+class ConfigError(ValueError):
+    """A config that cannot be read. The message names the file and the cause."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return _parse(_read(path))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _read(path: Path) -> bytes:
+    if path.stat().st_size <= MAX_BYTES:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # A pipe or a device has no size.
+        if len(data) <= MAX_BYTES:
+            return data
+    raise ValueError(f"over {MAX_BYTES // 2**20} MiB, which is too large for a config")
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    if not data.strip():
+        raise ValueError("the file is empty")
+    if data.startswith(LFS_POINTER):
+        raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
+    too_deep = ValueError(f"nested more than {MAX_DEPTH} deep, which no config is")
+    try:
+        config = json.loads(data, object_pairs_hook=_without_conflicts)  # Detects UTF-8, -16, -32 and marks.
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"not UTF-8 or UTF-16 text (byte {error.start})") from None
+    except json.JSONDecodeError as error:
+        cut_short = not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated")
+        kind = "truncated JSON" if cut_short else "not valid JSON"
+        raise ValueError(f"{kind} at line {error.lineno}, column {error.colno} ({error.msg})") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"a config is a JSON object, but this is a {type(config).__name__}")
+    level: list[Any] = [config]
+    for _ in range(MAX_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return config
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in config and config[key] != value:
+            raise ValueError(f"the key {key!r} stands twice, with different values")
+        config[key] = value
+    return config

@@ -1,0 +1,192 @@
+"""The indexer's scores: for each token, head and block, the largest product of the query with a key.
+
+One kernel serves prefill, decode and verification, so a token's scores have the same bits in all three.
+A program holds a tile of queries and walks a run of one request's blocks.
+
+A token that sees no more blocks than it may choose is not scored. Nor are its local blocks, which are
+chosen anyway; since only the last of those is partly visible, the usual case needs no causal mask.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .device import INTERPRETED, describe, wait_for_inputs, widen
+from .shares import BLOCK, find_request, find_tile, request_tokens, scored_blocks
+from .tiling import plan
+
+
+@triton.jit(
+    do_not_specialize=[
+        "table",
+        "table_row",
+        "table_column",
+        "table_rows",
+        "table_rows_stride",
+        "pages",
+        "query_start",
+        "start_stride",
+        "seq_lens",
+        "lens_stride",
+        "requests",
+        "first_token",
+        "end_token",
+        "top_k",
+        "local_blocks",
+        "max_blocks",
+        "shares",
+    ]
+)
+def _block_scores(
+    query: tl.tensor,
+    query_token: tl.tensor,
+    query_head: tl.tensor,
+    query_dim: tl.tensor,
+    keys: tl.tensor,
+    key_page: tl.tensor,
+    key_slot: tl.tensor,
+    key_dim: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    table_row: tl.tensor,
+    table_column: tl.tensor,
+    table_rows: tl.tensor,
+    table_rows_stride: tl.tensor,
+    query_start: tl.tensor,
+    start_stride: tl.tensor,
+    seq_lens: tl.tensor,
+    lens_stride: tl.tensor,
+    requests: tl.tensor,
+    first_token: tl.tensor,
+    end_token: tl.tensor,
+    top_k: tl.tensor,
+    local_blocks: tl.tensor,
+    max_blocks: tl.tensor,
+    scores: tl.tensor,
+    scores_row: tl.tensor,
+    shares: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ENTRIES_PER_PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+    FLUSH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    wait_for_inputs(OVERLAP)
+    batch = (query_start, start_stride, seq_lens, lens_stride, requests, first_token, end_token)
+    choice = (top_k, local_blocks, max_blocks)
+    request, number, run = find_request(batch, choice, requests, shares, HEADS, ROWS, FLUSH)
+    if request >= requests:
+        return
+
+    begin, end, to_position = request_tokens(batch, request)
+    tile, part = find_tile(begin, end, to_position, choice, number, run, HEADS, ROWS, FLUSH)
+    first_row = begin * HEADS + tile * ROWS
+    last_token = tl.minimum((first_row + ROWS - 1) // HEADS, end - 1)
+    first_block = part * run // FLUSH * FLUSH
+    end_block = tl.minimum((part + 1) * run // FLUSH * FLUSH, scored_blocks(last_token + to_position, choice))
+    if first_block >= end_block:
+        return
+
+    if table_rows is not None:
+        request = tl.load(table_rows + request * table_rows_stride).to(tl.int32)
+    table += request.to(tl.int64) * table_row
+    # The table is read one turn ahead. Read in the same turn, it would stall the pipeline of keys.
+    entry = tl.load(table + first_block * table_column)
+
+    row = first_row + tl.arange(0, ROWS)
+    token = row // HEADS
+    real = token < end
+    dim = tl.arange(0, DEPTH)
+    slot = tl.arange(0, BLOCK)
+    query += (token.to(tl.int64) * query_token + (row % HEADS).to(tl.int64) * query_head)[:, None]
+    queries = tl.load(query + dim[None, :] * query_dim, mask=real[:, None] & (dim < DIM)[None, :], other=0.0)
+    keys += slot[None, :].to(tl.int64) * key_slot + dim[:, None].to(tl.int64) * key_dim
+    lane = tl.arange(0, FLUSH)
+    scores += (row - first_token * HEADS)[:, None] * scores_row + lane[None, :]
+
+    pending = tl.zeros([ROWS, FLUSH], tl.float32)
+    for block in range(first_block, end_block):
+        page = tl.minimum(tl.maximum(entry // ENTRIES_PER_PAGE, 0), pages - 1).to(tl.int64)
+        entry = tl.load(table + tl.minimum(block + 1, end_block - 1) * table_column)
+        if DIM == DEPTH:
+            page_keys = tl.load(keys + page * key_page)
+        else:
+            page_keys = tl.load(keys + page * key_page, mask=(dim < DIM)[:, None], other=0.0)
+        if INTERPRETED:
+            # numpy's fp32 product rounds a row differently in tiles of different sizes.
+            exact = tl.dot(
+                widen(queries).to(tl.float64), widen(page_keys).to(tl.float64), out_dtype=tl.float64
+            )
+            products = exact.to(tl.float32)
+        else:
+            products = tl.dot(queries, page_keys.to(queries.dtype))
+        if CAUSAL:
+            seen = (slot + block * BLOCK)[None, :] <= (token + to_position)[:, None]
+            products = tl.where(seen, products, float("nan"))
+        best = tl.max(products, axis=1)  # Passes over NaNs, unless there is nothing else.
+        pending = tl.where(lane[None, :] == block % FLUSH, best[:, None], pending)
+        full = (block % FLUSH == FLUSH - 1) | (block == end_block - 1)
+        tl.store(scores + block // FLUSH * FLUSH, pending, mask=real[:, None] & full)
+
+
+def block_scores(
+    query: torch.Tensor,
+    key_pages: torch.Tensor,
+    table: torch.Tensor,
+    table_rows: torch.Tensor | None,
+    entries_per_page: int,
+    seq_lens: torch.Tensor,
+    query_start: torch.Tensor,
+    tokens: range,
+    top_k: int,
+    local_blocks: int,
+    max_blocks: int,
+    max_query_len: int,
+    scores: torch.Tensor,
+) -> None:
+    """Fill `scores`, which has a row for each head of each of `tokens`, as far as a choice depends on it."""
+    _, heads, dim = query.shape
+    requests = len(seq_lens)
+    device = describe(query.device)
+    depth = max(32, triton.next_power_of_2(dim))
+    tiling, shares, programs = plan(
+        device, requests, len(tokens) * heads, heads, max_query_len, max_blocks, depth, query.itemsize
+    )
+    _block_scores[(programs,)](
+        query,
+        *query.stride(),
+        key_pages,
+        *key_pages.stride(),
+        len(key_pages),
+        table,
+        table.stride(0),
+        table.stride(1) * entries_per_page,
+        table_rows,
+        0 if table_rows is None else table_rows.stride(0),
+        query_start,
+        query_start.stride(0),
+        seq_lens,
+        seq_lens.stride(0),
+        requests,
+        tokens.start,
+        tokens.stop,
+        top_k,
+        local_blocks,
+        max_blocks,
+        scores,
+        scores.stride(0),
+        shares,
+        HEADS=heads,
+        DIM=dim,
+        DEPTH=depth,
+        ENTRIES_PER_PAGE=entries_per_page,
+        CAUSAL=local_blocks == 0,
+        ROWS=tiling.rows,
+        FLUSH=tiling.flush,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+        **device.launch_options,
+    )

@@ -1,0 +1,55 @@
+"""The scorer's tile sizes and grids. All were measured on an H100 with `minimax-plugin bench`."""
+
+from typing import NamedTuple
+
+from ..limits import BLOCK_SIZE
+from .device import Device
+
+
+class Tiling(NamedTuple):
+    rows: int
+    """Queries (tokens times heads) in a tile. From 64 up, Hopper uses one and the same matrix instruction."""
+    flush: int
+    """Blocks whose scores are stored together. Eight fill a 32-byte sector."""
+    resident: int
+    """Programs that a processor runs at once."""
+    num_warps: int
+    num_stages: int
+
+
+DECODE = Tiling(rows=64, flush=1, resident=2, num_warps=4, num_stages=3)
+PREFILL_16_BIT = Tiling(rows=256, flush=8, resident=1, num_warps=8, num_stages=3)
+PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3)
+SMALLEST = Tiling(rows=64, flush=8, resident=1, num_warps=4, num_stages=2)
+"""For wide keys, and for GPUs with little shared memory."""
+
+PREFILL_RUN = 48
+"""Blocks in a run, where there is work enough. Shorter runs balance better, and each costs a start."""
+MOST_WAVES = 16
+
+
+def plan(
+    device: Device,
+    requests: int,
+    rows: int,
+    heads: int,
+    max_query_len: int,
+    max_blocks: int,
+    depth: int,
+    itemsize: int,
+) -> tuple[Tiling, int, int]:
+    """The tiling, the number of runs to cut the work into, and the programs to launch."""
+    decode = max_query_len * heads <= DECODE.rows
+    tiling = DECODE if decode else PREFILL_FP8 if itemsize == 1 else PREFILL_16_BIT
+    if (tiling.rows + tiling.num_stages * BLOCK_SIZE) * depth * itemsize > device.shared_bytes:
+        tiling = SMALLEST
+    wave = tiling.resident * device.processors
+    whole_tiles = rows // tiling.rows
+    if decode:
+        # The short runs, one a request, must fit in too: a last wave of a few programs starves the memory.
+        shares = wave * (1 + 4 * requests // wave) - requests
+    else:
+        # A prompt without a long prefix leaves about half its programs idle.
+        least = 2 if 2 * max_query_len > max_blocks * BLOCK_SIZE else 1
+        shares = wave * min(max(whole_tiles * max_blocks // (wave * PREFILL_RUN), least), MOST_WAVES)
+    return tiling, shares, shares + whole_tiles + requests

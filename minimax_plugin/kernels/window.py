@@ -1,0 +1,89 @@
+"""The best `k` of one window of one row of scores, written as ascending indices.
+
+Both methods rest on one fact. Cut a row into groups of adjacent scores, and rank the groups by their
+maximum and then by position: the best `k` scores lie in the best `k` groups, ties included.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+
+from . import few_rows, many_rows
+from .device import INTERPRETED, describe
+
+ALIGN = tl.constexpr(16)
+"""Reads start and end on multiples of this, so that they can be 16 bytes wide."""
+
+# Measured on an H100, which starts about one program a nanosecond however little it does.
+FEW_ROWS_PER_PROCESSOR = 3
+WARPS_PER_PROCESSOR = 12
+
+
+@triton.jit
+def select_window(
+    row: tl.tensor,
+    stride: tl.tensor,
+    columns: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    k: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    origin: tl.tensor,
+    SLOTS: tl.constexpr,
+    FEW_ROWS: tl.constexpr,
+) -> None:
+    """Write the best `k` of the columns `begin .. end - 1`, less `origin`. Needs `0 < k <= end - begin`."""
+    base = begin // ALIGN * ALIGN
+    readable = tl.minimum(tl.cdiv(end, ALIGN) * ALIGN, columns) - base
+    span = (row + base.to(tl.int64) * stride, stride, readable, begin - base, end - base)
+    target = (out, out_stride, base - origin)
+    if FEW_ROWS:
+        few_rows.select(span, k, target)
+    else:
+        many_rows.select(span, k, target, SLOTS)
+
+
+@triton.jit
+def rows_of_program(rows: tl.tensor, FEW_ROWS: tl.constexpr) -> tl.tensor:
+    """How many rows this program takes. A single one compiles to no loop at all."""
+    if FEW_ROWS:
+        return 1
+    else:
+        return tl.cdiv(rows - tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def indices(COUNT: tl.constexpr, FEW_ROWS: tl.constexpr) -> tl.tensor:
+    """`0 .. COUNT - 1`, in whichever language the caller is being compiled."""
+    if FEW_ROWS:
+        return few_rows.indices(COUNT)
+    else:
+        return tl.arange(0, COUNT)
+
+
+class RowKernel:
+    """A kernel that loops over rows and calls `select_window`, compiled once for each method."""
+
+    def __init__(self, function: Callable[..., None], any_value: list[str]) -> None:
+        self._many = triton.jit(function, do_not_specialize=any_value)
+        self._few = None if INTERPRETED else gluon.jit(function, do_not_specialize=any_value)
+
+    def sized(self, where: torch.device, rows: int, columns: int, k: int) -> Callable[..., object]:
+        """The launch that suits these sizes. All give the same ids."""
+        device = describe(where)
+        options = {"SLOTS": max(few_rows.KEPT.value, triton.next_power_of_2(k)), **device.launch_options}
+        small = k <= few_rows.KEPT.value and columns <= few_rows.MAX_COLUMNS
+        if (
+            self._few
+            and device.hopper_or_later
+            and small
+            and rows <= FEW_ROWS_PER_PROCESSOR * device.processors
+        ):
+            return partial(self._few[(rows,)], FEW_ROWS=True, num_warps=few_rows.WARPS, **options)
+        programs = min(rows, WARPS_PER_PROCESSOR * device.processors)
+        return partial(self._many[(programs,)], FEW_ROWS=False, num_warps=1, **options)

@@ -1,0 +1,19 @@
+"""The fixed sizes and names that the operations, the kernels and the config reader agree on."""
+
+BLOCK_SIZE = 128
+"""Keys in one block, which is also one page of the index cache."""
+
+MAX_TOP_K = 64
+"""The most that the selection kernel chooses from a row."""
+
+MAX_EXPERTS = 1024
+
+MAX_INDEX_DIM = 256
+
+SCRATCH_BYTES = 256 * 2**20
+"""The default limit on the block scores that `select_blocks` holds at one time."""
+
+SCORING_FUNCS = ("sigmoid", "softmax", "sqrtsoftplus")
+
+MAX_WEIGHT = 2.0**64
+"""What an infinite routing score weighs: no less than any finite logit's, and still finite in a sum."""

@@ -1,0 +1,51 @@
+"""Checks on arguments. They read shapes and settings only, so they never wait for the GPU."""
+
+import math
+
+import torch
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    value: torch.Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+    /,
+    **axes: int | None,
+) -> None:
+    """Require a tensor with these axes, if any are named. An axis of `None` may have any size."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device} like the other arguments, got {value.device}")
+    if axes and (
+        value.ndim != len(axes)
+        or any(want is not None and want != got for want, got in zip(axes.values(), value.shape, strict=True))
+    ):
+        wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(value.shape)}")
+
+
+def check_writable(name: str, value: torch.Tensor) -> None:
+    if any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True)):
+        raise ValueError(f"{name} must have its own memory for each element, got an expanded tensor")
+
+
+def check_int(name: str, value: int, low: int, high: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < low or (high is not None and value > high):
+        wanted = f"at least {low}" if high is None else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {wanted}, got {value}")
+
+
+def check_finite(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")

@@ -1,0 +1,40 @@
+"""M3's activation."""
+
+import torch
+
+from .. import reference
+from ..swiglu import SwigluParams
+from .checks import FLOATS, check_tensor
+from .dispatch import opaque, runs_kernels
+
+
+def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = False) -> torch.Tensor:
+    """`g * sigmoid(alpha * g) * (u + beta)`, with `g = min(gate, clamp)` and `u = clip(up, -clamp, clamp)`.
+
+    Args:
+        x: `[..., 2 * width]` in fp32, bf16 or fp16: gate then up as halves, or alternating if `interleaved`.
+        params: from `resolve_swiglu`.
+
+    Returns:
+        `[..., width]` in the dtype of `x`, computed in fp32. It carries no gradient.
+    """
+    check_tensor("x", x, FLOATS)
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ValueError(f"x must end in an axis of even size, holding gate and up, got {list(x.shape)}")
+    if not isinstance(params, SwigluParams):
+        raise TypeError(f"params must be the SwigluParams from resolve_swiglu, got {type(params).__name__}")
+    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+    _swiglu_oai(x.detach(), params.alpha, params.beta, params.clamp, bool(interleaved), out)
+    return out
+
+
+@opaque("swiglu_oai", writes=("out",))
+def _swiglu_oai(
+    x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool, out: torch.Tensor
+) -> None:
+    if runs_kernels(x) and x.numel() > 0:
+        from ..kernels.swiglu_oai import swiglu_oai as kernel
+
+        kernel(x.reshape(-1, x.shape[-1]), alpha, beta, clamp, interleaved, out.view(-1, out.shape[-1]))
+    else:
+        out.copy_(reference.swiglu_oai(x, SwigluParams(alpha, beta, clamp), interleaved=interleaved))

@@ -1,0 +1,55 @@
+"""Exact top-k over a window of each row."""
+
+import torch
+
+from .. import reference
+from ..limits import MAX_TOP_K
+from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
+from .dispatch import opaque, runs_kernels
+
+
+def topk(
+    scores: torch.Tensor,
+    k: int,
+    *,
+    starts: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The indices of the `k` best scores of each row. Of equal scores, the lower index is better.
+
+    Args:
+        scores: `[rows, columns]` in fp32, bf16 or fp16, with any strides. NaNs tie, below `-inf`.
+        k: how many to choose. Above 64, a stable sort stands in for the kernel.
+        starts, ends: `[rows]`. Row `r` chooses among `starts[r] <= c < ends[r]`, cut to the row.
+        out: int32 `[rows, k]`, to write the result into.
+
+    Returns:
+        int32 `[rows, k]`: `min(k, window)` indices, relative to the window's start and ascending, then -1.
+    """
+    check_tensor("scores", scores, FLOATS, rows=None, columns=None)
+    check_int("k", k, 1)
+    rows = scores.shape[0]
+    for name, bound in (("starts", starts), ("ends", ends)):
+        if bound is not None:
+            check_tensor(name, bound, INTEGERS, scores.device, rows=rows)
+    if out is None:
+        out = scores.new_empty((rows, k), dtype=torch.int32)
+    else:
+        check_tensor("out", out, (torch.int32,), scores.device, rows=rows, k=k)
+        check_writable("out", out)
+    _topk(scores.detach(), starts, ends, out)
+    return out
+
+
+@opaque("topk", writes=("out",))
+def _topk(
+    scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    k = out.shape[1]
+    if runs_kernels(scores) and k <= MAX_TOP_K and scores.numel() > 0:
+        from ..kernels.topk import topk as kernel
+
+        kernel(scores, starts, ends, out)
+    else:
+        out.copy_(reference.topk(scores, k, starts=starts, ends=ends))

@@ -1,0 +1,55 @@
+"""What a checkpoint's `quantization_config` says about its routed experts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .values import lookup
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str
+    """The `quant_method`, which picks the engine's loader."""
+    experts: str
+    """The format that the routed experts are really in, such as `fp8`, `mxfp8`, `nvfp4` or `int4`."""
+
+
+def read_quantization(quant: Mapping[str, Any]) -> Quantization:
+    method = str(quant.get("quant_method") or ("modelopt" if quant.get("quant_algo") else "")).strip().lower()
+    if not method:
+        raise ValueError("quantization_config has no quant_method")
+    return Quantization(method, _expert_format(quant, method).strip().lower())
+
+
+def _expert_format(quant: Mapping[str, Any], method: str) -> str:
+    if quant.get("moe_quant_algo"):
+        return str(quant["moe_quant_algo"])
+    by_layer = _entries(quant, "quantized_layers")
+    formats = {str(lookup(layer, "quant_algo")).lower() for name, layer in by_layer if ".experts" in name}
+    if formats:
+        return "+".join(sorted(formats))
+    if quant.get("quant_algo"):
+        return str(quant["quant_algo"])
+    groups = [group for _, group in _entries(quant, "config_groups")]
+    groups = [group for group in groups if "experts" in str(lookup(group, "targets"))] or groups
+    if groups:
+        return "+".join(sorted({_weight_format(lookup(group, "weights")) for group in groups}))
+    return f"int{quant['bits']}" if quant.get("bits") else method
+
+
+def _entries(quant: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
+    section = quant.get(key) or {}
+    if not isinstance(section, Mapping):
+        raise ValueError(f"{key} in quantization_config must be an object, got a {type(section).__name__}")
+    return list(section.items())
+
+
+def _weight_format(weights: object) -> str:
+    """The usual name of a compressed-tensors scheme."""
+    bits, group = lookup(weights, "num_bits"), lookup(weights, "group_size")
+    if bits is None:
+        return "unquantized"
+    if lookup(weights, "type") != "float":
+        return f"int{bits}"
+    return f"nvfp{bits}" if group == 16 else f"mxfp{bits}" if group == 32 else f"fp{bits}"

@@ -1,0 +1,33 @@
+"""Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when first imported.
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture
+def kernel_device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def reference_device(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return "cpu"
+
+
+@pytest.fixture(params=["kernel", "reference"])
+def device(request):
+    """Runs a test twice: through the kernels, and through the reference that CPU tensors get."""
+    return request.getfixturevalue(f"{request.param}_device")

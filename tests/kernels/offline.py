@@ -1,0 +1,91 @@
+"""Compile what the operations would launch for a GPU that is not here. Run it without TRITON_INTERPRET."""
+
+import contextlib
+import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from minimax_plugin import SwigluParams, route, swiglu_oai, topk
+from minimax_plugin.limits import SCORING_FUNCS
+
+from ..inputs import FP8, make_batch
+
+SHARED_KIB = {86: 99, 90: 227}
+
+
+@contextlib.contextmanager
+def compiling_for(capability):
+    """Yields the distinct kernels that calls on CPU tensors compile, by hash. Nothing is launched."""
+    kernels = {}
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        kernels[kernel.hash] = kernel
+
+    card = SimpleNamespace(
+        multi_processor_count=132,
+        major=capability // 10,
+        shared_memory_per_block_optin=SHARED_KIB[capability] * 1024,
+    )
+    driver = mock.Mock(
+        get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32)
+    )
+    triton.runtime.driver.set_active(driver)
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(triton.JITFunction, "run", compile_only))
+        patches.enter_context(mock.patch("torch.cuda.get_device_properties", lambda device: card))
+        for op in ("topk", "route", "select_blocks", "swiglu_oai"):
+            patches.enter_context(mock.patch(f"minimax_plugin.ops.{op}.runs_kernels", lambda tensor: True))
+        yield kernels
+
+
+def serve(tokens, length):
+    """What a server calls for one batch."""
+    route(torch.zeros(tokens, 256), 8, bias=torch.zeros(256), padding=torch.zeros(tokens + 1).bool()[1:])
+    batch = make_batch([(1, 1), (tokens, length)], "cpu", heads=4)
+    batch.ids(max_query_len=tokens, max_seq_len=length)
+    one = batch.but(
+        block_table=batch.block_table[1:], seq_lens=batch.seq_lens[1:], query_start=batch.query_start[1:]
+    )
+    one.ids()
+
+
+def other_variants(capability):
+    bounds = torch.zeros(2, dtype=torch.int64)
+    topk(torch.zeros(2, 4096), 16)
+    topk(torch.zeros(999, 4096), 16)
+    topk(torch.zeros(99, 2).bfloat16().T, 64, starts=bounds, ends=bounds)
+    for scoring_func in SCORING_FUNCS:
+        logits = torch.zeros(2, 100).half()
+        route(logits, 1, scoring_func=scoring_func, real_rows=bounds, shared_experts=1, ids_dtype=torch.int64)
+    swiglu_oai(torch.zeros(2, 64).bfloat16(), SwigluParams(1.702, 1, 7), interleaved=True)
+    make_batch([(1, 3000)], "cpu", heads=3, dim=40, dtype=torch.float16).ids(top_k=20, local_blocks=0)
+    for dtype in (FP8, torch.bfloat16) if capability >= 89 else ():
+        for tokens in (1, 200):
+            make_batch([(tokens, 3000)], "cpu", dtype=dtype, key_dtype=FP8).ids()
+
+
+def main(capability):
+    with compiling_for(capability) as kernels:
+        serve(2, 3000)
+        serve(100, 3000)
+        warm = len(kernels)
+        for tokens, length in ((1, 1), (16, 2048), (17, 2049), (64, 4096), (333, 9999)):
+            serve(tokens, length)
+        late = len(kernels) - warm
+        other_variants(capability)
+    built = [
+        {"name": k.name, "shared": k.metadata.shared, "wgmma": "wgmma" in k.asm["ptx"]}
+        for k in kernels.values()
+    ]
+    print(json.dumps({"late": late, "kernels": built}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,32 @@
+"""The interpreter misses most of what a compiler rejects, so the kernels are also built for real GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .offline import SHARED_KIB
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), SHARED_KIB.items())
+def test_kernels_compile_once_and_fit(capability, shared_kib):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment.pop("TRITON_STORE_BINARY_ONLY", None)
+    command = [sys.executable, "-m", "tests.kernels.offline", str(capability)]
+    done = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+
+    assert report["late"] == 0, "a new batch size or length compiled a kernel"
+    assert {"_topk", "_route", "_swiglu_oai", "_block_scores", "_block_choice"} <= {
+        k["name"] for k in report["kernels"]
+    }
+    assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
+    # Prefill and decode agree to the bit only while they use the same matrix instruction.
+    scorers = [kernel for kernel in report["kernels"] if kernel["name"] == "_block_scores"]
+    assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}
