@@ -141,7 +141,7 @@ def _indexer(text: Config, layers: int) -> Indexer | None:
     keys = {**text, **dict(_set(_section(text, "sparse_attention_config")))}
     if not as_bool("use_sparse_attention", keys.get("use_sparse_attention", True)):
         return None
-    kinds = ("full_attention", "minimax_m3_sparse")
+    kinds = ("full_attention", "minimax_m3_sparse", "indexed_attention")
     sparse_layers = _layers(keys, layers, "layer_types", kinds, "sparse_attention_freq")
     if sparse_layers is None and "sparse_attention_config" in text:
         raise ValueError(
@@ -168,9 +168,9 @@ def _indexer(text: Config, layers: int) -> Indexer | None:
 
 
 def _layers(
-    config: Config, layers: int, types_key: str, types: tuple[str, str], flags_key: str
+    config: Config, layers: int, types_key: str, types: tuple[str, ...], flags_key: str
 ) -> tuple[int, ...] | None:
-    """The layers marked by the second of `types` in one list, or by a true flag in the other."""
+    """The layers marked by any but the first of `types` in one list, or by a true flag in the other."""
     key = types_key if types_key in config else flags_key
     if key not in config:
         return None
@@ -180,7 +180,7 @@ def _layers(
             f"{key} must be a list with an entry for each of {layers} layers, got {reprlib.repr(marks)}"
         )
     if key == types_key:
-        return tuple(i for i in range(layers) if as_choice(key, marks[i], types) == types[1])
+        return tuple(i for i in range(layers) if as_choice(key, marks[i], types) != types[0])
     return tuple(i for i in range(layers) if as_bool(key, marks[i]))
 
 

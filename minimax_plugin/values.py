@@ -11,7 +11,7 @@ def lookup(config: object, key: str) -> Any:
 
 
 def as_number(key: str, value: Any) -> float:
-    """`7`, `7.0` and `"7.0"` alike. Backends keep a tensor with one copy for each expert; that will do too."""
+    """`7`, `7.0` and `"7.0"` alike, or a backend's tensor with a copy of it for each expert."""
     if hasattr(value, "flatten"):
         copies = set(value.flatten().tolist())
         if len(copies) != 1:

@@ -31,3 +31,22 @@ def reference_device(monkeypatch):
 def device(request):
     """Runs a test twice: through the kernels, and through the reference that CPU tensors get."""
     return request.getfixturevalue(f"{request.param}_device")
+
+
+@pytest.fixture(autouse=True)
+def plugin_variables(monkeypatch):
+    """No test sees the user's settings, or leaves its own behind."""
+    for name in ("MINIMAX_PLUGIN", "MINIMAX_PLUGIN_SCRATCH_MIB", "MINIMAX_PLUGIN_STATUS_DIR"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folders of the tiny checkpoints, by family."""
+    from minimax_plugin.tools.tiny import write_tiny
+
+    folders = {family: tmp_path_factory.mktemp(family) for family in ("m2", "m3")}
+    for family, folder in folders.items():
+        write_tiny(family, folder)
+    return folders

@@ -66,6 +66,11 @@ def indices(COUNT: tl.constexpr, FEW_ROWS: tl.constexpr) -> tl.tensor:
         return tl.arange(0, COUNT)
 
 
+def many_rows_from(where: torch.device) -> int:
+    """The number of rows from which throughput matters more than latency."""
+    return FEW_ROWS_PER_PROCESSOR * describe(where).processors + 1
+
+
 class RowKernel:
     """A kernel that loops over rows and calls `select_window`, compiled once for each method."""
 
@@ -78,12 +83,7 @@ class RowKernel:
         device = describe(where)
         options = {"SLOTS": max(few_rows.KEPT.value, triton.next_power_of_2(k)), **device.launch_options}
         small = k <= few_rows.KEPT.value and columns <= few_rows.MAX_COLUMNS
-        if (
-            self._few
-            and device.hopper_or_later
-            and small
-            and rows <= FEW_ROWS_PER_PROCESSOR * device.processors
-        ):
+        if self._few and device.hopper_or_later and small and rows < many_rows_from(where):
             return partial(self._few[(rows,)], FEW_ROWS=True, num_warps=few_rows.WARPS, **options)
         programs = min(rows, WARPS_PER_PROCESSOR * device.processors)
         return partial(self._many[(programs,)], FEW_ROWS=False, num_warps=1, **options)

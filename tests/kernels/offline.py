@@ -39,9 +39,9 @@ def compiling_for(capability):
     triton.runtime.driver.set_active(driver)
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(triton.JITFunction, "run", compile_only))
-        patches.enter_context(mock.patch("torch.cuda.get_device_properties", lambda device: card))
+        patches.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=card))
         for op in ("topk", "route", "select_blocks", "swiglu_oai"):
-            patches.enter_context(mock.patch(f"minimax_plugin.ops.{op}.runs_kernels", lambda tensor: True))
+            patches.enter_context(mock.patch(f"minimax_plugin.ops.{op}.runs_kernels", return_value=True))
         yield kernels
 
 

@@ -1,0 +1,115 @@
+"""What a worker installed and what it left to the engine: one short table, and a status file if asked."""
+
+import itertools
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..config import Family
+from .hooks import Engine, PluginError
+from .switch import DEFAULT_PARTS, Choice
+
+STATUS_VARIABLE = "MINIMAX_PLUGIN_STATUS_DIR"
+PARTS_OF: dict[Family | None, tuple[str, ...]] = {"m2": ("router",), "m3": DEFAULT_PARTS, None: ()}
+
+
+@dataclass(frozen=True)
+class Row:
+    part: str
+    runs: str
+    """`plugin`, `engine`, or `nothing` where there is no such layer."""
+    layers: str
+    detail: str
+
+
+class Report:
+    def __init__(self, engine: Engine, choice: Choice, family: Family | None) -> None:
+        self.engine, self.choice, self.family = engine, choice, family
+        self._layers: dict[tuple[str, str, str], set[int]] = defaultdict(set)
+        for part in choice.named:
+            if reason := self._inapplicable(part):
+                raise self._refusal(part, reason)
+
+    def wants(self, part: str) -> bool:
+        return part in self.choice.parts and part in PARTS_OF[self.family]
+
+    def installed(self, part: str, layer: int, detail: str) -> None:
+        self._layers[part, "plugin", detail].add(layer)
+
+    def left(self, part: str, layer: int, reason: str) -> None:
+        """Record that the engine keeps a part. If it was asked for by name, that stops the start."""
+        if part in self.choice.named:
+            raise self._refusal(part, f"in layer {layer}, {reason}")
+        self._layers[part, "engine", reason].add(layer)
+
+    def require_layers(self, whole_model: bool) -> None:
+        """A part that met no layer of a whole model has been bypassed, and that must not go unseen."""
+        met = {part for part, _, _ in self._layers}
+        for part in self.choice.parts if whole_model else ():
+            if self.wants(part) and part not in met:
+                raise self.engine.mismatch(f"the model was built without reaching the hook for {part}")
+
+    def rows(self) -> list[Row]:
+        rows = []
+        for part in DEFAULT_PARTS:
+            found = [
+                Row(part, runs, ranges(layers), detail)
+                for (name, runs, detail), layers in self._layers.items()
+                if name == part
+            ]
+            if found:
+                rows += found
+            elif reason := self._inapplicable(part):
+                rows.append(Row(part, "nothing" if self.family else "engine", "-", reason))
+            elif part not in self.choice.parts:
+                rows.append(Row(part, "engine", "-", "not asked for"))
+            else:
+                rows.append(Row(part, "nothing", "-", "this worker holds no such layer"))
+        return rows
+
+    def __str__(self) -> str:
+        model = f"MiniMax-{self.family.upper()}" if self.family else "another model"
+        cells = [("part", "runs", "layers", "detail"), *(tuple(asdict(row).values()) for row in self.rows())]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        return "\n  ".join([f"minimax_plugin in {self.engine.name} {self.engine.version}, {model}:", *lines])
+
+    def publish(self, logger: logging.Logger) -> None:
+        if self.family and self.engine.notice:
+            logger.warning("minimax_plugin: %s", self.engine.notice)
+        rows = self.rows()
+        off = any(row.runs == "engine" and row.part in self.choice.parts for row in rows)
+        logger.log(logging.WARNING if off else logging.INFO, "%s", self)
+        if folder := os.environ.get(STATUS_VARIABLE):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            file = Path(folder) / f"{os.uname().nodename}-{os.getpid()}-{id(self):x}.json"
+            status = {
+                "engine": self.engine.distribution,
+                "model": self.family,
+                "parts": list(map(asdict, rows)),
+            }
+            file.write_text(json.dumps(status, indent=2))
+
+    def _inapplicable(self, part: str) -> str | None:
+        if part == "topk":
+            return "this version has no adapter for the engines' token indexers"
+        if self.family is None:
+            return "the model is not MiniMax-M2 or M3"
+        return None if part in PARTS_OF[self.family] else f"{self.family.upper()} has none"
+
+    def _refusal(self, part: str, reason: str) -> PluginError:
+        return PluginError(
+            f"minimax_plugin cannot install {part}, which was asked for by name: {reason}. "
+            "Leave it out of the list to start without it."
+        )
+
+
+def ranges(layers: Iterable[int]) -> str:
+    """Such as `0-2,7`."""
+    runs = itertools.groupby(enumerate(sorted(layers)), key=lambda pair: pair[1] - pair[0])
+    spans = ([layer for _, layer in run] for _, run in runs)
+    return ",".join(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans)

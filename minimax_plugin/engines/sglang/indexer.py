@@ -1,0 +1,160 @@
+"""Our indexer in M3's sparse layers in SGLang. It reads SGLang's table of slots in place."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from ...layout import Layout
+from ...limits import BLOCK_SIZE
+from ...ops.select_blocks import scratch_bytes, select_blocks
+from .. import indexing, switch
+from ..report import Report
+from . import names
+
+LAYOUT = Layout.HEAD_MAJOR
+"""How SGLang's attention reads the ids."""
+
+RESERVED_TOKENS = 16384
+"""SGLang's largest default prefill batch."""
+
+_rows_per_request: ContextVar[int] = ContextVar("rows_per_request", default=1)
+
+
+def reserve(runner: Any) -> torch.Tensor:
+    """Memory to hold while SGLang sizes its caches from what is free.
+
+    It is let go afterwards, and each call takes its own scratch: prefill and decode may run on two streams.
+    """
+    heads = names.index_heads_of(runner)
+    size = scratch_bytes(RESERVED_TOKENS, heads, runner.model_config.context_len, switch.scratch_limit())
+    return torch.empty(size, dtype=torch.uint8, device=runner.device)
+
+
+def install(runner: Any, report: Report) -> None:
+    backend = names.sparse_backend(runner)
+    read = names.SGLANG.read
+    layers = names.sparse_layers_of(runner)
+    reason = _uncovered(backend, layers) if layers else None
+    served = []
+    for layer in layers:
+        if reason:
+            report.left("indexer", layer, reason)
+        elif layer not in read(backend, "disable_value_layer_ids"):
+            report.left("indexer", layer, "the layer's index has values as well as keys")
+        else:
+            served.append(layer)
+            key_dtype = _keys(backend, layer).dtype
+            report.installed("indexer", layer, indexing.describe(LAYOUT, backend.topk_blocks, key_dtype))
+    if served:
+        hook()
+        _warm(runner, backend, _keys(backend, served[0]))
+
+
+def hook() -> None:
+    names.PREFILL.wrap(_prefill)
+    names.DECODE.wrap(_decode)
+    names.DECODE_STEP.wrap(_decode_step)
+
+
+def _keys(backend: Any, layer: int) -> Any:
+    return names.SGLANG.read(backend, "kv_pool.get_index_k_buffer")(layer)
+
+
+def _uncovered(backend: Any, layers: list[int]) -> str | None:
+    read = names.SGLANG.read
+    if type(backend).__name__ not in names.HOOKED_BACKENDS:
+        return f"{type(backend).__name__} has its own"
+    if read(backend, "page_size") % BLOCK_SIZE:
+        return f"the page size is {backend.page_size}; pass --page-size {BLOCK_SIZE}"
+    if read(backend, "use_dense_sparse_decode"):
+        return "dense sparse decode needs SGLang's page tables"
+    if read(backend, "indexer_cp") is not None:
+        return "its scores are spread over the ranks"
+    if getattr(backend, "use_msa", False):
+        return "Blackwell's attention has not been tested with ours"
+    keys = _keys(backend, layers[0])
+    return indexing.uncovered(
+        read(backend, "block_size_k"),
+        read(backend, "topk_blocks"),
+        read(backend, "idx_head_dim"),
+        read(backend, "score_type"),
+        keys.dtype if isinstance(keys, torch.Tensor) else type(keys).__name__,
+    )
+
+
+def _warm(runner: Any, backend: Any, keys: torch.Tensor) -> None:
+    indexing.warm(
+        keys.device,
+        names.index_heads_of(runner),
+        keys.shape[-1],
+        keys.dtype if getattr(backend, "fp8_attn_gemm", False) else runner.model_config.dtype,
+        keys.dtype,
+        backend.req_to_token.shape[1],
+        length_dtypes=(torch.int32, torch.int64),
+        top_k=backend.topk_blocks,
+        init_blocks=backend.init_blocks,
+        local_blocks=backend.local_blocks,
+        table_rows=torch.zeros(1, dtype=torch.int64, device=keys.device),
+        slot_table=True,
+        scratch=switch.scratch_limit(),
+    )
+
+
+def _scores_only(call: dict[str, Any]) -> bool:
+    return bool(call["disable_index_value"]) and call["sink"] is None
+
+
+def _prefill(original: Callable[..., Any], **call: Any) -> Any:
+    if not _scores_only(call):
+        return original(**call)
+    bounds = (call["max_seqlen_q"], call["max_seqlen_k"])
+    return None, _select(call, call["slot_ids"], call["seq_lens"], call["cu_seqlens"], *bounds)
+
+
+def _decode_step(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
+    """Verification arrives as a row for each draft token. Taken together, they read the keys once."""
+    token = _rows_per_request.set(call.get("packed_queries") or 1)
+    try:
+        return original(*args, **call)
+    finally:
+        _rows_per_request.reset(token)
+
+
+def _decode(original: Callable[..., Any], **call: Any) -> Any:
+    if not _scores_only(call):
+        return original(**call)
+    tokens, each = len(call["q"]), _rows_per_request.get()
+    last = slice(each - 1, None, each)
+    starts = indexing.even_starts(tokens // each, each, call["q"].device)
+    return None, _select(call, call["slot_ids"][last], call["seq_lens"][last], starts, each, None), None
+
+
+def _select(
+    call: dict[str, Any],
+    rows: torch.Tensor,
+    lengths: torch.Tensor,
+    starts: torch.Tensor,
+    max_query_len: int,
+    max_seq_len: int | None,
+) -> torch.Tensor:
+    """SGLang's scales are positive, so they change no choice."""
+    slots = call["k_cache"][:, 0]
+    pages = slots[: len(slots) // BLOCK_SIZE * BLOCK_SIZE].unflatten(0, (-1, BLOCK_SIZE))
+    return select_blocks(
+        call["q"],
+        pages,
+        call["req_to_token"],
+        lengths,
+        starts,
+        layout=LAYOUT,
+        top_k=call["topk"],
+        init_blocks=call["init_blocks"],
+        local_blocks=call["local_blocks"],
+        max_query_len=max_query_len,
+        max_seq_len=max_seq_len,
+        scratch=switch.scratch_limit(),
+        table_rows=rows,
+        slot_table=True,
+    ).tensor

@@ -1,0 +1,96 @@
+"""Our router in SGLang's MoE layers.
+
+On a GPU it stands in for SGLang's gate kernel, so that scale, shared column and padding take no extra
+launch. Other models share that function, so a layer is known by its bias. Where SGLang would not call
+the kernel (on a CPU, for softmax, under `torch.compile`), ours is the layer's custom routing function.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...limits import MAX_EXPERTS
+from ...ops.route import route
+from ..hooks import layer_of
+from ..report import Report
+from . import names
+
+MARK = "routed_by_minimax_plugin"
+
+
+def install(runner: Any, report: Report) -> None:
+    experts = runner.model_config.hf_text_config.num_local_experts
+    for name, block in runner.model.named_modules():
+        if not isinstance(getattr(block, "topk", None), names.ROUTER_MODULE.get()):
+            continue
+        config = names.SGLANG.read(block, "topk.topk_config")
+        if reason := _uncovered(block, config, experts):
+            report.left("router", layer_of(name), reason)
+            continue
+        through_gate = config.scoring_func in names.GATE_SCORING_FUNCS and not names.uses_torch_compile(
+            runner
+        )
+        if runner.device == "cuda" and through_gate:
+            if config.correction_bias is None:
+                config.correction_bias = torch.zeros(experts, dtype=torch.float32, device=runner.device)
+            setattr(config.correction_bias, MARK, True)
+            names.GATE.wrap(gate)
+        else:
+            config.custom_routing_function = partial(_custom_routing, config)
+        top_k = config.top_k - config.num_shared_topk_slots
+        shared = ", shared expert fused" if config.num_shared_topk_slots else ""
+        report.installed("router", layer_of(name), f"{config.scoring_func}, top {top_k}{shared}")
+
+
+def _uncovered(block: Any, config: Any, experts: int) -> str | None:
+    standard = (
+        config.output_format in (None, names.STANDARD_OUTPUT.get()) and not config.fused_gate_packed_ids
+    )
+    if not standard or names.stages_its_own_routing(block):
+        return "the MoE kernel routes for itself"
+    if config.use_grouped_topk or config.custom_routing_function is not None:
+        return "the layer has a routing function of its own"
+    return f"it has more than {MAX_EXPERTS} experts" if experts > MAX_EXPERTS else None
+
+
+def gate(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
+    if not getattr(call.get("correction_bias"), MARK, False):
+        return original(*args, **call)
+    shared = call["num_fused_shared_experts"]
+    scale = call["routed_scaling_factor"] or 1.0
+    scaled_here = call["apply_routed_scaling_factor_on_output"]
+    # Data-parallel padding is ours to mask, and a graph's padding too unless SGLang does it after sigmoid.
+    real_rows = call.get("dp_real_rows")
+    count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None
+    logits = call["gating_output"]
+    return route(
+        logits,
+        call["topk"] - shared,
+        scoring_func=call["scoring_func"],
+        bias=call["correction_bias"],
+        renormalize=call["renormalize"],
+        scale=scale if scaled_here else 1.0,
+        real_rows=real_rows,
+        padding=None if count is None else torch.arange(len(logits), device=logits.device) >= count,
+        shared_experts=shared,
+        shared_weight=1.0 if scaled_here else 1.0 / scale,
+    )
+
+
+def _custom_routing(
+    config: Any, hidden_states: torch.Tensor, gating_output: torch.Tensor, topk: int, renormalize: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """SGLang applies the scale and masks the padding after this."""
+    top_k = config.top_k - config.num_shared_topk_slots
+    scale_comes_later = not config.apply_routed_scaling_factor_on_output
+    return route(
+        gating_output,
+        top_k,
+        scoring_func=config.scoring_func,
+        bias=config.correction_bias,
+        renormalize=renormalize,
+        shared_experts=topk - top_k,
+        shared_weight=1.0 / (config.routed_scaling_factor or 1.0) if scale_comes_later else 1.0,
+    )

@@ -1,0 +1,111 @@
+"""Our indexer in transformers' M3. The projections and the cache stay the model's own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ...layout import Layout
+from ...limits import BLOCK_SIZE
+from ...ops.select_blocks import select_blocks
+from .. import indexing
+from ..report import Report
+from . import names
+
+LAYOUT = Layout.HEAD_MAJOR
+Rotation = tuple[torch.Tensor, torch.Tensor]
+
+
+def forward_for(module: Any, layer: int, report: Report) -> Callable[..., Any] | None:
+    dtype = _index_dtype(module.k_norm.weight.dtype)
+    if reason := indexing.uncovered(module.block_size, module.topk_blocks, module.head_dim, "max", dtype):
+        report.left("indexer", layer, reason)
+        return None
+    by_positions = names.INDEX_BY_POSITIONS.problem() is None
+    names.TRANSFORMERS.check([names.ROTATE] if by_positions else [names.ROTATE, names.INDEX_BY_MASK])
+    report.installed("indexer", layer, indexing.describe(LAYOUT, module.topk_blocks, dtype))
+    return partial(_by_positions if by_positions else _by_mask, module)
+
+
+def _by_positions(
+    module: Any,
+    hidden_states: torch.Tensor,
+    position_embeddings: Rotation,
+    past_key_values: Any,
+    position_ids: torch.Tensor,
+) -> torch.Tensor:
+    query, keys = _project(module, hidden_states, position_embeddings)
+    if past_key_values is not None:
+        keys = past_key_values.layers[module.layer_idx].update_index(keys[:, None])[:, 0]
+    # Padding on either side has low positions, so count on from the highest.
+    highest, at = position_ids.max(dim=1)
+    return _select(module, query, keys, highest - at + position_ids.shape[1])
+
+
+def _by_mask(
+    module: Any,
+    hidden_states: torch.Tensor,
+    position_embeddings: Rotation,
+    attention_mask: torch.Tensor,
+    cache: Any = None,
+    **_: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Here the mask is a running count of real keys, whose first entry offsets it into a static cache."""
+    query, keys = _project(module, hidden_states, position_embeddings)
+    tokens, device = query.shape[1], query.device
+    offset, steps = attention_mask[:, :1], attention_mask.diff(dim=1)
+    slots_so_far = offset + torch.arange(attention_mask.shape[1], device=device)
+    if cache is not None:
+        keys = cache.update_compressed_states(keys, module.layer_idx, slots_so_far, tokens)
+    slot = torch.arange(keys.shape[1], device=device)
+    real = steps.gather(1, (slot - offset).clamp(max=steps.shape[1] - 1)) > 0
+    # The products of a NaN key are ignored, which is what padding needs.
+    blocks = _select(module, query, keys.masked_fill(~real[..., None], torch.nan), slots_so_far[:, -1])
+    if module.config._attn_implementation not in names.DENSE_ATTENTION:
+        return blocks, None
+
+    chosen = (blocks[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)).flatten(3)
+    seen = (chosen >= 0) & (chosen < slots_so_far[:, None, -tokens:, None])
+    seen &= real.gather(1, (chosen * seen).flatten(1)).view_as(chosen)
+    return blocks, torch.where(seen, chosen, -1)
+
+
+def _index_dtype(model_dtype: torch.dtype) -> torch.dtype:
+    """Index keys have 16 bits. They are normalised, so an fp32 model loses least in fp16."""
+    return torch.bfloat16 if model_dtype == torch.bfloat16 else torch.float16
+
+
+def _project(
+    module: Any, hidden_states: torch.Tensor, rotation: Rotation
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`[batch, tokens, heads, dim]` queries and `[batch, tokens, dim]` keys."""
+    query, keys = (
+        norm(projection(hidden_states).unflatten(2, (-1, module.head_dim))).transpose(1, 2)
+        for projection, norm in ((module.q_proj, module.q_norm), (module.k_proj, module.k_norm))
+    )
+    query, keys = names.ROTATE.get()(query, keys, *(part[..., : module.head_dim] for part in rotation))
+    return query.transpose(1, 2), keys[:, 0]
+
+
+def _select(module: Any, query: torch.Tensor, keys: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """`[batch, heads, tokens, top_k]`, from keys laid out as pages in order."""
+    batch, tokens = query.shape[:2]
+    dtype = _index_dtype(query.dtype)
+    # Padding on the right can count past the keys that exist.
+    spare = -(keys.shape[1] + tokens) % BLOCK_SIZE + tokens
+    pages = functional.pad(keys.to(dtype), (0, 0, 0, spare)).reshape(-1, BLOCK_SIZE, module.head_dim)
+    ids = select_blocks(
+        query.flatten(0, 1).to(dtype),
+        pages,
+        torch.arange(len(pages), device=pages.device).view(batch, -1),
+        lengths,
+        torch.arange(batch + 1, device=pages.device) * tokens,
+        layout=LAYOUT,
+        top_k=module.topk_blocks,
+        local_blocks=module.local_blocks,
+        max_query_len=tokens,
+    )
+    blocks = ids.tensor.unflatten(1, (batch, tokens)).transpose(0, 1).long()
+    return blocks.masked_fill(blocks * BLOCK_SIZE >= keys.shape[1], -1)

@@ -1,0 +1,30 @@
+"""`python -m minimax_plugin.engines.transformers.serve MODEL ...` is `transformers serve` with the plugin on.
+
+`MINIMAX_PLUGIN` picks the parts, or switches it off.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .. import switch
+from . import apply, logger, names
+
+
+def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    choice = switch.from_environment() if switch.VARIABLE in os.environ else switch.Choice()
+    model = original(*args, **kwargs)
+    logger.setLevel(logging.INFO)
+    return apply(model, str(choice)) if choice else model
+
+
+# The server may load the model in a spawned process, which imports this module under the second name.
+if __name__ in ("__main__", "__mp_main__"):
+    names.TRANSFORMERS.check([names.LOAD, names.COMMAND])
+    names.LOAD.wrap(_load)
+
+if __name__ == "__main__":
+    sys.argv.insert(1, "serve")
+    names.COMMAND.get()()

@@ -1,0 +1,64 @@
+"""The vLLM plugin. vLLM calls `register` in every process, whether or not the plugin is switched on.
+
+The choice travels in `additional_config`, which reaches every worker and keys the compile cache.
+Until a worker finds it there, only the argument parser and the worker's constructor are wrapped.
+"""
+
+import argparse
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from .. import switch
+from ..hooks import PluginError
+from . import names
+
+CONFIG_KEY = "minimax_plugin"
+logger = logging.getLogger("vllm.minimax_plugin")  # vLLM shows only the loggers under its own.
+
+
+def register() -> None:
+    try:
+        names.VLLM.check(names.SWITCH)
+    except PluginError as error:
+        if switch.seems_asked_for():
+            raise
+        logger.warning("%s is not available. %s", switch.FLAG, error)
+        return
+    names.ADD_ARGUMENTS.wrap(_add_arguments)
+    names.READ_ARGUMENTS.wrap(_read_arguments)
+    names.CREATE_CONFIG.wrap(_create_config)
+    names.CREATE_WORKER.wrap(_create_worker)
+
+
+def _add_arguments(
+    original: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any
+) -> Any:
+    switch.add_flag(parser)
+    return original(parser, *args, **kwargs)
+
+
+def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+    engine_args = original(cls, args)
+    if choice := switch.from_arguments(args):
+        engine_args.additional_config = {**engine_args.additional_config, CONFIG_KEY: str(choice)}
+    return engine_args
+
+
+def _create_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    if choice := switch.from_environment():
+        engine_args.additional_config = {CONFIG_KEY: str(choice), **engine_args.additional_config}
+    return original(engine_args, *args, **kwargs)
+
+
+def _create_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    original(worker, *args, **kwargs)
+    if choice := choice_in(getattr(worker, "vllm_config", None) or kwargs.get("vllm_config")):
+        from .worker import adopt
+
+        adopt(worker, choice, logger)
+
+
+def choice_in(vllm_config: Any) -> switch.Choice | None:
+    extra = getattr(vllm_config, "additional_config", None)
+    return switch.parse(extra[CONFIG_KEY]) if isinstance(extra, dict) and CONFIG_KEY in extra else None

@@ -1,0 +1,53 @@
+"""Our router in one of vLLM's MoE layers.
+
+It is set on the layer's own router object. That leaves vLLM's one global slot for routers free, and any
+other model in the process, such as a draft model, untouched.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...limits import MAX_EXPERTS
+from ...ops.route import route
+from ..report import Report
+from . import names
+
+
+def install(layer: int, runner: Any, report: Report) -> None:
+    router = names.VLLM.read(runner, "router")
+    if names.routes_for_itself(runner):
+        report.left("router", layer, "the MoE kernel routes for itself")
+    elif type(router) not in (names.BIAS_ROUTER.get(), names.PLAIN_ROUTER.get()):
+        report.left("router", layer, f"the layer uses {type(router).__name__}")
+    elif router.global_num_experts > MAX_EXPERTS:
+        report.left("router", layer, f"it has more than {MAX_EXPERTS} experts")
+    else:
+        router._compute_routing = partial(_compute_routing, router, names.PADDING_MASK.get())
+        report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
+
+
+def _compute_routing(
+    router: Any,
+    padding_mask: Any,
+    hidden_states: torch.Tensor,
+    router_logits: torch.Tensor,
+    indices_type: torch.dtype | None,
+    *,
+    input_ids: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    weights, ids = route(
+        router_logits,
+        router.top_k,
+        scoring_func=router.scoring_func,
+        renormalize=router.renormalize,
+        padding=padding_mask(router_logits.shape[0]),
+        ids_dtype=torch.int64 if indices_type == torch.int64 else torch.int32,
+        # The router without a bias has none of these.
+        bias=getattr(router, "e_score_correction_bias", None),
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+        shared_experts=getattr(router, "num_fused_shared_experts", 0),
+        shared_weight=getattr(router, "shared_expert_weight", 1.0),
+    )
+    return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids

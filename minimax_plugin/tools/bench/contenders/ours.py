@@ -1,0 +1,24 @@
+"""The public operations. Decode is always sized for the longest context, as in a server's graph."""
+
+from functools import partial
+
+import torch
+
+from ....layout import Layout
+from ....ops.route import route
+from ....ops.select_blocks import select_blocks
+from ....ops.topk import topk
+from ..problems import Calls, Problem, Routing, Selection
+
+
+def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Routing):
+        return {"": [lambda: route(p.logits, p.top_k, bias=p.bias, scale=p.scale)]}
+    if isinstance(p, Selection):
+        return {"": [lambda: topk(p.scores, p.k)]}
+
+    def select(table: torch.Tensor) -> torch.Tensor:
+        batch = (p.query, p.keys, table, p.seq_lens, p.query_start)
+        return select_blocks(*batch, layout=Layout.TOKEN_MAJOR, max_query_len=p.max_query_len).tensor
+
+    return {"": [partial(select, table) for table in (p.tables_for_longest if p.decode else p.tables)]}

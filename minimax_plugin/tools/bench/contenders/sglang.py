@@ -1,0 +1,67 @@
+"""SGLang's own kernels, called as its models call them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.kernels.ops.attention.minimax_decode_topk import minimax_decode_topk
+from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqblocks
+from sglang.kernels.ops.attention.minimax_sparse.decode import flash_with_topk_idx as decode
+from sglang.kernels.ops.attention.minimax_sparse.prefill import flash_with_topk_idx as prefill
+from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
+
+from ....limits import BLOCK_SIZE
+from ..problems import TOP_BLOCKS, Calls, Indexing, Problem, Routing, Selection
+from . import retune
+
+
+def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Routing):
+        scaled = {"routed_scaling_factor": p.scale, "apply_routed_scaling_factor_on_output": p.scale != 1}
+        return {"": [partial(moe_fused_gate, p.logits, p.bias, p.top_k, **scaled)]}
+    if isinstance(p, Selection):
+        lengths = torch.full((p.rows,), p.columns * BLOCK_SIZE, dtype=torch.int32, device="cuda")
+        return {"": [lambda: minimax_decode_topk(p.scores[None], lengths, BLOCK_SIZE, p.k)[0]]}
+    retune(decode if p.decode else prefill)
+    return {"": [_indexer(p, table) for table in p.tables]}
+
+
+def _indexer(p: Indexing, table: torch.Tensor) -> partial[torch.Tensor]:
+    within = torch.arange(BLOCK_SIZE, dtype=torch.int32, device="cuda")
+    requests, new = torch.arange(len(table), device="cuda"), p.query_start.diff()
+    settings = {
+        "q": p.query,
+        "k_cache": p.keys.flatten(0, 1)[:, None],
+        "v_cache": None,
+        "sink": None,
+        "req_to_token": (table[..., None] * BLOCK_SIZE + within).flatten(1),
+        "topk": TOP_BLOCKS,
+        "init_blocks": 0,
+        "local_blocks": 1,
+        "disable_index_value": True,
+        "page_size": BLOCK_SIZE,
+    }
+    if p.decode:
+        rows = {"slot_ids": requests.repeat_interleave(new), "seq_lens": p.positions + 1}
+        sizes = {"max_seqlen": p.max_seq_len, "block_size": BLOCK_SIZE}
+        return partial(_token_major, decode.flash_decode_with_topk_idx, **settings, **rows, **sizes)
+    tiles = get_cu_seqblocks(p.query_start, p.max_query_len, 1, BLOCK_SIZE)
+    return partial(
+        _token_major,
+        prefill.flash_prefill_with_topk_index,
+        **settings,
+        **dict(zip(("cu_seqblocks_q", "max_seqblock_q", "all_seqblock_q"), tiles[:3], strict=True)),
+        slot_ids=requests,
+        cu_seqlens=p.query_start,
+        seq_lens=p.seq_lens,
+        prefix_lens=p.seq_lens - new,
+        max_seqlen_q=p.max_query_len,
+        max_seqlen_k=p.max_seq_len,
+        block_size_q=1,
+        block_size_k=BLOCK_SIZE,
+    )
+
+
+def _token_major(indexer: Any, **arguments: Any) -> torch.Tensor:
+    ids: torch.Tensor = indexer(**arguments)[1]
+    return ids.transpose(0, 1)

@@ -1,0 +1,21 @@
+"""Plain torch, on `torch.topk`."""
+
+import torch
+
+from ..problems import Calls, Problem, Routing, Selection
+
+
+def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Selection):
+        return {"": [lambda: p.scores.topk(p.k, sorted=False).indices]}
+    if not isinstance(p, Routing):
+        return {}
+
+    def route() -> tuple[torch.Tensor, torch.Tensor]:
+        scores = p.logits.sigmoid()
+        ids = (scores + p.bias).topk(p.top_k, sorted=False).indices
+        weights = scores.gather(1, ids)
+        weights = weights / weights.sum(1, keepdim=True)
+        return weights if p.scale == 1 else weights * p.scale, ids
+
+    return {"": [route]}

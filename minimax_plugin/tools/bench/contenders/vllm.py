@@ -1,0 +1,55 @@
+"""vLLM's own kernels, called as its models call them."""
+
+from functools import partial
+
+import torch
+from vllm import _custom_ops as ops
+from vllm.models.minimax_m3.common.ops import index_topk
+
+from ..problems import LONGEST_CONTEXT, TOP_BLOCKS, Calls, Indexing, Problem, Routing, Selection
+from . import retune
+
+
+def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Routing):
+        return {"": [partial(_route, p)]}
+    if isinstance(p, Selection):
+        starts = torch.zeros(p.rows, dtype=torch.int32, device="cuda")
+        return {"": [partial(_topk, p, starts, starts + p.columns)]}
+    retune(index_topk)
+    if not p.decode:
+        return {"": [partial(_prefill, p, p.seq_lens - p.query_start.diff())]}
+    return {
+        "": [partial(_decode, p, table, p.max_seq_len) for table in p.tables],
+        " at 1M": [partial(_decode, p, table, LONGEST_CONTEXT) for table in p.tables_for_longest],
+    }
+
+
+def _route(p: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+    weights = p.logits.new_empty(p.tokens, p.top_k)
+    ids, sources = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    ops.topk_sigmoid(weights, ids, sources, p.logits, True, p.bias, p.scale)
+    return weights, ids
+
+
+def _topk(p: Selection, starts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    ids = starts.new_empty(p.rows, p.k)
+    ops.top_k_per_row_prefill(p.scores, starts, ends, ids, p.rows, *p.scores.stride(), p.k)
+    return ids
+
+
+def _prefill(p: Indexing, cached: torch.Tensor) -> torch.Tensor:
+    lengths = (p.query_start, p.seq_lens, cached, p.max_query_len, p.max_seq_len)
+    scores = index_topk.minimax_m3_index_score(p.query, p.keys, p.tables[0], *lengths, p.heads)
+    ids: torch.Tensor = index_topk.minimax_m3_index_topk(
+        scores, p.query_start, cached, p.max_query_len, TOP_BLOCKS, 0, 1
+    )
+    return ids.transpose(0, 1)
+
+
+def _decode(p: Indexing, table: torch.Tensor, sized_for: int) -> torch.Tensor:
+    each = p.max_query_len
+    ids: torch.Tensor = index_topk.minimax_m3_index_decode(
+        p.query, p.keys, table, p.seq_lens, sized_for, TOP_BLOCKS, 0, 1, p.heads, each, each
+    )
+    return ids.transpose(0, 1)

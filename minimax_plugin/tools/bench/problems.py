@@ -1,0 +1,183 @@
+"""What is timed: seeded inputs for each shape, its floor, and the check that a contender must pass."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ... import reference
+from ...limits import BLOCK_SIZE
+from .timing import MOST_CALLS
+
+FP8 = torch.float8_e4m3fn
+DIM = 128
+TOP_BLOCKS = 16
+LONGEST_CONTEXT = 2**20
+ROTATED_BYTES = 2**28
+"""Decode takes turns through this much of the cache, as a model's layers do, to stay out of L2."""
+CHECKED_ROWS = 32
+
+Calls = list[Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that any method must do."""
+
+    bytes_moved: float
+    operations: float = 0.0
+    dtype: torch.dtype = torch.bfloat16
+
+
+def short(count: int) -> str:
+    return (
+        f"{count // 2**20}M"
+        if count % 2**20 == 0
+        else f"{count // 1024}K"
+        if count % 1024 == 0
+        else str(count)
+    )
+
+
+@dataclass
+class Routing:
+    model: str
+    tokens: int
+
+    def __post_init__(self) -> None:
+        self.experts, self.top_k, self.scale = (256, 8, 1.0) if self.model == "M2" else (128, 4, 2.0)
+        self.label = f"{self.model} {short(self.tokens)}"
+        self.work = Work(self.tokens * (self.experts * 4 + self.top_k * 8))
+
+    @cached_property
+    def logits(self) -> torch.Tensor:
+        return torch.randn(self.tokens, self.experts, device="cuda")
+
+    @cached_property
+    def bias(self) -> torch.Tensor:
+        return torch.randn(self.experts, device="cuda") * 0.1
+
+    def accepts(self, output: tuple[torch.Tensor, torch.Tensor]) -> bool:
+        weights, ids = output[0], output[1].long()
+        scores = reference.expert_scores(self.logits, "sigmoid")
+        biased, chosen = scores + self.bias, scores.gather(1, ids)
+        best = biased.topk(self.top_k).values
+        return torch.allclose(
+            biased.gather(1, ids).sort(descending=True).values, best, rtol=1e-5
+        ) and torch.allclose(weights, chosen / chosen.sum(1, keepdim=True) * self.scale, rtol=1e-4)
+
+
+@dataclass
+class Selection:
+    rows: int
+    columns: int
+    k: int
+
+    def __post_init__(self) -> None:
+        self.label = f"{short(self.rows)},{short(self.columns)},{self.k}"
+        self.work = Work(self.rows * self.columns * 4)
+
+    @cached_property
+    def scores(self) -> torch.Tensor:
+        return torch.randn(self.rows, self.columns, device="cuda")
+
+    def accepts(self, output: torch.Tensor) -> bool:
+        chosen = self.scores.gather(1, output.long().clamp(0, self.columns - 1))
+        return torch.equal(chosen.sort(descending=True).values, self.scores.topk(self.k).values)
+
+
+@dataclass
+class Indexing:
+    """`requests` are (new tokens, context). They have the first `shared` of their pages in common."""
+
+    name: str
+    dtype: torch.dtype
+    heads: int
+    requests: list[tuple[int, int]]
+    shared: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.label = f"{'fp8' if self.dtype == FP8 else 'bf16'} {self.name}"
+        self.max_query_len, self.max_seq_len = (max(column) for column in zip(*self.requests, strict=True))
+        self.decode = self.max_query_len <= 8
+        self._blocks = [-(-context // BLOCK_SIZE) for _, context in self.requests]
+        self._common = int(self.shared * min(self._blocks))
+        self._pages = self._common + sum(count - self._common for count in self._blocks)
+        pairs = sum(new * (context - new / 2) for new, context in self.requests)
+        self.work = Work(
+            self._pages * BLOCK_SIZE * DIM * self.dtype.itemsize, 2 * pairs * self.heads * DIM, self.dtype
+        )
+        self._turns = min(MOST_CALLS, -int(-ROTATED_BYTES // self.work.bytes_moved)) if self.decode else 1
+
+    @cached_property
+    def query(self) -> torch.Tensor:
+        """With spare rows behind it, which FlashInfer reads past the end."""
+        tokens = sum(new for new, _ in self.requests)
+        return torch.randn(tokens + BLOCK_SIZE, self.heads, DIM, device="cuda").to(self.dtype)[:tokens]
+
+    @cached_property
+    def keys(self) -> torch.Tensor:
+        shape = (self._turns * self._pages, BLOCK_SIZE, DIM)
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(self.dtype)
+
+    @cached_property
+    def tables(self) -> list[torch.Tensor]:
+        """One block table for each turn, as wide as the live context."""
+        tables = []
+        for pages in torch.randperm(len(self.keys)).split(self._pages):
+            common, *own = pages.split([self._common, *(count - self._common for count in self._blocks)])
+            rows = [torch.cat([common, part]) for part in own]
+            tables.append(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).int().cuda())
+        return tables
+
+    @cached_property
+    def tables_for_longest(self) -> list[torch.Tensor]:
+        """As a server's graph has them."""
+        spare = LONGEST_CONTEXT // BLOCK_SIZE - max(self._blocks)
+        return [torch.nn.functional.pad(table, (0, spare)) for table in self.tables]
+
+    @cached_property
+    def seq_lens(self) -> torch.Tensor:
+        return torch.tensor([context for _, context in self.requests], dtype=torch.int32, device="cuda")
+
+    @cached_property
+    def query_start(self) -> torch.Tensor:
+        starts = [0, *itertools.accumulate(new for new, _ in self.requests)]
+        return torch.tensor(starts, dtype=torch.int32, device="cuda")
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        return (
+            torch.cat([torch.arange(context - new, context) for new, context in self.requests]).int().cuda()
+        )
+
+    @cached_property
+    def _expected(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Some of each request's tokens, with their scores in the first turn. Forced blocks score inf."""
+        samples = []
+        for request, (start, end) in enumerate(itertools.pairwise(self.query_start.tolist())):
+            tokens = torch.linspace(start, end - 1, min(CHECKED_ROWS, end - start), device="cuda").long()
+            pages = self.keys[self.tables[0][request, : self._blocks[request]]]
+            scores = reference.block_scores(self.query[tokens], pages, self.positions[tokens]).nan_to_num(
+                -1e9
+            )
+            local = (self.positions[tokens] // BLOCK_SIZE).long()[:, None, None].expand(-1, self.heads, 1)
+            samples.append((tokens, scores.scatter(2, local, torch.inf)))
+        return samples
+
+    def accepts(self, output: torch.Tensor) -> bool:
+        """`output` is token-major, in any order."""
+        for tokens, scores in self._expected:
+            ids = output[tokens].long()
+            chosen = scores.gather(2, ids.clamp(0, scores.shape[2] - 1)).masked_fill(ids < 0, -1e9)
+            tolerance = 4e-3 if self.dtype == FP8 else 2e-5
+            if not torch.allclose(
+                chosen.sort(descending=True).values, scores.topk(TOP_BLOCKS).values, rtol=tolerance
+            ):
+                return False
+        return True
+
+
+Problem = Routing | Selection | Indexing

@@ -1,0 +1,39 @@
+"""Seeded checkpoints in the published format, small enough for one GPU or for none."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from ...config import Family
+from ..errors import CannotRun
+from . import configs, tokenizer, weights
+
+
+def write_tiny(family: Family, folder: Path, *, seed: int = 0, index_heads: int = 4) -> None:
+    """Write a checkpoint to a new or empty `folder`. It appears whole or not at all."""
+    folder = folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CannotRun(f"{folder} exists and is not an empty folder; name a new one")
+    config = configs.m2() if family == "m2" else configs.m3(index_heads)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as holder:
+        draft = Path(holder) / "checkpoint"
+        draft.mkdir()
+        tokenizer.build().save(str(draft / "tokenizer.json"))
+        save_file(weights.draw(config, seed), draft / "model.safetensors", metadata={"format": "pt"})
+        files = {
+            "config.json": config,
+            "generation_config.json": configs.TOKEN_IDS,
+            "tokenizer_config.json": tokenizer.SETTINGS,
+        }
+        for name, content in files.items():
+            (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+        (draft / "model.safetensors").chmod((draft / "config.json").stat().st_mode)  # It is written private.
+        if folder.exists():  # Keep the folder itself: it may be a mount, or someone's working directory.
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+                shutil.move(file, folder)
+        else:
+            draft.rename(folder)

@@ -1,0 +1,174 @@
+"""Our router and indexer, called through the functions that SGLang's layers call."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.layers.attention.minimax_sparse_ops import minimax_sparse
+from sglang.srt.layers.moe import topk as stock
+
+from minimax_plugin import Layout, reference
+from minimax_plugin.engines import switch
+from minimax_plugin.engines.hooks import PluginError
+from minimax_plugin.engines.report import Report
+from minimax_plugin.engines.sglang import indexer, names, router, swiglu
+
+from ...inputs import BLOCK, FP8, make_batch, seeded
+
+
+def gate_call(device, marked, **changes):
+    seeded(0)
+    logits, bias = torch.randn(6, 128, device=device), torch.randn(128, device=device) / 10
+    setattr(bias, router.MARK, marked)
+    return {
+        "hidden_states": logits,
+        "gating_output": logits,
+        "correction_bias": bias,
+        "topk": 5,
+        "renormalize": True,
+        "scoring_func": "sigmoid",
+        "num_fused_shared_experts": 1,
+        "routed_scaling_factor": 2.0,
+        "num_token_non_padded": None,
+        "apply_routed_scaling_factor_on_output": True,
+        **changes,
+    }
+
+
+@pytest.mark.parametrize("scaled_here", [True, False])
+def test_gate_scales_once_and_adds_the_shared_column(kernel_device, scaled_here):
+    call = gate_call(kernel_device, True, apply_routed_scaling_factor_on_output=scaled_here)
+    with names.GATE.wrapped(router.gate):
+        weights, ids = stock.biased_topk_jit_kernel_impl(**call)
+    routed = reference.route(call["gating_output"], 4, bias=call["correction_bias"], scale=2.0)
+    later = 1.0 if scaled_here else 2.0
+    assert torch.equal(ids[:, :4], routed[1])
+    torch.testing.assert_close(weights[:, :4] * later, routed[0])
+    assert (ids[:, 4] == 128).all()
+    assert (weights[:, 4] * later == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("scoring_func", "padding", "counts", "dead"),
+    [("sigmoid", "dp_real_rows", [1, 2], [1, 2, 5]), ("sqrtsoftplus", "num_token_non_padded", [4], [4, 5])],
+)
+def test_gate_masks_padding(kernel_device, scoring_func, padding, counts, dead):
+    counts = torch.tensor(counts, dtype=torch.int32, device=kernel_device)
+    weights, ids = router.gate(
+        None, **gate_call(kernel_device, True, scoring_func=scoring_func, **{padding: counts})
+    )
+    assert (ids < 0).all(1).nonzero().flatten().tolist() == dead
+    assert (weights == 0).all(1).nonzero().flatten().tolist() == dead
+
+
+def test_gate_passes_other_models_by():
+    assert router.gate(lambda **call: "stock", **gate_call("cpu", False)) == "stock"
+
+
+@pytest.mark.gpu
+def test_gate_equals_sglangs_in_one_launch():
+    theirs = stock.biased_topk_jit_kernel_impl(**gate_call("cuda", False))
+    call = gate_call("cuda", True)
+    with names.GATE.wrapped(router.gate):
+        stock.biased_topk_jit_kernel_impl(**call)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            ours = stock.biased_topk_jit_kernel_impl(**call)
+            torch.cuda.synchronize()
+    torch.testing.assert_close(ours, theirs)
+    assert [event.name for event in profile.events() if event.device_type.name == "CUDA"] == ["_route"]
+
+
+def indexer_call(batch):
+    slots = (batch.block_table[..., None] * BLOCK + torch.arange(BLOCK).to(batch.block_table)).flatten(1)
+    return {
+        "q": batch.query,
+        "k_cache": batch.key_pages.flatten(0, 1)[:, None],
+        "sink": None,
+        "req_to_token": slots.flip(0),
+        "slot_ids": torch.arange(len(slots), device=slots.device).flip(0),
+        "seq_lens": batch.seq_lens,
+        "topk": 16,
+        "init_blocks": 0,
+        "local_blocks": 1,
+        "disable_index_value": True,
+    }
+
+
+def prefill(batch):
+    indexer.hook()
+    bounds = {"max_seqlen_q": len(batch.query), "max_seqlen_k": int(batch.seq_lens.max())}
+    call = indexer_call(batch)
+    return minimax_sparse.flash_prefill_with_topk_index(**call, cu_seqlens=batch.query_start, **bounds)[1]
+
+
+def decode(batch, each):
+    """One row a token, as SGLang sends both decode and verification."""
+    indexer.hook()
+    call = indexer_call(batch)
+    call["slot_ids"] = call["slot_ids"].repeat_interleave(each)
+    call["seq_lens"] = (
+        batch.seq_lens[:, None] + torch.arange(1 - each, 1, device=batch.query.device)
+    ).flatten()
+    step = lambda **_: minimax_sparse.flash_decode_with_topk_idx(**call)[1]  # noqa: E731
+    return indexer._decode_step(step, packed_queries=each)
+
+
+@pytest.mark.parametrize("key_dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize(("heads", "each"), [(1, 1), (4, 2)])
+def test_indexer_is_head_major_in_every_phase(kernel_device, key_dtype, heads, each):
+    seeded(0)
+    batch = make_batch([(each, 2305), (each, each)], kernel_device, heads=heads, key_dtype=key_dtype)
+    expected = reference.select_blocks(*batch, layout=Layout.HEAD_MAJOR).tensor
+    for ids in (prefill(batch), decode(batch, each)):
+        assert ids.is_contiguous()
+        assert torch.equal(ids, expected)
+
+
+def test_ties_go_to_the_lowest_blocks_in_every_phase(kernel_device):
+    batch = make_batch([(1, 40 * BLOCK)], kernel_device, fill=torch.ones)
+    assert prefill(batch).tolist() == decode(batch, 1).tolist() == [[[*range(15), 39]]]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"page_size": 1}, "the page size is 1; pass --page-size 128"),
+        ({"score_type": "lse"}, "it scores blocks by lse, not by max"),
+        ({"keys": object()}, "its keys are object, not bf16, fp16 or fp8 e4m3"),
+        ({"use_dense_sparse_decode": True}, "dense sparse decode needs SGLang's page tables"),
+        ({"disable_value_layer_ids": set()}, "the layer's index has values as well as keys"),
+    ],
+)
+def test_what_is_not_covered_stays_with_sglang(change, reason):
+    backend = sparse_backend_class().__new__(sparse_backend_class())
+    vars(backend).update(page_size=128, score_type="max", use_dense_sparse_decode=False, indexer_cp=None)
+    vars(backend).update(block_size_k=128, topk_blocks=16, idx_head_dim=128, disable_value_layer_ids={1})
+    vars(backend).update({"keys": torch.zeros(1).bfloat16(), **change})
+    pool = backend.kv_pool = SimpleNamespace(
+        sparse_layer_id_mapping={1: 0}, get_index_k_buffer=lambda _: backend.keys
+    )
+    runner = SimpleNamespace(attn_backend=SimpleNamespace(sparse=backend), token_to_kv_pool=pool)
+    report = Report(names.SGLANG, switch.Choice(), "m3")
+    indexer.install(runner, report)
+    assert (report.rows()[2].runs, report.rows()[2].detail) == ("engine", reason)
+    with pytest.raises(PluginError, match="asked for by name"):
+        indexer.install(runner, Report(names.SGLANG, switch.Choice(("indexer",)), "m3"))
+
+
+def sparse_backend_class():
+    try:
+        from sglang.srt.layers.attention.minimax_sparse import MiniMaxBF16SparseAttnBackend as Backend
+    except ImportError:
+        from sglang.srt.layers.attention.minimax_sparse_backend import MiniMaxSparseAttnBackend as Backend
+    return Backend
+
+
+def test_swiglu_takes_the_quant_config_first_and_refuses_what_sglang_would_get_wrong():
+    text = SimpleNamespace(hidden_act="swigluoai", swiglu_alpha=None, swiglu_limit=7.0)
+    swiglu.configure({"quantization_config": {"gemm1_alpha": 1.5}}, text)
+    assert (text.swiglu_alpha, text.swiglu_limit) == (1.5, 7.0)
+    with pytest.raises(PluginError, match="fix beta at 1"):
+        swiglu.configure({"quantization_config": {"gemm1_beta": 0.0}}, text)
+    text.hidden_act = "silu"
+    with pytest.raises(PluginError, match="saved by transformers"):
+        swiglu.configure({}, text)

@@ -1,0 +1,65 @@
+"""A real SGLang server on the CPU, with the tiny M2."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from minimax_plugin.tools.smoke import connect
+from minimax_plugin.tools.smoke.server import free_port, running
+
+FLAGS = (
+    "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 --attention-backend torch_native "
+    "--sampling-backend pytorch --grammar-backend none --disable-overlap-schedule --skip-server-warmup"
+)
+
+
+def test_our_router_runs_in_the_scheduler(tiny, tmp_path):
+    shims = tmp_path / "cpu_shims-0.dist-info"
+    shims.mkdir()
+    (shims / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu-shims\nVersion: 0\n")
+    (shims / "entry_points.txt").write_text("[sglang.srt.plugins]\ncpu_shims = cpu_shims:register\n")
+    path = [str(tmp_path), str(Path(__file__).with_name("on_cpu")), os.environ.get("PYTHONPATH", "")]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "CUDA_VISIBLE_DEVICES": "",
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TRITON_INTERPRET": "0",
+        "ROUTER_CALLS": str(tmp_path / "calls"),
+        "MINIMAX_PLUGIN_STATUS_DIR": str(tmp_path / "status"),
+    }
+    port, prompt = free_port(), list(range(300, 360))
+    command = [
+        sys.executable,
+        "-m",
+        "sglang.launch_server",
+        "--model-path",
+        str(tiny["m2"]),
+        "--port",
+        str(port),
+    ]
+    with running(
+        [*command, "--plugin", "minimax", *FLAGS.split()], port, tmp_path / "log", environment, 600
+    ) as server:
+        answer = connect(server).completions.create(
+            model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1
+        )
+
+    (status,) = (tmp_path / "status").iterdir()
+    row = {"part": "router", "runs": "plugin", "layers": "0-1", "detail": "sigmoid, top 8"}
+    assert json.loads(status.read_text())["parts"][0] == row
+    assert "router   plugin   0-1     sigmoid, top 8" in (tmp_path / "log").read_text()
+    (scheduler,) = set((tmp_path / "calls").read_text().split())
+    assert f"-{scheduler}-" in status.name
+
+    tokens = torch.tensor(prompt)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(tiny["m2"], dtype=torch.float32)(tokens[None]).logits[0]
+    expected = logits[:-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
+    served = torch.tensor(answer.choices[0].logprobs.token_logprobs[1 : len(prompt)])
+    assert (served - expected).abs().mean() < 0.1

@@ -1,0 +1,96 @@
+"""The flag in SGLang's real parser, and the failures that SGLang would otherwise swallow."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import entry_points
+
+import pytest
+from sglang.srt import plugins
+from sglang.srt.server_args import prepare_server_args
+
+from minimax_plugin.engines.hooks import PluginError, Target
+from minimax_plugin.engines.sglang import names, register
+from minimax_plugin.tools.smoke.launch import launch
+
+
+@pytest.fixture
+def load_plugins(monkeypatch):
+    def load():
+        monkeypatch.setattr(plugins, "_plugins_loaded", False)
+        plugins.load_plugins()
+
+    return load
+
+
+@pytest.fixture
+def parse(tiny, load_plugins):
+    load_plugins()
+    return lambda *flags: prepare_server_args(["--model-path", str(tiny["m2"]), *map(str, flags)])
+
+
+def test_the_entry_point_loads():
+    assert entry_points(group="sglang.srt.plugins")["minimax"].load() is register
+
+
+def test_every_target_matches():
+    listed = [value for value in vars(names).values() if isinstance(value, Target)]
+    groups = [listed, *names.PARTS.values()]
+    assert [target.problem() for group in groups for target in group if target.problem()] == []
+    assert names.SGLANG.notice is None
+
+
+def test_the_flag_sets_the_variable_that_workers_inherit(parse):
+    parse()
+    assert "MINIMAX_PLUGIN" not in os.environ
+    parse("--plugin", "minimax:indexer,router")
+    assert os.environ["MINIMAX_PLUGIN"] == "minimax:router,indexer"
+
+
+def test_the_flag_comes_from_yaml(parse, tmp_path):
+    (tmp_path / "serve.yaml").write_text("plugin: minimax:router\n")
+    parse("--config", tmp_path / "serve.yaml")
+    assert os.environ["MINIMAX_PLUGIN"] == "minimax:router"
+
+
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_the_smoke_command_parses(tiny, parse, family):
+    command = launch("sglang", family, tiny[family], 1234, "minimax", tiny=True).command
+    assert parse(*command[command.index("serve") + 1 :]).port == 1234
+
+
+def test_sglang_serve_lists_the_right_names(tiny):
+    command = launch("sglang", "m2", tiny["m2"], 1234, "minimax:rooter", tiny=True).command
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 2
+    assert "unknown part 'rooter' of plugin minimax; its parts are router, swiglu, indexer" in done.stderr
+
+
+def test_ray_is_refused(parse):
+    with pytest.raises(PluginError, match="Ray workers load no plugins"):
+        parse("--plugin", "minimax", "--use-ray")
+
+
+def test_a_renamed_worker_target_stops_only_a_server_that_asked(parse, load_plugins, monkeypatch):
+    monkeypatch.delattr("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends")
+    load_plugins()
+    parse()
+    words = rf"SGLang {names.SGLANG.version}: .*init_attention_backends is missing.*tested with SGLang 0.5.23, 1.0.1"
+    with pytest.raises(PluginError, match=words):
+        parse("--plugin", "minimax")
+    with pytest.raises(SystemExit, match=words):  # The variable is set now, as for `sglang.Engine`.
+        load_plugins()
+
+
+def test_a_renamed_parser_stops_only_a_server_that_asked(load_plugins, monkeypatch):
+    monkeypatch.delattr("sglang.srt.server_args.ServerArgs.from_cli_args")
+    load_plugins()
+    monkeypatch.setattr(sys, "argv", ["sglang", "serve", "--plugin", "minimax"])
+    with pytest.raises(SystemExit, match="from_cli_args is missing"):
+        load_plugins()
+
+
+def test_a_mistyped_variable_is_not_swallowed(load_plugins, monkeypatch):
+    monkeypatch.setenv("MINIMAX_PLUGIN", "minmax")
+    with pytest.raises(SystemExit, match="MINIMAX_PLUGIN must be 1, 0 or a value of --plugin"):
+        load_plugins()

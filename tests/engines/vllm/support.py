@@ -1,0 +1,95 @@
+"""Real vLLM configs and models without a GPU. They are built and loaded; only our parts can then run."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from unittest import mock
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.worker.worker_base import WorkerBase
+
+MOE = "vllm.model_executor.layers.fused_moe"
+
+
+def parse(*argv):
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return AsyncEngineArgs.from_cli_args(parser.parse_args(list(map(str, argv))))
+
+
+def create_config(engine_args):
+    with mock.patch.object(type(current_platform), "check_and_update_config"):  # It asks for triton-cpu.
+        return engine_args.create_engine_config()
+
+
+def config_for(folder, *flags):
+    sizes = ["--max-model-len", 8192, "--max-num-batched-tokens", 512, "--block-size", 128, "--enforce-eager"]
+    return create_config(parse("--model", folder, "--language-model-only", *sizes, *flags))
+
+
+def edited(source, folder, edit):
+    shutil.copytree(source, folder, copy_function=os.symlink)
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class IdleWorker(WorkerBase):
+    def load_model(self):
+        self.loaded = True
+
+
+class BuildingWorker(WorkerBase):
+    """Builds vLLM's NVIDIA model, with Triton experts, and loads its weights."""
+
+    def load_model(self):
+        from vllm import distributed
+        from vllm.model_executor.model_loader import get_model_loader
+        from vllm.model_executor.model_loader.utils import initialize_model
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        config = self.vllm_config
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
+            if not distributed.model_parallel_is_initialized():
+                distributed.init_distributed_environment(
+                    1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo"
+                )
+                distributed.initialize_model_parallel(1, 1)
+            self.model = initialize_model(config)
+            get_model_loader(config.load_config).load_weights(self.model, config.model_config)
+
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@contextlib.contextmanager
+def as_if_on_cuda():
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+
+    from minimax_plugin.engines.vllm import names
+
+    platform = mock.Mock(**{"is_cuda.return_value": True, "is_device_capability.return_value": True})
+    with (
+        mock.patch.object(names, "PLATFORM", mock.Mock(get=lambda: platform)),
+        mock.patch(f"{MOE}.router.router_factory.current_platform", **{"is_cpu.return_value": False}),
+        mock.patch(
+            f"{MOE}.unquantized_fused_moe_method.select_unquantized_moe_backend",
+            return_value=(UnquantizedMoeBackend.TRITON, TritonExperts),
+        ),
+    ):
+        yield
+
+
+def build(config):
+    with as_if_on_cuda():
+        worker = BuildingWorker(config, 0, 0, "")
+        worker.load_model()
+    return worker.model

@@ -1,0 +1,153 @@
+"""The parts in vLLM's real M2 and M3 layers."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.forward_context import override_forward_context
+from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
+from vllm.models.minimax_m3.common import indexer as stock
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from minimax_plugin import reference
+from minimax_plugin.engines.hooks import PluginError
+from minimax_plugin.engines.vllm import names
+from minimax_plugin.swiglu import SwigluConflictWarning
+
+from ...inputs import make_batch, seeded
+from .support import DEVICE, IdleWorker, build, config_for, edited
+
+
+@pytest.fixture
+def status(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path / "status"))
+
+    def rows():
+        (file,) = (tmp_path / "status").iterdir()
+        return [tuple(row.values()) for row in json.loads(file.read_text())["parts"]]
+
+    return rows
+
+
+@pytest.fixture(scope="module")
+def m3(tiny):
+    return build(config_for(tiny["m3"], "--plugin", "minimax"))
+
+
+def ours_in(model):
+    """The modules whose class, or one of whose own attributes, comes from the plugin."""
+
+    def from_plugin(value):
+        return str(getattr(getattr(value, "func", value), "__module__", "")).startswith("minimax_plugin")
+
+    holders = [
+        *model.modules(),
+        *(m.quant_method for m in model.modules() if getattr(m, "quant_method", None)),
+    ]
+    return [
+        holder
+        for holder in dict.fromkeys(holders)
+        if any(map(from_plugin, [type(holder), *vars(holder).values()]))
+    ]
+
+
+def test_the_table(tiny, status):
+    build(config_for(tiny["m3"], "--plugin", "minimax"))
+    assert status() == [
+        ("router", "plugin", "1-2", "sigmoid, top 4"),
+        ("swiglu", "plugin", "0-2", "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"),
+        ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
+    ]
+
+
+def test_without_the_flag_only_vllms_code_runs(tiny, m3):
+    assert len(ours_in(m3)) == 6
+    assert ours_in(build(config_for(tiny["m3"]))) == []
+    assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
+
+
+@pytest.mark.parametrize("indices_type", [None, torch.int64, torch.uint32])
+@pytest.mark.parametrize(("family", "top_k", "scale"), [("m2", 8, 1.0), ("m3", 4, 2.0)])
+def test_router(tiny, m3, family, top_k, scale, indices_type):
+    model = m3 if family == "m3" else build(config_for(tiny["m2"], "--plugin", "minimax"))
+    moe = model.model.layers[1].block_sparse_moe
+    seeded(0)
+    logits = torch.randn(3, len(moe.e_score_correction_bias), device=DEVICE)
+    moe.e_score_correction_bias.data = moe.e_score_correction_bias.data.flip(0)  # As a weight update would.
+    padding = torch.tensor([False, False, True], device=DEVICE)
+    with override_forward_context(SimpleNamespace(is_padding=padding)):
+        weights, ids = moe.experts.router.select_experts(logits, logits, indices_type)
+    expected = reference.route(
+        logits, top_k, bias=moe.e_score_correction_bias.data, scale=scale, padding=padding
+    )
+    assert ids.dtype == (indices_type or torch.int32)
+    assert torch.equal(ids.view(torch.int32) if indices_type == torch.uint32 else ids.int(), expected[1])
+    torch.testing.assert_close(weights, expected[0])
+
+
+@pytest.mark.parametrize("each", [1, 4])
+def test_indexer_fills_the_token_major_buffer(m3, each):
+    seeded(0)
+    batch = make_batch([(each, 2500), (each, 0), (5, 2400), (3, 100)], DEVICE, heads=4, room=64)
+    indexer, decoded, tokens = m3.model.layers[1].self_attn.indexer, 2 * each, len(batch.query)
+    lengths, table, starts = batch.seq_lens, batch.block_table, batch.query_start[2:] - decoded
+    step = stock.MiniMaxM3IndexerMetadata(
+        *(lengths, 2500, None, tokens, 2, decoded, 2, 8),
+        prefill=stock.MiniMaxM3IndexerPrefillMetadata(starts, lengths[2:], None, table[2:], 5, 2500),
+        decode=stock.MiniMaxM3IndexerDecodeMetadata(lengths[:2], table[:2], 2500, each, each),
+    )
+    indexer.index_cache.kv_cache = batch.key_pages
+    buffer = indexer.impl.topk_indices_buffer = torch.full((20, 4, 16), 99, dtype=torch.int32, device=DEVICE)
+    init_workspace_manager(torch.device(DEVICE))
+    indexer.reserve_workspace()
+    workspace = names.WORKSPACE.get()()
+    assert len(workspace._current_workspaces[0]) == 512 * 4 * 64 * 4
+    workspace.lock()
+    with override_forward_context(SimpleNamespace(attn_metadata={indexer.index_cache.prefix: step})):
+        indexer(torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2)))
+    assert torch.equal(buffer[:tokens], batch.expected())
+    assert (buffer[tokens:] == 99).all()
+
+
+def test_swiglu_values_reach_every_consumer(tiny, tmp_path, status):
+    folder = edited(tiny["m3"], tmp_path / "m3", lambda config: config["text_config"].update(swiglu_beta=0.5))
+    config = config_for(folder, "--plugin", "minimax:swiglu")
+    config.model_config.hf_config.quantization_config = {"gemm1_alpha": 1.5}
+    with pytest.warns(SwigluConflictWarning):
+        layers = build(config).model.layers
+    assert ("swiglu", "plugin", "0-2", "alpha 1.5 (quant), beta 0.5 (model), clamp 7 (model)") in status()
+    for mlp in (layers[0].mlp, layers[1].block_sparse_moe.shared_experts):
+        assert (mlp.act_fn.alpha, mlp.act_fn.beta, mlp.act_fn.swiglu_limit) == (1.5, 0.5, 7)
+    experts = layers[1].block_sparse_moe.experts.routed_experts
+    with pytest.warns(SwigluConflictWarning):
+        run_time = experts.quant_method.get_fused_moe_quant_config(experts)
+    assert (run_time.gemm1_alpha, run_time.gemm1_beta, run_time.gemm1_clamp_limit) == (1.5, 0.5, 7)
+    applied = ApplyMoEActivationConfig.from_configs(experts.moe_config, run_time)
+    assert (applied.alpha, applied.beta, applied.clamp_limit) == (1.5, 0.5, 7)
+
+
+def test_a_kernel_that_routes_for_itself_is_left(tiny, status, monkeypatch):
+    monkeypatch.setattr(
+        "vllm.model_executor.layers.fused_moe.runner.moe_runner.MoERunner.is_monolithic", True
+    )
+    assert ours_in(build(config_for(tiny["m2"], "--plugin", "minimax"))) == []
+    assert status()[0] == ("router", "engine", "0-1", "the MoE kernel routes for itself")
+    with pytest.raises(PluginError, match="asked for by name: in layer 0, the MoE kernel routes for itself"):
+        build(config_for(tiny["m2"], "--plugin", "minimax:router"))
+
+
+def test_a_named_part_that_the_model_lacks_stops_the_start(tiny):
+    with pytest.raises(PluginError, match="indexer, which was asked for by name: M2 has none"):
+        IdleWorker(config_for(tiny["m2"], "--plugin", "minimax:indexer"), 0, 0, "").load_model()
+
+
+def test_a_changed_signature_stops_the_start(tiny, monkeypatch):
+    def changed(self, hidden_states, router_logits, indices_type, expert_mask):
+        raise AssertionError("never called")
+
+    monkeypatch.setattr(names.BIAS_ROUTER.get(), "_compute_routing", changed)
+    with pytest.raises(
+        PluginError, match="_compute_routing takes expert_mask, which the plugin does not know"
+    ):
+        build(config_for(tiny["m2"], "--plugin", "minimax"))

@@ -1,0 +1,1 @@
+"""Real servers on a GPU, judged against unpatched transformers."""

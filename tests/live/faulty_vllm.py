@@ -1,0 +1,39 @@
+"""`vllm` with faults that a file switches on in the plugin, to show that the comparison can fail."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from minimax_plugin import BlockIds, Layout, select_blocks
+from minimax_plugin.engines.vllm import indexer
+
+FAULTS = ("swapped_layout", "wrong_blocks")
+VARIABLE = "MINIMAX_TEST_FAULT_FILE"
+
+
+def fault():
+    file = Path(os.environ[VARIABLE])
+    return file.read_text() if file.exists() else None
+
+
+def faulty_select(query, *args, **kwargs):
+    now = fault()
+    ids = select_blocks(-query if now == "wrong_blocks" else query, *args, **kwargs)
+    if now == "swapped_layout":
+        right = ids.tensor
+        misread = BlockIds(
+            ids.view(Layout.HEAD_MAJOR).contiguous().view(right.shape), Layout.TOKEN_MAJOR
+        ).tensor
+        # Kept to blocks that the token can see, because attention does not check.
+        right.copy_(torch.where(right < 0, right, misread.clamp(min=0).minimum(right.amax(2, keepdim=True))))
+    return ids
+
+
+if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.
+    indexer.select_blocks = faulty_select
+
+if __name__ == "__main__":
+    from vllm.entrypoints.cli.main import main
+
+    main()

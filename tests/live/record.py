@@ -1,0 +1,131 @@
+"""Start a server and write down what it says. Judging a record needs no GPU.
+
+    python -m tests.live.record FOLDER [--jobs N] [CASE ...]
+
+records several side by side. With MINIMAX_TEST_RECORDS=FOLDER, the tests use those.
+"""
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from minimax_plugin.engines.report import STATUS_VARIABLE
+from minimax_plugin.tools.smoke import connect
+from minimax_plugin.tools.smoke.checks import Subject, run_checks
+from minimax_plugin.tools.smoke.launch import launch
+from minimax_plugin.tools.smoke.server import free_port, running
+from minimax_plugin.tools.tiny import tokenizer
+
+from . import cases, faulty_vllm
+
+READY_SECONDS = 900
+TOKEN_OF = {
+    tokenizer.build().decode([token]): token for token, plain in enumerate(tokenizer.spoken()) if plain
+}
+_writing = threading.Lock()
+
+
+def checkpoint(name, root):
+    with _writing:
+        if not (root / name).exists():
+            cases.write_checkpoint(name, root / name)
+    return root / name
+
+
+def text_logprobs(subject):
+    answer = subject.client.completions.create(
+        model=subject.model, prompt=cases.TEXT, max_tokens=1, temperature=0, echo=True, logprobs=1
+    )
+    return answer.choices[0].logprobs.token_logprobs[1 : len(cases.TEXT)]
+
+
+def continuation(subject, prompt, count=cases.NEW_TOKENS):
+    answer = subject.client.completions.create(
+        model=subject.model, prompt=prompt, max_tokens=count, temperature=0, logprobs=1
+    )
+    said = answer.choices[0].logprobs
+    return {"tokens": [TOKEN_OF[token] for token in said.tokens], "logprobs": said.token_logprobs}
+
+
+def ask(case, subject, work, found):
+    if case.checkpoint == "m3_tied":
+        found["tied"] = [continuation(subject, prompt, 16) for prompt in cases.TIED]
+    found["text"] = text_logprobs(subject)
+    if case == cases.NO_BETA:
+        return
+    if case == cases.FAULTY:
+        for fault in faulty_vllm.FAULTS:
+            (work / "fault").write_text(fault)
+            found[fault] = text_logprobs(subject)
+        return
+    with ThreadPoolExecutor(len(cases.PROMPTS)) as pool:
+        found["continuations"] = list(pool.map(lambda prompt: continuation(subject, prompt), cases.PROMPTS))
+    if case.plugin and case.checkpoint != "m3_tied":
+        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(subject)]
+
+
+def counters(server):
+    """The engine's own counts of cache hits and draft tokens."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics") as page:
+        lines = page.read().decode().splitlines()
+    wanted = re.compile(
+        r"^\w+:(prefix_cache_hits|cached_tokens|spec_decode_num_draft_tokens|spec_verify_calls)_total"
+    )
+    return {found[1]: float(line.split()[-1]) for line in lines if (found := wanted.match(line))}
+
+
+def record(case, folder, checkpoints):
+    model, port, log = checkpoint(case.checkpoint, checkpoints), free_port(), folder / f"{case.name}.log"
+    plan = launch(
+        case.engine, case.checkpoint[:2], model, port, "minimax" if case.plugin else None, tiny=True
+    )
+    command = [*plan.command, *case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
+    if case == cases.FAULTY:
+        command[:3] = [sys.executable, "-m", faulty_vllm.__name__]
+    found = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        environment = {
+            **plan.environment,
+            STATUS_VARIABLE: str(work / "status"),
+            faulty_vllm.VARIABLE: str(work / "fault"),
+        }
+        with running(command, port, log, environment, READY_SECONDS) as server:
+            ask(case, Subject(connect(server), str(model), plan.context, work / "status"), work, found)
+            found["counters"] = counters(server)
+            found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]
+            found["log"] = log.read_text(errors="replace")
+            (folder / f"{case.name}.json").write_text(json.dumps(found))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(cases.CASES), metavar="CASE")
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_intermixed_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+
+    def attempt(case):
+        start, failure = time.monotonic(), None
+        try:
+            record(case, args.folder, Path(checkpoints))
+        except Exception as error:
+            failure = repr(error)[:200]
+        print(f"{case.name}: {failure or 'recorded'} after {time.monotonic() - start:.0f} s", flush=True)
+        return failure
+
+    with tempfile.TemporaryDirectory() as checkpoints, ThreadPoolExecutor(args.jobs) as pool:
+        return any(list(pool.map(attempt, [cases.CASES[name] for name in args.names])))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
