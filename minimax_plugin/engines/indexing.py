@@ -65,7 +65,7 @@ def warm(
             query = torch.zeros(tokens, heads, dim, dtype=query_dtype, device=device)
             lengths = torch.zeros(1, dtype=dtype, device=device)
             starts = even_starts(1, tokens, device)
-            # A short bound can pick a variant of its own when the longest context is very long.
+            # Short and long rows of scores have different variants.
             for bound in (1, max_seq_len):
                 select_blocks(
                     query,

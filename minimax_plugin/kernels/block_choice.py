@@ -21,12 +21,12 @@ def _position(
     seq_lens: tl.tensor,
     lens_stride: tl.tensor,
     requests: tl.tensor,
-    FEW_ROWS: tl.constexpr,
+    METHOD: tl.constexpr,
 ) -> tl.tensor:
     """A token's position in its request: negative if it is padding."""
     request = -1
     for first in range(0, requests + 1, LANES):
-        index = first + indices(LANES, FEW_ROWS)
+        index = first + indices(LANES, METHOD)
         start = tl.load(query_start + index * start_stride, mask=index <= requests, other=2**31 - 1)
         request += tl.sum((start <= token).to(tl.int32))
     real = (request >= 0) & (request < requests)
@@ -55,17 +55,17 @@ def _block_choice(
     out_slot: tl.tensor,
     HEADS: tl.constexpr,
     SLOTS: tl.constexpr,
-    FEW_ROWS: tl.constexpr,
+    METHOD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # If the scorer ran, it has waited for the lengths already, and they may be read while it still runs.
     if max_blocks <= top_k:
         wait_for_inputs(OVERLAP)
-    slot = indices(SLOTS, FEW_ROWS)
-    for turn in range(rows_of_program(rows, FEW_ROWS)):
+    slot = indices(SLOTS, METHOD)
+    for turn in range(rows_of_program(rows, METHOD)):
         row = tl.program_id(0) + turn * tl.num_programs(0)
         token = first_token + row // HEADS
-        position = _position(token, query_start, start_stride, seq_lens, lens_stride, requests, FEW_ROWS)
+        position = _position(token, query_start, start_stride, seq_lens, lens_stride, requests, METHOD)
         visible = tl.minimum(visible_blocks(position), max_blocks)
         ids = out + token.to(tl.int64) * out_token + (row % HEADS).to(tl.int64) * out_head
         wait_for_inputs(OVERLAP)
@@ -84,7 +84,7 @@ def _block_choice(
                 stop = visible - local_blocks
                 between = ids + init_blocks * out_slot
                 select_window(
-                    values, 1, scores_row, init_blocks, stop, free, between, out_slot, 0, SLOTS, FEW_ROWS
+                    values, 1, scores_row, init_blocks, stop, free, between, out_slot, 0, SLOTS, METHOD
                 )
 
 

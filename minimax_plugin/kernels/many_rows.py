@@ -1,7 +1,7 @@
 """Selection for throughput: one warp a row.
 
-A short window is chosen from directly, in the smallest tile that holds it. A long one is first narrowed
-to one tile's worth of groups.
+A short window is chosen from directly, in the smallest tile that holds it. A longer one is first
+narrowed to its best groups.
 """
 
 import triton
@@ -10,30 +10,57 @@ import triton.language as tl
 from .order import ABSENT, best_first, rank
 from .span import group_keys, keys_at, write
 
+SHORT = tl.constexpr(256)
+"""The longest window that is chosen from directly."""
+
 TILE = tl.constexpr(1024)
-"""The most scores that a warp chooses among at once: 32 registers a thread."""
+"""The most scores that a warp holds at once: 32 registers a thread."""
 
 STEPS = tl.constexpr(16)
 """Tiles whose groups compete in one selection."""
 
 
 @triton.jit
-def select(span: tl.tuple, k: tl.tensor, target: tl.tuple, SLOTS: tl.constexpr) -> None:
-    end = span[4]
-    if end <= TILE // 16:
-        chosen = best_first(keys_at(span, tl.arange(0, TILE // 16)), k, SLOTS)
-    elif end <= TILE // 4:
-        chosen = best_first(keys_at(span, tl.arange(0, TILE // 4)), k, SLOTS)
-    elif end <= TILE:
-        chosen = best_first(keys_at(span, tl.arange(0, TILE)), k, SLOTS)
+def select(span: tl.tuple, k: tl.tensor, target: tl.tuple, SLOTS: tl.constexpr, LONG: tl.constexpr) -> None:
+    """Without `LONG` the window must be short, and the kernel needs far fewer registers."""
+    if span[4] <= SHORT // 4:
+        chosen = best_first(keys_at(span, tl.arange(0, SHORT // 4)), k, SLOTS)
+    elif LONG:
+        chosen = _best_of_any(span, k, SLOTS)
     else:
-        SIZE: tl.constexpr = TILE // SLOTS
-        groups = _best_groups(span, SLOTS)
-        members = groups[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-        within = best_first(tl.reshape(keys_at(span, members), [TILE]), k, SLOTS)
-        group = tl.gather(groups, within // SIZE % SLOTS, 0)
-        chosen = tl.where(within < TILE, group * SIZE + within % SIZE, end)
+        chosen = best_first(keys_at(span, tl.arange(0, SHORT)), k, SLOTS)
     write(target, chosen, rank(chosen), tl.arange(0, SLOTS) < k)
+
+
+@triton.jit
+def _best_of_any(span: tl.tuple, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    SIZE: tl.constexpr = TILE // SHORT
+    if span[4] <= SHORT:
+        chosen = best_first(keys_at(span, tl.arange(0, SHORT)), k, SLOTS)
+    elif span[4] <= TILE:
+        # The window may touch fewer than `k` groups, and then all of them are kept.
+        touched = tl.cdiv(span[4], SIZE) - span[3] // SIZE
+        keys = group_keys(span, tl.arange(0, SHORT), tl.arange(0, SIZE))
+        chosen = _best_members(span, _ascending(best_first(keys, tl.minimum(k, touched), SLOTS)), k, SIZE)
+    else:
+        chosen = _best_members(span, _best_groups(span, SLOTS), k, TILE // SLOTS)
+    return chosen
+
+
+@triton.jit
+def _ascending(distinct: tl.tensor) -> tl.tensor:
+    place = tl.arange(0, distinct.shape[0])
+    return tl.sum(tl.where(rank(distinct)[:, None] == place[None, :], distinct[:, None], 0), axis=0)
+
+
+@triton.jit
+def _best_members(span: tl.tuple, groups: tl.tensor, k: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The best columns in these ascending groups. Unused slots lie past the window."""
+    SLOTS: tl.constexpr = groups.shape[0]
+    members = groups[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    within = best_first(tl.reshape(keys_at(span, members), [SLOTS * SIZE]), k, SLOTS)
+    group = tl.gather(groups, within // SIZE % SLOTS, 0)
+    return tl.where(within < SLOTS * SIZE, group * SIZE + within % SIZE, span[4])
 
 
 @triton.jit
@@ -50,7 +77,6 @@ def _best_groups(span: tl.tuple, SLOTS: tl.constexpr) -> tl.tensor:
             group = tl.where(i == 0, kept, slot + (first + (i - 1) * SLOTS))
             keys = group_keys(span, group, tl.arange(0, SIZE))
             maxima = tl.where(step[:, None] == i, keys[None, :], maxima)
-        won = best_first(tl.reshape(maxima, [STEPS * SLOTS]), SLOTS, SLOTS)
-        won = tl.sum(tl.where(rank(won)[:, None] == slot[None, :], won[:, None], 0), axis=0)
+        won = _ascending(best_first(tl.reshape(maxima, [STEPS * SLOTS]), SLOTS, SLOTS))
         kept = tl.where(won < SLOTS, tl.gather(kept, won % SLOTS, 0), won + (first - SLOTS))
     return kept

@@ -23,7 +23,7 @@ PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3)
 SMALLEST = Tiling(rows=64, flush=8, resident=1, num_warps=4, num_stages=2)
 """For wide keys, and for GPUs with little shared memory."""
 
-PREFILL_RUN = 48
+PREFILL_RUN = 96
 """Blocks in a run, where there is work enough. Shorter runs balance better, and each costs a start."""
 MOST_WAVES = 16
 

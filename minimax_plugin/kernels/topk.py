@@ -22,11 +22,11 @@ def _topk(
     out_row: tl.tensor,
     out_slot: tl.tensor,
     SLOTS: tl.constexpr,
-    FEW_ROWS: tl.constexpr,
+    METHOD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     wait_for_inputs(OVERLAP)
-    for turn in range(rows_of_program(rows, FEW_ROWS)):
+    for turn in range(rows_of_program(rows, METHOD)):
         row = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
         begin = tl.cast(0, tl.int32)
         end = begin + columns
@@ -37,11 +37,9 @@ def _topk(
         ids = out + row * out_row
         if end - begin > k:
             values = scores + row * row_stride
-            select_window(
-                values, column_stride, columns, begin, end, k, ids, out_slot, begin, SLOTS, FEW_ROWS
-            )
+            select_window(values, column_stride, columns, begin, end, k, ids, out_slot, begin, SLOTS, METHOD)
         else:
-            slot = indices(SLOTS, FEW_ROWS)
+            slot = indices(SLOTS, METHOD)
             tl.store(ids + slot * out_slot, tl.where(slot < end - begin, slot, -1), mask=slot < k)
 
 

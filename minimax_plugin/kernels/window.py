@@ -20,7 +20,7 @@ ALIGN = tl.constexpr(16)
 
 # Measured on an H100, which starts about one program a nanosecond however little it does.
 FEW_ROWS_PER_PROCESSOR = 3
-WARPS_PER_PROCESSOR = 12
+SHORT_ROW_PROGRAMS_PER_PROCESSOR = 16
 
 
 @triton.jit
@@ -35,32 +35,32 @@ def select_window(
     out_stride: tl.tensor,
     origin: tl.tensor,
     SLOTS: tl.constexpr,
-    FEW_ROWS: tl.constexpr,
+    METHOD: tl.constexpr,
 ) -> None:
     """Write the best `k` of the columns `begin .. end - 1`, less `origin`. Needs `0 < k <= end - begin`."""
     base = begin // ALIGN * ALIGN
     readable = tl.minimum(tl.cdiv(end, ALIGN) * ALIGN, columns) - base
     span = (row + base.to(tl.int64) * stride, stride, readable, begin - base, end - base)
     target = (out, out_stride, base - origin)
-    if FEW_ROWS:
+    if METHOD == "few":
         few_rows.select(span, k, target)
     else:
-        many_rows.select(span, k, target, SLOTS)
+        many_rows.select(span, k, target, SLOTS, METHOD == "long")
 
 
 @triton.jit
-def rows_of_program(rows: tl.tensor, FEW_ROWS: tl.constexpr) -> tl.tensor:
+def rows_of_program(rows: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
     """How many rows this program takes. A single one compiles to no loop at all."""
-    if FEW_ROWS:
-        return 1
-    else:
+    if METHOD == "short":
         return tl.cdiv(rows - tl.program_id(0), tl.num_programs(0))
+    else:
+        return 1
 
 
 @triton.jit
-def indices(COUNT: tl.constexpr, FEW_ROWS: tl.constexpr) -> tl.tensor:
+def indices(COUNT: tl.constexpr, METHOD: tl.constexpr) -> tl.tensor:
     """`0 .. COUNT - 1`, in whichever language the caller is being compiled."""
-    if FEW_ROWS:
+    if METHOD == "few":
         return few_rows.indices(COUNT)
     else:
         return tl.arange(0, COUNT)
@@ -84,6 +84,8 @@ class RowKernel:
         options = {"SLOTS": max(few_rows.KEPT.value, triton.next_power_of_2(k)), **device.launch_options}
         small = k <= few_rows.KEPT.value and columns <= few_rows.MAX_COLUMNS
         if self._few and device.hopper_or_later and small and rows < many_rows_from(where):
-            return partial(self._few[(rows,)], FEW_ROWS=True, num_warps=few_rows.WARPS, **options)
-        programs = min(rows, WARPS_PER_PROCESSOR * device.processors)
-        return partial(self._many[(programs,)], FEW_ROWS=False, num_warps=1, **options)
+            return partial(self._few[(rows,)], METHOD="few", num_warps=few_rows.WARPS, **options)
+        if columns > many_rows.SHORT.value:
+            return partial(self._many[(rows,)], METHOD="long", num_warps=1, **options)
+        programs = min(rows, SHORT_ROW_PROGRAMS_PER_PROCESSOR * device.processors)
+        return partial(self._many[(programs,)], METHOD="short", num_warps=1, **options)

@@ -60,6 +60,7 @@ def other_variants(capability):
     bounds = torch.zeros(2, dtype=torch.int64)
     topk(torch.zeros(2, 4096), 16)
     topk(torch.zeros(999, 4096), 16)
+    topk(torch.zeros(999, 64), 16)
     topk(torch.zeros(99, 2).bfloat16().T, 64, starts=bounds, ends=bounds)
     for scoring_func in SCORING_FUNCS:
         logits = torch.zeros(2, 100).half()

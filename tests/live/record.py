@@ -22,14 +22,10 @@ from minimax_plugin.tools.smoke import connect
 from minimax_plugin.tools.smoke.checks import Subject, run_checks
 from minimax_plugin.tools.smoke.launch import launch
 from minimax_plugin.tools.smoke.server import free_port, running
-from minimax_plugin.tools.tiny import tokenizer
 
 from . import cases, faulty_vllm
 
 READY_SECONDS = 900
-TOKEN_OF = {
-    tokenizer.build().decode([token]): token for token, plain in enumerate(tokenizer.spoken()) if plain
-}
 _writing = threading.Lock()
 
 
@@ -52,7 +48,7 @@ def continuation(subject, prompt, count=cases.NEW_TOKENS):
         model=subject.model, prompt=prompt, max_tokens=count, temperature=0, logprobs=1
     )
     said = answer.choices[0].logprobs
-    return {"tokens": [TOKEN_OF[token] for token in said.tokens], "logprobs": said.token_logprobs}
+    return {"tokens": said.tokens, "logprobs": said.token_logprobs}
 
 
 def ask(case, subject, work, found):
@@ -99,11 +95,13 @@ def record(case, folder, checkpoints):
             faulty_vllm.VARIABLE: str(work / "fault"),
         }
         with running(command, port, log, environment, READY_SECONDS) as server:
-            ask(case, Subject(connect(server), str(model), plan.context, work / "status"), work, found)
-            found["counters"] = counters(server)
             found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]
-            found["log"] = log.read_text(errors="replace")
-            (folder / f"{case.name}.json").write_text(json.dumps(found))
+            try:
+                ask(case, Subject(connect(server), str(model), plan.context, work / "status"), work, found)
+                found["counters"] = counters(server)
+            finally:
+                found["log"] = log.read_text(errors="replace")
+                (folder / f"{case.name}.json").write_text(json.dumps(found))
 
 
 def main():
@@ -119,7 +117,7 @@ def main():
         try:
             record(case, args.folder, Path(checkpoints))
         except Exception as error:
-            failure = repr(error)[:200]
+            failure = f"{type(error).__name__}: {str(error).splitlines()[0][:200]}"
         print(f"{case.name}: {failure or 'recorded'} after {time.monotonic() - start:.0f} s", flush=True)
         return failure
 

@@ -80,7 +80,7 @@ def test_new_sizes_compile_nothing(monkeypatch):
     import triton
 
     rng = seeded(0)
-    for new in (1, 300):
+    for new in (1, 500):
         everything(*arguments([(new, 5000)], "cuda"))
     compiled = []
     monkeypatch.setattr(

@@ -74,6 +74,12 @@ def test_kernel_equals_reference(kernel_device, seed, monkeypatch):
         assert torch.equal(topk(scores, k, **windows), expected)
 
 
+def test_a_window_that_touches_fewer_groups_than_k(kernel_device):
+    seeded(0)
+    scores, starts = torch.randn(2, 257, device=kernel_device), torch.tensor([15, 12], device=kernel_device)
+    assert torch.equal(topk(scores, 64, starts=starts), reference.topk(scores, 64, starts=starts))
+
+
 def test_out_is_written_in_place_and_scores_are_not(device):
     scores = torch.tensor([[1.0, 3, 2], [5, 4, 6]], device=device)
     before = scores.clone()

@@ -26,7 +26,9 @@ class Ceilings:
 
 def measure_ceilings() -> Ceilings:
     source = torch.randn(COPIED_BYTES // 4, device="cuda")
-    copy = microseconds([partial(torch.empty_like(source).copy_, source)])
+    copy = microseconds(
+        [partial(torch.neg, source, out=torch.empty_like(source))]
+    )  # In a graph, copy_ is slower.
     matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE, dtype=torch.bfloat16, device="cuda")
     operations = 2 * MATRIX_SIZE**3 / 1e6
     bf16 = operations / microseconds([partial(torch.mm, matrix, matrix.T)])

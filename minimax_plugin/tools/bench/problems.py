@@ -164,7 +164,8 @@ class Indexing:
                 -1e9
             )
             local = (self.positions[tokens] // BLOCK_SIZE).long()[:, None, None].expand(-1, self.heads, 1)
-            samples.append((tokens, scores.scatter(2, local, torch.inf)))
+            scores = scores.scatter(2, local, torch.inf)
+            samples.append((tokens, torch.nn.functional.pad(scores, (0, TOP_BLOCKS), value=-1e9)))
         return samples
 
     def accepts(self, output: torch.Tensor) -> bool:

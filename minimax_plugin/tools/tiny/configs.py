@@ -95,6 +95,7 @@ def m3(index_heads: int) -> dict[str, Any]:
             "rope_theta": 10_000.0,
             "hidden_act": "gelu",
             "layer_norm_eps": 1e-5,
+            "vision_segment_max_frames": 4,
             "img_token_compression_config": _IMAGE_COMPRESSION,
         },
         "img_token_compression_config": _IMAGE_COMPRESSION,

@@ -12,8 +12,9 @@ from minimax_plugin.tools.smoke import connect
 from minimax_plugin.tools.smoke.server import free_port, running
 
 FLAGS = (
-    "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 --attention-backend torch_native "
-    "--sampling-backend pytorch --grammar-backend none --disable-overlap-schedule --skip-server-warmup"
+    "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 "
+    "--attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
+    "--disable-overlap-schedule --skip-server-warmup"
 )
 
 

@@ -75,7 +75,7 @@ def test_a_renamed_worker_target_stops_only_a_server_that_asked(parse, load_plug
     monkeypatch.delattr("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends")
     load_plugins()
     parse()
-    words = rf"SGLang {names.SGLANG.version}: .*init_attention_backends is missing.*tested with SGLang 0.5.23, 1.0.1"
+    words = rf"SGLang {names.SGLANG.version}: .*init_attention_backends is missing.* SGLang 0.5.23, 1.0.1"
     with pytest.raises(PluginError, match=words):
         parse("--plugin", "minimax")
     with pytest.raises(SystemExit, match=words):  # The variable is set now, as for `sglang.Engine`.
