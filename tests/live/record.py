@@ -85,7 +85,9 @@ def record(case, folder, checkpoints):
     )
     command = [*plan.command, *case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
     if case == cases.FAULTY:
-        command[:3] = [sys.executable, "-m", faulty_vllm.__name__]
+        command[1:3] = ["-m", faulty_vllm.__name__]
+    if (case.engine, case.variant) == ("sglang", "ngram"):
+        command[1:3] = ["-m", f"{__package__}.sglang_with_chains"]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)

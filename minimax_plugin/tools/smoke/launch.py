@@ -8,7 +8,7 @@ from pathlib import Path
 from ...config import Family
 from ...engines import switch
 from ..errors import CannotRun
-from .server import HOST
+from .server import HOST, free_port
 
 GPU_CONTEXT = 20_480
 CPU_CONTEXT = 4096
@@ -56,6 +56,8 @@ def launch(engine: str, family: Family, model: Path, port: int, plugin: str | No
     module = "vllm.entrypoints.cli.main" if engine == "vllm" else "sglang.cli.main"
     start = [sys.executable, "-c", f"from {module} import main; main()", "serve"]
     located = [str(model)] if engine == "vllm" else ["--model-path", str(model)]
+    if engine == "sglang":  # Servers that start together can pick the same one for themselves.
+        address += ["--nccl-port", str(free_port())]
     switched = [switch.FLAG, plugin] if plugin else []
     return Launch(
         [*start, *located, *switched, *address, *flags.split()], GPU_CONTEXT, {switch.VARIABLE: "0"}

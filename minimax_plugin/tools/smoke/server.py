@@ -22,9 +22,9 @@ LOG_LINES = 30
 
 
 def free_port() -> int:
-    """Below the range that the system hands out, which an engine's own sockets draw from as it starts."""
+    """A low one: an engine's own sockets take higher ones while it starts, before it binds this."""
     for _ in range(1000):
-        port = 10_000 + uuid.uuid4().int % 20_000
+        port = 10_000 + uuid.uuid4().int % 9000
         if port_is_free(port):
             return port
     raise CannotRun(f"found no free port on {HOST}")

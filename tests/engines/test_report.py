@@ -1,0 +1,41 @@
+import logging
+
+import pytest
+
+from minimax_plugin.engines.hooks import Engine, PluginError
+from minimax_plugin.engines.report import Report
+from minimax_plugin.engines.switch import Choice
+
+ENGINE = Engine("Pytest", "pytest", ("1.0",))
+
+
+def test_the_table_is_a_warning_when_a_part_is_left(caplog):
+    report = Report(ENGINE, Choice(), "m3")
+    for layer in (3, 4, 5, 9):
+        report.installed("router", layer, "sigmoid")
+    report.left("indexer", 3, "too wide")
+    report.publish(logging.getLogger("test"))
+    notice, table = caplog.messages
+    assert "is untested" in notice
+    assert table.splitlines()[1:] == [
+        "  part     runs     layers  detail",
+        "  router   plugin   3-5,9   sigmoid",
+        "  swiglu   nothing  -       this worker holds no such layer",
+        "  indexer  engine   3       too wide",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("part", "family", "words"),
+    [("swiglu", "m2", "M2 has none"), ("router", None, "not MiniMax"), ("topk", "m3", "no adapter")],
+)
+def test_a_named_part_that_cannot_apply_stops_the_start(part, family, words):
+    with pytest.raises(PluginError, match=f"cannot install {part}.*{words}"):
+        Report(ENGINE, Choice((part,)), family)
+
+
+def test_a_hook_that_was_never_reached_stops_the_start():
+    report = Report(ENGINE, Choice(), "m2")
+    report.require_layers(whole_model=False)
+    with pytest.raises(PluginError, match="without reaching the hook for router"):
+        report.require_layers(whole_model=True)

@@ -1,0 +1,86 @@
+"""The adapter in transformers' real models. Fewer chosen blocks let a short prompt test the indexer."""
+
+import pytest
+import torch
+
+from minimax_plugin.engines.transformers import apply, indexer
+
+from ..inputs import seeded
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("reference_device")
+TOKENS = 700
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def load(tiny):
+    def load(family):
+        config = transformers.AutoConfig.from_pretrained(tiny[family])
+        config.get_text_config().index_topk_blocks = 3
+        loader = (
+            transformers.AutoModelForCausalLM if family == "m2" else transformers.AutoModelForImageTextToText
+        )
+        model, loading = loader.from_pretrained(
+            tiny[family], config=config, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(loading.values())
+        return model
+
+    return load
+
+
+def prompts(rows=1):
+    seeded(0)
+    return torch.randint(5, 512, (rows, TOKENS))
+
+
+def distance(ours, theirs):
+    return (ours.logits - theirs.logits).abs().mean().item()
+
+
+@pytest.mark.parametrize(("family", "parts"), [("m2", ["router"]), ("m3", ["router", "swiglu", "indexer"])])
+def test_it_computes_what_the_reference_model_does(load, family, parts):
+    model = load(family)
+    expected = model(prompts())
+    assert apply(apply(model)) is model
+    assert [row.part for row in model.minimax_report.rows() if row.runs == "plugin"] == parts
+    assert distance(model(prompts()), expected) < 2e-3
+
+
+def test_the_output_depends_on_each_choice(load, monkeypatch):
+    model = load("m3")
+    expected, text = model(prompts()), model.config.text_config
+    for key, wrong in (("swiglu_beta", 0.0), ("swiglu_limit", 1e9), ("scoring_func", "softmax")):
+        with monkeypatch.context() as patch:
+            patch.setattr(text, key, wrong, raising=False)
+            assert distance(apply(model)(prompts()), expected) > 0.03, key
+    select = indexer._select
+    monkeypatch.setattr(indexer, "_select", lambda module, query, *rest: select(module, -query, *rest))
+    assert distance(apply(model)(prompts()), expected) > 0.1
+
+
+def test_generation_with_a_cache_and_padding(load):
+    model, tokens = load("m3"), prompts(2)
+    mask = torch.ones_like(tokens)
+    mask[1, :150] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(tokens, **options)
+    got = apply(model).generate(tokens, **options)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert (torch.stack(got.logits) - torch.stack(expected.logits)).abs().mean() < 5e-3
+
+
+def test_another_model_is_untouched():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = apply(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)))
+    assert {row.runs for row in model.minimax_report.rows()} == {"engine"}
+    assert not any("forward" in vars(module) for module in model.modules())
+    with pytest.raises(TypeError, match="loaded transformers model"):
+        apply("MiniMaxAI/MiniMax-M3")

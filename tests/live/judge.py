@@ -1,0 +1,53 @@
+"""A server's log-probabilities against transformers' in fp32, on the same tokens."""
+
+import copy
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from minimax_plugin.engines.transformers import apply
+from minimax_plugin.tools.tiny import tokenizer
+
+from . import cases
+
+CHUNK = 512
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_decode = tokenizer.build().decode
+TOKEN_OF = {_decode([token]): token for token, plain in enumerate(tokenizer.spoken()) if plain}
+
+
+class Judge:
+    """Unpatched transformers, except where every score ties: torch's own top-k has no rule for that."""
+
+    def __init__(self, name, folder):
+        loader = AutoModelForCausalLM if name == "m2" else AutoModelForImageTextToText
+        self.model = loader.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
+        if name == "m3_tied":
+            apply(self.model, "minimax:indexer")
+        last_tokens = [len(prompt) - 1 for prompt in cases.PROMPTS]
+        stops = sorted({*range(CHUNK, last_tokens[-1], CHUNK), *last_tokens})
+        cache, text, self.caches = None, [], []
+        for start, stop in zip([0, *stops], stops, strict=False):
+            logprobs, cache = self.logprobs(cases.TEXT[start : stop + 1], cache)
+            text.append(logprobs)
+            if stop in last_tokens:
+                self.caches.append(copy.deepcopy(cache))
+        self.text = torch.cat(text)
+
+    @torch.no_grad()
+    def logprobs(self, tokens, cache):
+        """Of each token after the first."""
+        tokens = torch.tensor(tokens, device=DEVICE)
+        result = self.model(tokens[None, :-1], past_key_values=cache, use_cache=True)
+        return result.logits[0].log_softmax(1).gather(1, tokens[1:, None])[:, 0].cpu(), result.past_key_values
+
+    def prefill_error(self, logprobs):
+        return (torch.tensor(logprobs) - self.text).abs().mean().item()
+
+    def decode_error(self, continuations):
+        errors = []
+        for prompt, cache, said in zip(cases.PROMPTS, self.caches, continuations, strict=True):
+            tokens = [prompt[-1], *(TOKEN_OF[token] for token in said["tokens"])]
+            assert len(tokens) == 1 + cases.NEW_TOKENS
+            errors.append(torch.tensor(said["logprobs"]) - self.logprobs(tokens, copy.deepcopy(cache))[0])
+        return torch.cat(errors).abs().mean().item()

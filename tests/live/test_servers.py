@@ -1,0 +1,114 @@
+"""Run with `-s` to see the figures. A server takes a minute or two; `record.py` starts many at once."""
+
+import functools
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from . import cases
+
+AT_MOST = 1.5
+"""Times the stock engine's error."""
+FAULT_AT_LEAST = 3
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory, checkpoints):
+    folder = Path(os.environ.get("MINIMAX_TEST_RECORDS") or tmp_path_factory.mktemp("records"))
+
+    def read(case):
+        file = folder / f"{case.name}.json"
+        if not file.exists():
+            if not (torch.cuda.is_available() and importlib.util.find_spec(case.engine)):
+                pytest.skip(f"needs a CUDA GPU and {case.engine}")
+            from .record import record
+
+            record(case, folder, checkpoints)
+        return json.loads(file.read_text())
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def judge(checkpoints):
+    @functools.cache
+    def for_checkpoint(name):
+        from .judge import Judge
+        from .record import checkpoint
+
+        return Judge(name, checkpoint(name, checkpoints))
+
+    return for_checkpoint
+
+
+@pytest.fixture(scope="module")
+def errors(recorded, judge):
+    @functools.cache
+    def of(case):
+        record, against = recorded(case), judge(case.checkpoint)
+        both = against.prefill_error(record["text"]), against.decode_error(record["continuations"])
+        print(f"\n{case.name}: prefill {both[0]:.4f}, decode {both[1]:.4f}")
+        return both
+
+    return of
+
+
+each_case = pytest.mark.parametrize("case", cases.COMPARED, ids=lambda case: case.name)
+
+
+@each_case
+def test_it_serves_with_every_part_in_place(recorded, case):
+    record = recorded(case)
+    assert {check["verdict"] for check in record["smoke"]} == {"passed"}
+    (worker,) = record["status"]
+    running = [row["part"] for row in worker["parts"] if row["runs"] == "plugin"]
+    assert running == (["router"] if case.checkpoint == "m2" else ["router", "swiglu", "indexer"])
+    assert "minimax_plugin in" in record["log"]
+    assert ("Capturing CUDA graphs" if case.engine == "vllm" else "cuda graph: True") in record["log"]
+    counters = record["counters"]
+    assert counters.get("prefix_cache_hits", counters.get("cached_tokens")) > 16_384
+    if case.variant == "ngram":
+        assert counters.get("spec_decode_num_draft_tokens", counters.get("spec_verify_calls")) > 0
+    for kernel in ("_route", "_block_scores", "_block_choice"):  # vLLM reports late compiles.
+        assert f"during inference: {kernel}." not in record["log"]
+
+
+@each_case
+def test_it_is_as_close_to_transformers_as_stock(errors, recorded, case):
+    for ours, stock in zip(errors(case), errors(case.stock), strict=True):
+        assert ours <= AT_MOST * stock
+    assert recorded(case.stock)["status"] == []
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [(cases.FAULTY, "swapped_layout"), (cases.FAULTY, "wrong_blocks"), (cases.NO_BETA, "text")],
+)
+def test_the_comparison_can_fail(recorded, judge, errors, case, fault):
+    logprobs = recorded(case)[fault]
+    error = judge("m3").prefill_error(logprobs)
+    print(f"\n{case.name} {fault}: prefill {error:.4f}")
+    assert error >= FAULT_AT_LEAST * errors(cases.FAULTY.stock)[0]
+
+
+@pytest.mark.parametrize("engine", cases.ENGINES)
+def test_tied_scores_give_the_same_answers_and_the_lowest_blocks(recorded, errors, engine):
+    def identical(plugin):
+        first, second = (recorded(cases.Case(engine, "m3_tied", plugin, start))["tied"] for start in "ab")
+        return sum(a["tokens"] == b["tokens"] for a, b in zip(first, second, strict=True))
+
+    assert identical(plugin=True) == cases.TIE_PROMPTS
+    print(f"\nstock {engine}: {identical(plugin=False)} of {cases.TIE_PROMPTS} identical")
+    errors(cases.Case(engine, "m3_tied", False, "a"))
+    rounding = errors(cases.Case(engine, "m3", False))
+    for ours, allowed in zip(errors(cases.Case(engine, "m3_tied", True, "a")), rounding, strict=True):
+        assert ours <= AT_MOST * allowed

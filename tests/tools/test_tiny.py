@@ -1,0 +1,50 @@
+import pytest
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from minimax_plugin import load_config
+from minimax_plugin.tools.cli import main
+
+
+def test_the_seed_decides_the_weights(tiny, tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert main(["tiny", "m3", str(tmp_path / "empty")]) == 0
+    assert main(["tiny", "M3", str(tmp_path / "new" / "other"), "--seed", "1"]) == 0
+    first, same, other = (
+        (folder / "model.safetensors").read_bytes()
+        for folder in (tiny["m3"], tmp_path / "empty", tmp_path / "new/other")
+    )
+    assert (first == same, first == other) == (True, False)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "new"]
+
+
+def test_published_names_and_real_geometry(tiny, tmp_path):
+    with safe_open(tiny["m3"] / "model.safetensors", "pt") as weights:
+        layer = "language_model.model.layers.1"
+        assert weights.get_slice(f"{layer}.block_sparse_moe.experts.127.w1.weight").get_shape() == [128, 256]
+        assert weights.get_slice(f"{layer}.block_sparse_moe.e_score_correction_bias").get_dtype() == "F32"
+        assert weights.get_slice(f"{layer}.self_attn.index_q_proj.weight").get_shape() == [512, 256]
+    main(["tiny", "m3", str(tmp_path), "--index-heads", "1"])
+    assert load_config(tmp_path).indexer.heads == 1
+
+
+def test_any_text_survives_the_tokenizer(tiny):
+    tokenizer, text = Tokenizer.from_file(str(tiny["m2"] / "tokenizer.json")), "Grüße, 世界!\n\t$(x) 🙂"
+    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+    assert tokenizer.get_vocab_size() == 512
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["m2", "."], "not an empty folder"),
+        (["m2", "mine"], "not an empty folder"),
+        (["m2", "x", "--index-heads", "1"], "no indexer"),
+    ],
+)
+def test_nothing_is_overwritten(tmp_path, monkeypatch, capsys, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").write_text("keep")
+    assert main(["tiny", *arguments]) == 2
+    assert words in capsys.readouterr().err
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("mine", "keep")]
