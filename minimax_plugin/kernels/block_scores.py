@@ -11,9 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from .device import INTERPRETED, describe, wait_for_inputs, widen
+from .device import describe, provided, wait_for_inputs
+from .prefetch import extent, prefetch_first_pages
+from .products import best_products, load_queries
+from .shared_pages import any_shared, score_shared
 from .shares import BLOCK, find_request, find_tile, request_tokens, scored_blocks
-from .tiling import plan
+from .tiling import plan, sharing_programs
 
 
 @triton.jit(
@@ -35,6 +38,10 @@ from .tiling import plan
         "local_blocks",
         "max_blocks",
         "shares",
+        "sharers",
+        "table_height",
+        "page_bytes",
+        "pages_ahead",
     ]
 )
 def _block_scores(
@@ -65,6 +72,10 @@ def _block_scores(
     scores: tl.tensor,
     scores_row: tl.tensor,
     shares: tl.tensor,
+    sharers: tl.tensor,
+    table_height: tl.tensor,
+    page_bytes: tl.tensor,
+    pages_ahead: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -74,9 +85,47 @@ def _block_scores(
     FLUSH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    wait_for_inputs(OVERLAP)
     batch = (query_start, start_stride, seq_lens, lens_stride, requests, first_token, end_token)
     choice = (top_k, local_blocks, max_blocks)
+    query_source = (query, query_token, query_head, query_dim)
+    key_source = (keys, key_page, key_slot, key_dim, pages)
+    table_source = (table, table_row, table_column, table_rows_stride)
+    if OVERLAP and FLUSH == 1 and pages_ahead > 0:
+        prefetch_first_pages(
+            batch,
+            choice,
+            key_source,
+            table_source,
+            table_rows,
+            table_height,
+            shares,
+            page_bytes,
+            pages_ahead,
+            ENTRIES_PER_PAGE,
+        )
+    wait_for_inputs(OVERLAP)
+    if FLUSH == 1 and sharers > 0:
+        if any_shared(batch, choice, table_source, table_rows):
+            if tl.program_id(0) < sharers:
+                score_shared(
+                    batch,
+                    choice,
+                    query_source,
+                    key_source,
+                    table_source,
+                    table_rows,
+                    scores,
+                    scores_row,
+                    sharers,
+                    HEADS,
+                    DIM,
+                    DEPTH,
+                    ENTRIES_PER_PAGE,
+                    CAUSAL,
+                    ROWS,
+                )
+            return
+
     request, number, run = find_request(batch, choice, requests, shares, HEADS, ROWS, FLUSH)
     if request >= requests:
         return
@@ -99,37 +148,18 @@ def _block_scores(
     row = first_row + tl.arange(0, ROWS)
     token = row // HEADS
     real = token < end
-    dim = tl.arange(0, DEPTH)
-    slot = tl.arange(0, BLOCK)
-    query += (token.to(tl.int64) * query_token + (row % HEADS).to(tl.int64) * query_head)[:, None]
-    queries = tl.load(query + dim[None, :] * query_dim, mask=real[:, None] & (dim < DIM)[None, :], other=0.0)
-    keys += slot[None, :].to(tl.int64) * key_slot + dim[:, None].to(tl.int64) * key_dim
+    queries = load_queries(query_source, row, real, HEADS, DIM, DEPTH)
     lane = tl.arange(0, FLUSH)
     scores += (row - first_token * HEADS)[:, None] * scores_row + lane[None, :]
 
     pending = tl.zeros([ROWS, FLUSH], tl.float32)
     for block in range(first_block, end_block):
-        page = tl.minimum(tl.maximum(entry // ENTRIES_PER_PAGE, 0), pages - 1).to(tl.int64)
+        page = entry // ENTRIES_PER_PAGE
         entry = tl.load(table + tl.minimum(block + 1, end_block - 1) * table_column)
-        if DIM == DEPTH:
-            page_keys = tl.load(keys + page * key_page)
-        else:
-            page_keys = tl.load(keys + page * key_page, mask=(dim < DIM)[:, None], other=0.0)
-        if INTERPRETED:
-            # numpy's fp32 product rounds a row differently in tiles of different sizes.
-            exact = tl.dot(
-                widen(queries).to(tl.float64), widen(page_keys).to(tl.float64), out_dtype=tl.float64
-            )
-            products = exact.to(tl.float32)
-        else:
-            products = tl.dot(queries, page_keys.to(queries.dtype))
-        if CAUSAL:
-            seen = (slot + block * BLOCK)[None, :] <= (token + to_position)[:, None]
-            products = tl.where(seen, products, float("nan"))
-        best = tl.max(products, axis=1)  # Passes over NaNs, unless there is nothing else.
+        best = best_products(queries, key_source, page, token + to_position - block * BLOCK, DIM, CAUSAL)
         pending = tl.where(lane[None, :] == block % FLUSH, best[:, None], pending)
         full = (block % FLUSH == FLUSH - 1) | (block == end_block - 1)
-        tl.store(scores + block // FLUSH * FLUSH, pending, mask=real[:, None] & full)
+        tl.store(scores + block // FLUSH * FLUSH, pending, mask=provided(real[:, None], full))
 
 
 def block_scores(
@@ -179,6 +209,9 @@ def block_scores(
         scores,
         scores.stride(0),
         shares,
+        sharing_programs(device, tiling, requests, len(tokens) * heads, max_blocks),
+        len(table),
+        *extent(key_pages, requests),
         HEADS=heads,
         DIM=dim,
         DEPTH=depth,
@@ -188,5 +221,6 @@ def block_scores(
         FLUSH=tiling.flush,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
+        **({"maxnreg": tiling.max_registers} if tiling.max_registers else {}),
         **device.launch_options,
     )

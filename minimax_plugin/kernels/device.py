@@ -40,6 +40,19 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def release_next(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start before our own wait. Only where all that it may read early is complete."""
+    if OVERLAP:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def provided(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+    """`mask & scalar`, which in Triton 3.9's interpreter gives integers that no load accepts."""
+    return tl.where(scalar, mask, False)
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """`x` in fp32, exactly. The interpreter's own conversion loses bf16 subnormals and fp8 NaNs."""
     if INTERPRETED and x.dtype == tl.bfloat16:

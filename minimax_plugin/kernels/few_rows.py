@@ -43,15 +43,25 @@ def _standing(keys: tl.tensor, earlier: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
+def _kept(span: tl.tuple, group: tl.tensor, others: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The best of these groups of `SIZE` columns, each in four lanes."""
+    place = _standing(group_keys(span, group, gl.arange(0, SIZE, ACROSS)), others < group[:, None])
+    return gl.sum(gl.where(_others(place) == gl.arange(0, 4 * KEPT, DOWN)[:, None] // 4, others, 0), axis=1)
+
+
+@gluon.jit
 def select(span: tl.tuple, k: tl.tensor, target: tl.tuple) -> None:
     lane = gl.arange(0, 4 * KEPT, DOWN)
     group = gl.arange(0, 4 * KEPT, DOWN)
     others = gl.arange(0, 4 * KEPT, ACROSS)[None, :]
     for level in gl.static_range(LEVELS, 0, -1):
         if span[4] > KEPT * 4**level:
-            keys = group_keys(span, group, gl.arange(0, 4**level, ACROSS))
-            place = _standing(keys, others < group[:, None])
-            group = gl.sum(gl.where(_others(place) == lane[:, None] // 4, others, 0), axis=1) * 4 + lane % 4
+            if level == LEVELS and span[4] <= 2 * KEPT * 4**level:
+                # Half-size groups keep every thread busy. They split in two, and spare lanes go past the end.
+                kept = _kept(span, group, others, 4**level // 2)
+                group = gl.where(lane % 4 < 2, kept * 2 + lane % 4, 8 * KEPT + lane)
+            else:
+                group = _kept(span, group, others, 4**level) * 4 + lane % 4
             others = _others(group)
     earlier = others < group[:, None]
     won = _standing(keys_at(span, group), earlier) < k

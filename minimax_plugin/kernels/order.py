@@ -15,6 +15,7 @@ INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_KEY = tl.constexpr(-0x7F800001)
 ABSENT = tl.constexpr(-0x7FFFFFFF)
 """The key of a position that holds no score. No score has it."""
+MOST_UNROLLED = tl.constexpr(16)
 
 
 @triton.jit
@@ -26,27 +27,62 @@ def key_of(score: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _packed(keys: tl.tensor) -> tl.tensor:
+    """Each key's distance from the best, held to what fits, above its position. Smaller is better."""
+    WIDTH: tl.constexpr = keys.shape[0]
+    distance = (tl.max(keys) - keys).to(tl.uint32, bitcast=True)
+    return tl.minimum(distance, 2**32 // WIDTH - 1) * WIDTH + tl.arange(0, WIDTH).to(tl.uint32)
+
+
+@triton.jit
+def _is_exact(packed: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return packed // WIDTH < 2**32 // WIDTH - 1
+
+
+@triton.jit
+def _after(best: tl.tensor, packed: tl.tensor) -> tl.tensor:
+    """The next best. Unsigned subtraction wraps whatever has been taken round to the far end."""
+    return tl.min(packed - (best + 1)) + (best + 1)
+
+
+@triton.jit
 def best_first(keys: tl.tensor, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
     """The positions of the `k` best of a vector of keys, best first. At least `k` must not be `ABSENT`.
 
     The result has `SLOTS` entries. Those past `k` lie past the end of `keys`, and ascend.
     """
     WIDTH: tl.constexpr = keys.shape[0]
-    TOO_FAR: tl.constexpr = 2**32 // WIDTH - 1
-    position = tl.arange(0, WIDTH).to(tl.uint32)
     slot = tl.arange(0, SLOTS)
     chosen = WIDTH + slot
     taken = 0
     while taken < k:
-        distance = (tl.max(keys) - keys).to(tl.uint32, bitcast=True)
-        packed = tl.minimum(distance, TOO_FAR) * WIDTH + position
+        packed = _packed(keys)
         best = tl.min(packed)
-        while (taken < k) & (best // WIDTH < TOO_FAR):
+        while (taken < k) & _is_exact(best, WIDTH):
             chosen = tl.where(slot == taken, (best % WIDTH).to(tl.int32), chosen)
             taken += 1
-            # Unsigned subtraction wraps whatever has been taken round to the far end.
-            best = tl.min(packed - (best + 1)) + (best + 1)
+            best = _after(best, packed)
         keys = tl.where(packed < best, ABSENT, keys)
+    return chosen
+
+
+@triton.jit
+def best_few(keys: tl.tensor, K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    """`best_first` for a fixed `K`. It tries without a branch, and checks only the last distance."""
+    WIDTH: tl.constexpr = keys.shape[0]
+    if K > MOST_UNROLLED:
+        chosen = best_first(keys, K, SLOTS)
+    else:
+        slot = tl.arange(0, SLOTS)
+        packed = _packed(keys)
+        best = tl.min(packed)
+        found = tl.zeros([SLOTS], tl.uint32) + best
+        for taken in tl.static_range(1, K):
+            best = _after(best, packed)
+            found = tl.where(slot == taken, best, found)
+        chosen = tl.where(slot < K, (found % WIDTH).to(tl.int32), WIDTH + slot)
+        if not _is_exact(best, WIDTH):
+            chosen = best_first(keys, K, SLOTS)
     return chosen
 
 

@@ -3,22 +3,34 @@
 Nothing about the batch picks the compiled variant, so a token gets the same bits in any batch.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from .. import limits
-from .device import describe, wait_for_inputs, widen
-from .order import ABSENT, best_first, key_of
+from .device import describe, provided, wait_for_inputs, widen
+from .order import ABSENT, best_few, key_of
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_WEIGHT = tl.constexpr(limits.MAX_WEIGHT)
 PROGRAMS_PER_PROCESSOR = 32
 """Halved up to 128 experts, where starting a program costs more than a token. Measured on an H100."""
 
 
 @triton.jit
-def _score(logit: tl.tensor, real: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
-    if SCORING == "sigmoid":
+def _ptx(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _score(logit: tl.tensor, real: tl.tensor, SCORING: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    if SCORING == "sigmoid" and PTX:
+        # The plain form's bits, without its range checks. Quarters keep the reciprocal from underflowing.
+        power = _ptx("ex2.approx.ftz.f32 $0, $1;", logit * -LOG2_E)
+        score = 0.25 * _ptx("rcp.approx.ftz.f32 $0, $1;", 0.25 + 0.25 * power)
+    elif SCORING == "sigmoid":
         score = 1.0 / (1.0 + tl.exp(-logit))
     elif SCORING == "softmax":
         logit = tl.where(real, logit, float("-inf"))
@@ -69,6 +81,7 @@ def _route(
     SLOTS: tl.constexpr,
     SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     expert = tl.arange(0, WIDTH)
@@ -85,18 +98,18 @@ def _route(
     for row in range(tl.program_id(0), tokens, step):
         token = tl.cast(row, tl.int64)
         logit = widen(upcoming)
-        upcoming = tl.load(logits + (token + step) * token_stride, mask=real & (token + step < tokens))
+        upcoming = tl.load(logits + (token + step) * token_stride, mask=provided(real, token + step < tokens))
         live = tl.full([], True, tl.int1)
         if padding is not None:
             live &= tl.load(padding + token * padding_stride) == 0
         if real_rows is not None:
             live &= row % rows_per_slot < tl.load(real_rows + row // rows_per_slot * real_rows_stride)
 
-        score = _score(logit, real, SCORING)
+        score = _score(logit, real, SCORING, PTX)
         biased = score
         if bias is not None:
             biased += offset
-        chosen = best_first(tl.where(real, key_of(biased), ABSENT), TOP_K, SLOTS)
+        chosen = best_few(tl.where(real, key_of(biased), ABSENT), TOP_K, SLOTS)
 
         weight = tl.gather(score, chosen & (WIDTH - 1), 0)
         weight = tl.where(routed & (weight == weight), tl.minimum(weight, MAX_WEIGHT), 0.0)
@@ -149,6 +162,7 @@ def route(
         SLOTS=triton.next_power_of_2(ids.shape[1]),
         SCORING=scoring_func,
         RENORMALIZE=renormalize,
+        PTX=device.hopper_or_later,
         num_warps=1,
         **device.launch_options,
     )

@@ -56,7 +56,7 @@ def _work(
 
 
 @triton.jit
-def _count_off(programs: tl.tensor, number: tl.tensor) -> tl.tuple:
+def count_off(programs: tl.tensor, number: tl.tensor) -> tl.tuple:
     """How many owners of these programs come wholly before program `number`, and its number after them."""
     earlier = tl.cumsum(programs) <= number
     return tl.sum(earlier.to(tl.int32)), number - tl.sum(tl.where(earlier, programs, 0))
@@ -84,11 +84,11 @@ def find_request(
         work += later_tiles * later_blocks
     run = tl.maximum(tl.cdiv(tl.sum(work), shares), FLUSH)
 
-    request, number = _count_off(tiles * tl.cdiv(blocks, run), tl.program_id(0))
+    request, number = count_off(tiles * tl.cdiv(blocks, run), tl.program_id(0))
     counted = tl.full([], LANES, tl.int32)
     while (request == counted) & (counted < requests):
         more_tiles, more_blocks = _work(batch, choice, counted, HEADS, ROWS, FLUSH)
-        passed, number = _count_off(more_tiles * tl.cdiv(more_blocks, run), number)
+        passed, number = count_off(more_tiles * tl.cdiv(more_blocks, run), number)
         request += passed
         counted += LANES
     return request, number, run
@@ -125,7 +125,7 @@ def find_tile(
             first_block = (counted + tl.arange(0, LANES)) * run // FLUSH * FLUSH
             first_token = tl.maximum(first_block + local_blocks, top_k) * BLOCK - to_position
             first_tile = tl.maximum(first_token - begin, 0) * HEADS // ROWS
-            passed, number = _count_off(tl.where(first_token < end, tiles - first_tile, 0), number)
+            passed, number = count_off(tl.where(first_token < end, tiles - first_tile, 0), number)
             part += passed
             counted += LANES
         tile = tl.maximum(tiles - 1 - number, 0)

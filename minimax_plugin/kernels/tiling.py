@@ -1,9 +1,12 @@
 """The scorer's tile sizes and grids. All were measured on an H100 with `minimax-plugin bench`."""
 
+import math
 from typing import NamedTuple
 
 from ..limits import BLOCK_SIZE
 from .device import Device
+from .shared_pages import PROBED_BLOCK
+from .shares import LANES
 
 
 class Tiling(NamedTuple):
@@ -15,11 +18,13 @@ class Tiling(NamedTuple):
     """Programs that a processor runs at once."""
     num_warps: int
     num_stages: int
+    max_registers: int | None = None
 
 
 DECODE = Tiling(rows=64, flush=1, resident=2, num_warps=4, num_stages=3)
 PREFILL_16_BIT = Tiling(rows=256, flush=8, resident=1, num_warps=8, num_stages=3)
-PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3)
+PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3, max_registers=168)
+"""The limit on registers makes room for a third program, which long runs gain by."""
 SMALLEST = Tiling(rows=64, flush=8, resident=1, num_warps=4, num_stages=2)
 """For wide keys, and for GPUs with little shared memory."""
 
@@ -53,3 +58,13 @@ def plan(
         least = 2 if 2 * max_query_len > max_blocks * BLOCK_SIZE else 1
         shares = wave * min(max(whole_tiles * max_blocks // (wave * PREFILL_RUN), least), MOST_WAVES)
     return tiling, shares, shares + whole_tiles + requests
+
+
+def sharing_programs(device: Device, tiling: Tiling, requests: int, rows: int, max_blocks: int) -> int:
+    """The programs that score a batch with shared pages, or 0 if this batch cannot be scored that way."""
+    fits = tiling == DECODE and 1 < requests <= LANES.value and rows <= tiling.rows
+    if not fits or max_blocks <= PROBED_BLOCK.value:
+        return 0
+    # With a common factor, some programs would be dealt the first request's pairs every time.
+    wave = tiling.resident * device.processors
+    return next(count for count in range(wave, 0, -1) if math.gcd(count, requests) == 1)

@@ -150,6 +150,32 @@ def test_many_requests(kernel_device):
     assert torch.equal(batch.ids(top_k=2, max_query_len=2), batch.expected(top_k=2))
 
 
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_shared_pages(kernel_device, seed):
+    """Two families of requests share prefixes of different lengths, and pages that are no prefix at all."""
+    rng = seeded(seed)
+    gpu = kernel_device == "cuda"
+    dtype, key_dtype = DTYPES[seed % len(DTYPES)]
+    heads, new, count = [(1, 1, 32 if gpu else 4), (4, 4, 4), (1, 2, 5)][seed % 3]
+    requests = [(new, rng.randint(2400, 60_000 if gpu else 2900)) for _ in range(count)]
+    requests[1] = rng.choice([(0, 2500), (new, 0), (new, 700), requests[1]])
+    batch = make_batch(requests, kernel_device, heads=heads, dtype=dtype, key_dtype=key_dtype)
+    whole = (batch.seq_lens // BLOCK).tolist()
+    for request in range(2, count):
+        common = min(whole[request], whole[request - 2], rng.randint(17, 400))
+        blocks = [block for block in range(common) if block == 16 or rng.random() < 0.8]
+        batch.block_table[request, blocks] = batch.block_table[request - 2, blocks]
+    choice = {"local_blocks": seed % 2, "top_k": 6}
+    rows = torch.arange(count, device=kernel_device).flip(0)
+    scratch = torch.full((2**16,), INF, device=kernel_device)
+    expected = batch.expected(**choice)
+    assert torch.equal(batch.ids(**choice, max_query_len=new, scratch=scratch), expected)
+    flipped = batch.but(block_table=batch.block_table.flip(0))
+    assert torch.equal(
+        flipped.ids(**choice, max_query_len=new, table_rows=rows, scratch=scratch.fill_(INF)), expected
+    )
+
+
 def test_a_long_context_with_initial_blocks(kernel_device):
     seeded(0)
     batch = make_batch([(2, (9000 if kernel_device == "cuda" else 1100) * BLOCK + 1)], kernel_device, dim=32)
@@ -186,6 +212,9 @@ def test_prefill_decode_and_verification_agree(device, dtype, key_dtype):
         table = batch.block_table.expand(new // step, -1)
         in_steps = Batch(query, keys, table, length - new + starts[1:], starts)
         assert torch.equal(in_steps.ids(top_k=4, max_query_len=step), prefill)
+    if device == "cuda":  # So few requests, all on the same pages, are scored together.
+        few = Batch(query[:16], keys, table[:4], length - new + starts[1:5], starts[:5])
+        assert torch.equal(few.ids(top_k=4, max_query_len=4), prefill[:16])
 
 
 def test_any_scratch_limit_gives_the_same_ids(device):

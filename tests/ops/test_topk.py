@@ -58,7 +58,7 @@ def test_windows(device, window, expected):
 def test_kernel_equals_reference(kernel_device, seed, monkeypatch):
     rng = seeded(seed)
     dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
-    columns = rng.choice([2, 17, 64, 65, 256, 257, 1000, 1024, 1025, 4099, 16384, 16400, 33000])
+    columns = rng.choice([2, 17, 64, 65, 256, 257, 1000, 1024, 1025, 4099, 8190, 16384, 16400, 33000])
     k = rng.choice([1, 4, 15, 16, 16, 17, 64])
     scores = torch.cat([scores_of(kind, 1, columns, dtype) for kind in SCORE_KINDS]).to(kernel_device)
     if seed % 3 == 0:

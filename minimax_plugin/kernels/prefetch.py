@@ -1,0 +1,68 @@
+"""Start a decode step's first pages on their way to L2 while the kernel before it still runs.
+
+That kernel may yet write the lengths and the table, so this is a guess. It is read past L1, which must
+keep nothing stale, and held in bounds. A wrong guess costs a read and changes no result.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .shares import LANES, count_off, scored_blocks
+
+AHEAD_BYTES = 2**15
+"""For each program. Measured on an H100."""
+
+_FIRST_WARP_PREFETCHES = tl.constexpr(
+    """{
+    .reg .pred go;
+    mov.u32 $0, %tid.x;
+    setp.lt.u32 go, $0, 32;
+    setp.ne.and.u32 go, $2, 0, go;
+    @go cp.async.bulk.prefetch.L2.global [$1], $2;
+    }"""
+)
+
+
+def extent(key_pages: torch.Tensor, requests: int) -> tuple[int, int]:
+    """A page's bytes and the pages for each program: none unless a page is one aligned piece of memory."""
+    size = key_pages.itemsize * key_pages.shape[1] * key_pages.shape[2]
+    whole = key_pages.stride()[1:] == (key_pages.shape[2], 1)
+    aligned = key_pages.data_ptr() % 16 == 0 and key_pages.stride(0) * key_pages.itemsize % 16 == 0
+    return size, AHEAD_BYTES // size if whole and aligned and requests <= LANES.value else 0
+
+
+@triton.jit
+def prefetch_first_pages(
+    batch: tl.tuple,
+    choice: tl.tuple,
+    key_source: tl.tuple,
+    table_source: tl.tuple,
+    table_rows: tl.tensor,
+    table_height: tl.tensor,
+    shares: tl.tensor,
+    page_bytes: tl.tensor,
+    pages_ahead: tl.tensor,
+    ENTRIES_PER_PAGE: tl.constexpr,
+) -> None:
+    """The pages that `find_request` will give this program, if each request has one tile of queries."""
+    _, _, seq_lens, lens_stride, requests, _, _ = batch
+    keys, page_stride, _, _, pages = key_source
+    table, row_stride, column_stride, rows_stride = table_source
+    lane = tl.arange(0, LANES)
+    length = tl.load(seq_lens + lane * lens_stride, mask=lane < requests, other=0, cache_modifier=".cg")
+    blocks = scored_blocks(length.to(tl.int32) - 1, choice)
+    run = tl.maximum(tl.cdiv(tl.sum(blocks), shares), 1)
+    request, number = count_off(tl.cdiv(blocks, run), tl.program_id(0))
+
+    block = number * run + lane
+    wanted = (lane < tl.minimum(run, pages_ahead)) & (block < tl.sum(tl.where(lane == request, blocks, 0)))
+    row = request.to(tl.int64)
+    if table_rows is not None:
+        row = tl.load(table_rows + row * rows_stride, mask=row < requests, cache_modifier=".cg").to(tl.int64)
+        wanted &= (row >= 0) & (row < table_height)
+    entry = tl.load(table + row * row_stride + block * column_stride, mask=wanted, cache_modifier=".cg")
+    page = (entry // ENTRIES_PER_PAGE).to(tl.int64)
+    size = tl.where(wanted & (page >= 0) & (page < pages), page_bytes, 0)
+    arguments = [keys + page * page_stride, size]
+    tl.inline_asm_elementwise(_FIRST_WARP_PREFETCHES, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)

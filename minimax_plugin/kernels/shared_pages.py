@@ -1,0 +1,86 @@
+"""Scoring for a decode batch whose requests share pages, as they do after a hit in the prefix cache.
+
+The whole batch's queries fit in one tile, so a page is read once and scored for all who hold it. The
+pairs of a block and a request are dealt out to the programs in turn. A program skips a pair if an
+earlier request holds the same page for that block. No prefix is assumed: every entry is compared.
+"""
+
+import triton
+import triton.language as tl
+
+from .products import best_products, load_queries
+from .shares import BLOCK, LANES, request_tokens, scored_blocks
+
+PROBED_BLOCK = tl.constexpr(16)
+"""Requests that do not share this block share too little to gain."""
+
+
+@triton.jit
+def _requests(batch: tl.tuple, choice: tl.tuple, table_source: tl.tuple, table_rows: tl.tensor) -> tl.tuple:
+    """For each request: its row of the table, and the blocks that it scores."""
+    table, row_stride, _, rows_stride = table_source
+    request = tl.arange(0, LANES)
+    begin, end, to_position = request_tokens(batch, request)
+    row = request.to(tl.int64)
+    if table_rows is not None:
+        row = tl.load(table_rows + request * rows_stride, mask=request < batch[4], other=0).to(tl.int64)
+    return table + row * row_stride, tl.where(end > begin, scored_blocks(end - 1 + to_position, choice), 0)
+
+
+@triton.jit
+def any_shared(batch: tl.tuple, choice: tl.tuple, table_source: tl.tuple, table_rows: tl.tensor) -> tl.tensor:
+    rows, blocks = _requests(batch, choice, table_source, table_rows)
+    request = tl.arange(0, LANES)
+    # Read whether or not it is live, so as not to wait for the lengths.
+    entry = tl.load(rows + PROBED_BLOCK * table_source[2], mask=request < batch[4], other=0).to(tl.int32)
+    entry = tl.where(blocks > PROBED_BLOCK, entry, -1 - request)
+    return tl.sum((entry[:, None] == entry[None, :]).to(tl.int32)) > LANES
+
+
+@triton.jit
+def score_shared(
+    batch: tl.tuple,
+    choice: tl.tuple,
+    query_source: tl.tuple,
+    key_source: tl.tuple,
+    table_source: tl.tuple,
+    table_rows: tl.tensor,
+    scores: tl.tensor,
+    scores_row: tl.tensor,
+    programs: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ENTRIES_PER_PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    _, _, _, _, requests, first_token, end_token = batch
+    lane = tl.arange(0, LANES)
+    rows, blocks = _requests(batch, choice, table_source, table_rows)
+
+    row = tl.arange(0, ROWS)
+    token = first_token + row // HEADS
+    begin, end, to_position = request_tokens(batch, lane)
+    owns = (token[:, None] >= begin[None, :]) & (token[:, None] < end[None, :])
+    owner_bit = tl.sum(owns.to(tl.int32) << lane[None, :], axis=1)
+    position = token + tl.sum(tl.where(owns, to_position[None, :], 0), axis=1)
+    queries = load_queries(query_source, first_token * HEADS + row, token < end_token, HEADS, DIM, DEPTH)
+    scores += row * scores_row
+
+    for first in range(tl.program_id(0), tl.max(blocks) * requests, programs * LANES):
+        pair = first + lane * programs
+        block = pair // requests
+        scored = block[:, None] < blocks[None, :]
+        entries = tl.load(rows[None, :] + block[:, None] * table_source[2], mask=scored, other=0)
+        held = (entries // ENTRIES_PER_PAGE).to(tl.int32)
+        page = tl.sum(tl.where(lane[None, :] == (pair % requests)[:, None], held, 0), axis=1)
+        holders = tl.sum((scored & (held == page[:, None])).to(tl.int32) << lane[None, :], axis=1)
+        ours = (holders & -holders) == tl.full([LANES], 1, tl.int32) << pair % requests  # The lowest bit.
+        turn = tl.where(ours, tl.cumsum(ours.to(tl.int32)) - 1, -1)
+        for now in range(tl.max(turn) + 1):
+            this_block = tl.sum(tl.where(turn == now, block, 0))
+            this_page = tl.sum(tl.where(turn == now, page, 0))
+            best = best_products(queries, key_source, this_page, position - this_block * BLOCK, DIM, CAUSAL)
+            wanted = (tl.sum(tl.where(turn == now, holders, 0)) & owner_bit) != 0
+            tl.store(scores + this_block, best, mask=wanted)
