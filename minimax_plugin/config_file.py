@@ -15,14 +15,14 @@ class ConfigError(ValueError):
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return _parse(_read(path))
+        return _parse(read_bytes(path))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _read(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     if path.stat().st_size <= MAX_BYTES:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)  # A pipe or a device has no size.

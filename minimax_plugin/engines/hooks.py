@@ -93,7 +93,7 @@ class Target:
         original: Any = stored.__func__ if kind else stored
         # Another plugin's `functools.wraps` may have copied the mark onto its own wrapper.
         if getattr(original, "minimax_wrapper", None) is original:
-            original = original.__wrapped__
+            original = vars(original)["__wrapped__"]
 
         @functools.wraps(original, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,19 +1,16 @@
 """What a worker installed and what it left to the engine: one short table, and a status file if asked."""
 
 import itertools
-import json
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from ..config import Family
 from .hooks import Engine, PluginError
+from .status import write_status
 from .switch import DEFAULT_PARTS, Choice
 
-STATUS_VARIABLE = "MINIMAX_PLUGIN_STATUS_DIR"
 PARTS_OF: dict[Family | None, tuple[str, ...]] = {"m2": ("router",), "m3": DEFAULT_PARTS, None: ()}
 
 
@@ -84,15 +81,8 @@ class Report:
         rows = self.rows()
         off = any(row.runs == "engine" and row.part in self.choice.parts for row in rows)
         logger.log(logging.WARNING if off else logging.INFO, "%s", self)
-        if folder := os.environ.get(STATUS_VARIABLE):
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            file = Path(folder) / f"{os.uname().nodename}-{os.getpid()}-{id(self):x}.json"
-            status = {
-                "engine": self.engine.distribution,
-                "model": self.family,
-                "parts": list(map(asdict, rows)),
-            }
-            file.write_text(json.dumps(status, indent=2))
+        status = {"engine": self.engine.distribution, "model": self.family, "parts": list(map(asdict, rows))}
+        write_status(f"{id(self):x}", status)
 
     def _inapplicable(self, part: str) -> str | None:
         if part == "topk":

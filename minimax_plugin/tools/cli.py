@@ -11,9 +11,10 @@ from pathlib import Path
 from ..config_file import ConfigError
 from ..engines import switch
 from . import signals
-from .errors import CannotRun
+from .errors import CannotRun, require
 
-SUITES = ("router", "decode", "prefill", "topk")
+KERNEL_SUITES = ("router", "decode", "prefill", "topk")
+SUITES = (*KERNEL_SUITES, "serve")
 ENGINES = ("vllm", "sglang", "transformers")
 
 
@@ -52,26 +53,45 @@ def _parser() -> argparse.ArgumentParser:
     tiny.add_argument("--seed", type=_at_least(0), default=0)
     tiny.add_argument("--index-heads", type=int, choices=(1, 2, 4), help="M3 only; the default is 4")
 
-    smoke = command("smoke", _smoke, "Start a server with the plugin on, check its answers, and stop it.")
-    smoke.epilog = "Arguments after -- go to the engine."
-    smoke.add_argument(
-        "--engine", choices=ENGINES, help="default: vllm if it and a GPU are here, else transformers"
+    _smoke_arguments(
+        command("smoke", _smoke, "Check a server's answers: one that it starts, or one at a URL.")
     )
-    smoke.add_argument(
-        "--model", default="m3", help="m2 or m3 (the default) for a tiny one, or a checkpoint folder"
-    )
-    switch.add_flag(smoke)
-    smoke.add_argument("--timeout", type=_at_least(1), default=900, metavar="SECONDS", help="to get ready")
 
     bench = command("bench", _bench, "Time the kernels beside every peer that is installed.")
     bench.add_argument(
-        "suites", nargs="*", type=_suite, metavar="SUITE", help=f"{', '.join(SUITES)}; default: all"
+        "suites", nargs="*", type=_suite, metavar="SUITE", help=f"{', '.join(SUITES)}; default: all but serve"
     )
     bench.add_argument(
         "--only", action="append", default=[], metavar="LABEL", help="one shape, such as 'M2 64'"
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw them into a new .png, .svg or .pdf")
     return parser
+
+
+def _smoke_arguments(smoke: argparse.ArgumentParser) -> None:
+    smoke.epilog = (
+        "Arguments after -- go to the engine. Exits with 1 if a check failed, 2 if it could not run."
+    )
+    count = _at_least(1)
+    add = smoke.add_argument
+    add("recipe", nargs="?", metavar="RECIPE", help="a file, or a name from --list; default: the tiny M3")
+    add("--list", action="store_true", help="show the recipes that come with the package")
+    add("--model", help="m2, m3 or a folder; with a recipe, its replacement; with --url, the served name")
+    add("--context", type=count, metavar="TOKENS", help="if the server does not state it")
+    add("--untrained", action="store_true", help="skip the checks that need a trained model")
+    add("--answer-timeout", type=count, default=180, metavar="SECONDS", help="for each answer; default: 180")
+    add("--json", action="store_true", help="print the results as JSON")
+    add = smoke.add_argument_group("starting a server").add_argument
+    add("--engine", choices=ENGINES, type=str.lower, help="default: vllm with a GPU, else transformers")
+    add("--timeout", type=count, metavar="SECONDS", help="to get ready; default: the recipe's, or 900")
+    add("--head", metavar="ADDRESS", help="the first node, for a recipe with several")
+    add("--node-rank", type=_at_least(0), default=0, metavar="N", help="this node's number, from 0")
+    add("--dry-run", action="store_true", help="print the command and start nothing")
+    switch.add_flag(smoke)
+    add = smoke.add_argument_group("a server that is already up").add_argument
+    add("--url", help="such as http://127.0.0.1:8000; a key goes in OPENAI_API_KEY")
+    add("--status-dir", metavar="DIR", help="where its workers wrote their status")
 
 
 def _suite(text: str) -> str:
@@ -100,16 +120,30 @@ def _tiny(args: argparse.Namespace) -> int:
 
 
 def _smoke(args: argparse.Namespace) -> int:
-    from .smoke import smoke
+    from .smoke.command import run
 
-    plugin = str(switch.from_arguments(args) or switch.Choice())
-    return smoke(args.engine, args.model, plugin, args.timeout, args.engine_flags)
+    return run(args)
 
 
 def _bench(args: argparse.Namespace) -> int:
-    from .bench import bench, contenders, table
+    if args.plot:
+        _require_room_for_plot(args.plot)
+    from .bench import bench, is_complete, table
 
     with contextlib.redirect_stdout(sys.stderr):  # Peers log as they load.
-        results = bench(list(dict.fromkeys(args.suites or SUITES)), args.only)
-    print(json.dumps(results, indent=2) if args.json else table.render(results))
-    return 0 if all(contenders.OURS in row["microseconds"] for row in results["rows"]) else 1
+        results = bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), args.only)
+    print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)
+    if args.plot:
+        from .bench.plot import plot
+
+        plot(results, args.plot)
+    return 0 if is_complete(results) else 1
+
+
+def _require_room_for_plot(file: Path) -> None:
+    """Before minutes of timing, not after."""
+    require("matplotlib", "plot")
+    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CannotRun(f"--plot takes a .png, .svg or .pdf file, got {file}")
+    if file.exists() or not file.parent.is_dir():
+        raise CannotRun(f"{file} exists; name a new file" if file.exists() else f"{file.parent} is no folder")

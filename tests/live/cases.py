@@ -20,6 +20,8 @@ def _tokens(seed, count):
 TEXT = _tokens(0, 17_000)
 """Its log-probabilities are compared. The other prompts begin as it does, so they hit the prefix cache."""
 PROMPTS = [TEXT[:length] for length in (40, 2000, 2300, 4090, 6000, 9001, 16_350, 17_000)]
+RAGGED = [(_tokens(100 + seed, int(1.27**seed) + seed), 1 + seed * 7 % 23) for seed in range(41)]
+"""Prompts of 1 to 14,000 tokens and how much to add to each, so that batches come in many shapes."""
 TIED = [_tokens(seed, 2200 + 61 * seed) for seed in range(1, TIE_PROMPTS + 1)]
 
 
@@ -73,9 +75,7 @@ COMPARED = [
 ]
 FAULTY = Case("vllm", "m3", True, "faults")
 NO_BETA = Case("vllm", "m3_no_beta", True)
-TIES = [
-    Case(engine, "m3_tied", on, start) for engine in ENGINES for on in (True, False) for start in ("a", "b")
-]
+TIES = [Case(engine, "m3_tied", True, start) for engine in ENGINES for start in "ab"]
 CASES = {case.name: case for case in [*COMPARED, *(case.stock for case in COMPARED), FAULTY, NO_BETA, *TIES]}
 
 

@@ -13,15 +13,15 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minimax_plugin.engines.report import STATUS_VARIABLE
-from minimax_plugin.tools.smoke import connect
-from minimax_plugin.tools.smoke.checks import Subject, run_checks
-from minimax_plugin.tools.smoke.launch import launch
-from minimax_plugin.tools.smoke.server import free_port, running
+from minimax_plugin.engines.status import STATUS_VARIABLE
+from minimax_plugin.tools.smoke.checks import run_checks
+from minimax_plugin.tools.smoke.launch import Placement, launch
+from minimax_plugin.tools.smoke.recipe import load_recipe
+from minimax_plugin.tools.smoke.runs import subject_of
+from minimax_plugin.tools.smoke.server import running
 
 from . import cases, faulty_vllm
 
@@ -52,6 +52,8 @@ def continuation(subject, prompt, count=cases.NEW_TOKENS):
 
 
 def ask(case, subject, work, found):
+    if case in cases.COMPARED:
+        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(subject)]
     if case.checkpoint == "m3_tied":
         found["tied"] = [continuation(subject, prompt, 16) for prompt in cases.TIED]
     found["text"] = text_logprobs(subject)
@@ -64,14 +66,13 @@ def ask(case, subject, work, found):
         return
     with ThreadPoolExecutor(len(cases.PROMPTS)) as pool:
         found["continuations"] = list(pool.map(lambda prompt: continuation(subject, prompt), cases.PROMPTS))
-    if case.plugin and case.checkpoint != "m3_tied":
-        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(subject)]
+        if case in cases.COMPARED:
+            list(pool.map(lambda request: continuation(subject, *request), cases.RAGGED))
 
 
 def counters(server):
     """The engine's own counts of cache hits and draft tokens."""
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics") as page:
-        lines = page.read().decode().splitlines()
+    lines = server.request("/metrics").splitlines()
     wanted = re.compile(
         r"^\w+:(prefix_cache_hits|cached_tokens|spec_decode_num_draft_tokens|spec_verify_calls)_total"
     )
@@ -79,11 +80,11 @@ def counters(server):
 
 
 def record(case, folder, checkpoints):
-    model, port, log = checkpoint(case.checkpoint, checkpoints), free_port(), folder / f"{case.name}.log"
-    plan = launch(
-        case.engine, case.checkpoint[:2], model, port, "minimax" if case.plugin else None, tiny=True
-    )
-    command = [*plan.command, *case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
+    model, log = checkpoint(case.checkpoint, checkpoints), folder / f"{case.name}.log"
+    recipe = load_recipe(f"tiny-{case.checkpoint[:2]}-{case.engine}").but(model=str(model))
+    flags = [*case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
+    plan = launch(recipe, case.plugin, Placement(flags))
+    command = plan.command
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
     if (case.engine, case.variant) == ("sglang", "ngram"):
@@ -95,11 +96,12 @@ def record(case, folder, checkpoints):
             **plan.environment,
             STATUS_VARIABLE: str(work / "status"),
             faulty_vllm.VARIABLE: str(work / "fault"),
+            "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
-        with running(command, port, log, environment, READY_SECONDS) as server:
+        with running(command, plan.port, log, environment, READY_SECONDS) as server:
             found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]
             try:
-                ask(case, Subject(connect(server), str(model), plan.context, work / "status"), work, found)
+                ask(case, subject_of(recipe, server, work / "status", 180), work, found)
                 found["counters"] = counters(server)
             finally:
                 found["log"] = log.read_text(errors="replace")

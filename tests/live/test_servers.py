@@ -68,7 +68,10 @@ each_case = pytest.mark.parametrize("case", cases.COMPARED, ids=lambda case: cas
 @each_case
 def test_it_serves_with_every_part_in_place(recorded, case):
     record = recorded(case)
-    assert {check["verdict"] for check in record["smoke"]} == {"passed"}
+    others = {
+        (check["verdict"], check["detail"]) for check in record["smoke"] if check["verdict"] != "passed"
+    }
+    assert others == {("skipped", "the model is not trained")}
     (worker,) = record["status"]
     running = [row["part"] for row in worker["parts"] if row["runs"] == "plugin"]
     assert running == (["router"] if case.checkpoint == "m2" else ["router", "swiglu", "indexer"])
@@ -78,8 +81,9 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     assert counters.get("prefix_cache_hits", counters.get("cached_tokens")) > 16_384
     if case.variant == "ngram":
         assert counters.get("spec_decode_num_draft_tokens", counters.get("spec_verify_calls")) > 0
-    for kernel in ("_route", "_block_scores", "_block_choice"):  # vLLM reports late compiles.
+    for kernel in ("_route", "_block_scores", "_block_choice"):  # Both engines report late compiles.
         assert f"during inference: {kernel}." not in record["log"]
+        assert f"'{kernel}' device-loaded after serving started" not in record["log"]
 
 
 @each_case
@@ -102,13 +106,9 @@ def test_the_comparison_can_fail(recorded, judge, errors, case, fault):
 
 @pytest.mark.parametrize("engine", cases.ENGINES)
 def test_tied_scores_give_the_same_answers_and_the_lowest_blocks(recorded, errors, engine):
-    def identical(plugin):
-        first, second = (recorded(cases.Case(engine, "m3_tied", plugin, start))["tied"] for start in "ab")
-        return sum(a["tokens"] == b["tokens"] for a, b in zip(first, second, strict=True))
-
-    assert identical(plugin=True) == cases.TIE_PROMPTS
-    print(f"\nstock {engine}: {identical(plugin=False)} of {cases.TIE_PROMPTS} identical")
-    errors(cases.Case(engine, "m3_tied", False, "a"))
-    rounding = errors(cases.Case(engine, "m3", False))
-    for ours, allowed in zip(errors(cases.Case(engine, "m3_tied", True, "a")), rounding, strict=True):
-        assert ours <= AT_MOST * allowed
+    starts = [cases.Case(engine, "m3_tied", True, start) for start in "ab"]
+    first, second = ([said["tokens"] for said in recorded(start)["tied"]] for start in starts)
+    assert len(first) == cases.TIE_PROMPTS
+    assert first == second
+    for ours, rounding in zip(errors(starts[0]), errors(cases.Case(engine, "m3", False)), strict=True):
+        assert ours <= AT_MOST * rounding

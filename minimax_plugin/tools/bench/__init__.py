@@ -1,5 +1,7 @@
 """Time the operations beside every peer that is installed. Each output is checked before it is timed."""
 
+import contextlib
+import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -13,44 +15,67 @@ from ..errors import CannotRun
 from . import contenders, timing
 from .floors import measure_ceilings
 from .problems import Problem
+from .serve import PAIRS, Pair
 from .shapes import SUITES
 
 Results = dict[str, Any]
+NOT_INSTALLED = "not installed"
 
 
 def bench(suites: Sequence[str], only: Sequence[str] = ()) -> Results:
     """Run these suites, or just their shapes whose labels are in `only`. Progress goes to stderr."""
-    chosen = [(suite, p) for suite in suites for p in SUITES[suite]() if not only or p.label in only]
-    if unknown := set(only) - {problem.label for _, problem in chosen}:
-        labels = "; ".join(problem.label for suite in suites for problem in SUITES[suite]())
+    offered = [(suite, each) for suite in suites for each in (PAIRS if suite == "serve" else SUITES[suite]())]
+    if unknown := set(only) - {each.label for _, each in offered}:
+        labels = "; ".join(each.label for _, each in offered)
         raise CannotRun(f"no shape is labelled {sorted(unknown)[0]!r}. The labels are: {labels}")
     if not torch.cuda.is_available():
         raise CannotRun("the benchmark needs a CUDA GPU, and none is visible")
-    loaded, missing = _load_contenders()
+    chosen = [(suite, each) for suite, each in offered if not only or each.label in only]
+    del offered
+    loaded, missing = _load_contenders() if any(suite != "serve" for suite, _ in chosen) else ({}, {})
     ceilings = measure_ceilings()
     rows: list[Results] = []
+    servers: list[Results] = []
     total = len(chosen)
     while chosen:
-        suite, problem = chosen.pop(0)  # Its tensors go with it.
-        print(f"[{len(rows) + 1}/{total}] {suite} {problem.label}", file=sys.stderr, flush=True)
-        torch.manual_seed(0)
-        rows.append(
-            {"suite": suite, "shape": problem.label, "floor": ceilings.floor(problem.work)}
-            | _time(problem, loaded)
-        )
-    versions = {name: str(module.__version__) for name, module in sys.modules.items() if name in _VERSIONED}
-    card = {"card": torch.cuda.get_device_name(), "versions": versions, "ceilings": asdict(ceilings)}
-    return {**card, "missing": missing, "rows": rows}
+        suite, each = chosen.pop(0)  # Its tensors go with it.
+        print(f"[{total - len(chosen)}/{total}] {suite} {each.label}", file=sys.stderr, flush=True)
+        if isinstance(each, Pair):
+            servers += _serve(each, missing)
+        else:
+            torch.manual_seed(0)
+            row = {"suite": suite, "shape": each.label, "floor": ceilings.floor(each.work)}
+            rows.append(row | _time(each, loaded))
+    card = {"card": torch.cuda.get_device_name(), "versions": _versions(), "ceilings": asdict(ceilings)}
+    return {**card, "missing": missing, "rows": rows, "servers": servers}
 
 
-_VERSIONED = ("torch", "triton", "vllm", "sglang", "flashinfer")
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in ("torch", "triton", "vllm", "sglang", "flashinfer-python"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _serve(pair: Pair, missing: dict[str, str]) -> list[Results]:
+    if importlib.util.find_spec(pair.engine) is None:
+        missing[pair.label] = NOT_INSTALLED
+        return []
+    torch.cuda.empty_cache()
+    try:
+        with pair.serving() as sides:
+            return pair.rows(sides)
+    except (CannotRun, OSError) as error:
+        missing[pair.label] = str(error)
+        return []
 
 
 def _load_contenders() -> tuple[dict[str, ModuleType], dict[str, str]]:
     loaded, missing = {}, {}
     for name, package in contenders.PACKAGES.items():
         if importlib.util.find_spec(package) is None:
-            missing[name] = "not installed"
+            missing[name] = NOT_INSTALLED
             continue
         try:
             loaded[name] = contenders.load(name)
@@ -75,3 +100,9 @@ def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def is_complete(results: Results) -> bool:
+    """Whether ours was timed on every shape, and every server that is installed was measured."""
+    served = all(results["missing"].get(pair.label, NOT_INSTALLED) == NOT_INSTALLED for pair in PAIRS)
+    return served and all(contenders.OURS in row["microseconds"] for row in results["rows"])

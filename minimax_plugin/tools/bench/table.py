@@ -10,6 +10,7 @@ HEADINGS = {
     "decode": "Decode (heads, requests, context)",
     "prefill": "Prefill (heads, new tokens, context)",
     "topk": "Top-k (rows, columns, k)",
+    "serve": "Servers, plugin off and on",
 }
 
 
@@ -27,6 +28,8 @@ def render(results: dict[str, Any]) -> str:
         _table(suite, list(rows))
         for suite, rows in itertools.groupby(results["rows"], lambda row: row["suite"])
     ]
+    if results["servers"]:
+        parts.append(_servers(results["servers"]))
     notes = [f"{name} was not timed: {why}" for name, why in results["missing"].items()]
     for row in results["rows"]:
         notes += [
@@ -41,6 +44,19 @@ def _table(suite: str, rows: list[dict[str, Any]]) -> str:
     )
     cells = [[HEADINGS[suite], "floor", *names]]
     cells += [[row["shape"], _figure(row["floor"]), *(_cell(row, name) for name in names)] for row in rows]
+    return _markdown(cells)
+
+
+def _servers(rows: list[dict[str, Any]]) -> str:
+    cells = [[HEADINGS["serve"], "unit", "off", "on", "change"]]
+    for row in rows:
+        figures = [_figure(row[side]) for side in ("off", "on")]
+        change = f"{row['on'] / row['off'] - 1:+.1%}"
+        cells.append([f"{row['server']}, {row['what']}", row["unit"], *figures, change])
+    return _markdown(cells)
+
+
+def _markdown(cells: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
@@ -54,5 +70,5 @@ def _cell(row: dict[str, Any], name: str) -> str:
     return _figure(times[name]) + ratio
 
 
-def _figure(microseconds: float) -> str:
-    return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:.1f}"
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

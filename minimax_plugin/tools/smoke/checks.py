@@ -1,77 +1,40 @@
 """Questions for a running server, and what a right answer looks like. HTTP 200 alone proves little."""
 
-import json
-import random
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import openai
 
-NEW_TOKENS = 24
+from ...engines.status import STATUS_VARIABLE, living_workers
+from . import long_prompts, trained
+from .answers import Answer, Skipped, Wrong, require_agreement, sane
+from .results import Result
+from .subject import NEW_TOKENS, Subject, thoughts
+
+T = TypeVar("T")
+
 PROMPTS = (
     "The three primary colours are",
     "Once upon a time, in a small village,",
     "def fibonacci(n):",
     "A short history of the bicycle:",
 )
-WORDS = ("river", "stone", "garden", "window", "paper", "morning", "letter", "bridge", "market", "winter")
-LONG_PROMPTS = (2048, 16_384)
-"""M3 attends to every block up to the first. Past the second, prefill comes in several chunks."""
-
-
-class Wrong(Exception):
-    """The server answered, and the answer cannot be right."""
-
-
-class Skipped(Exception):
-    """The check cannot apply to this server."""
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    verdict: str
-    """`passed`, `failed` or `skipped`."""
-    detail: str
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Subject:
-    client: openai.OpenAI
-    model: str
-    context: int
-    status_folder: Path
-
-    def complete(self, prompt: str) -> openai.types.Completion:
-        return self.client.completions.create(
-            model=self.model, prompt=prompt, max_tokens=NEW_TOKENS, temperature=0
-        )
-
-    def answer(self, prompt: str) -> str:
-        return sane(self.complete(prompt).choices[0].text)
-
-
-def sane(text: str | None) -> str:
-    if not text or not text.strip():
-        raise Wrong("the answer is empty")
-    if "\0" in text:
-        raise Wrong("the answer holds NUL bytes")
-    if re.search(rf"(.+?)\1{{{NEW_TOKENS * 2 // 3},}}$", text, re.DOTALL):
-        raise Wrong(f"the answer repeats one token: {text[:60]!r}")
-    return text
+QUESTIONS = ("Name three rivers.", "How is bread made?", "Why is the sky blue?")
+NEW_BATCH_SIZES = (2, 3, 5, 6, 7)
+LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
 def plugin_ran(subject: Subject) -> str:
-    workers = [json.loads(file.read_text()) for file in sorted(subject.status_folder.glob("*.json"))]
+    if subject.status_folder is None:
+        raise Skipped(
+            f"not visible from here: start the server with {STATUS_VARIABLE}, and give --status-dir"
+        )
+    workers = living_workers(subject.status_folder)
     if not workers:
-        raise Wrong("no worker reported the plugin")
+        raise Wrong(f"no worker reported the plugin in {subject.status_folder}")
     rows = [row for worker in workers for row in worker["parts"]]
     running = dict.fromkeys(row["part"] for row in rows if row["runs"] == "plugin")
     left = "; ".join(
@@ -79,95 +42,122 @@ def plugin_ran(subject: Subject) -> str:
     )
     if not running:
         raise Wrong(f"every part was left to the engine ({left})")
-    return ", ".join(running) + (f" (left to the engine: {left})" if left else "")
+    count = f" in {len(workers)} workers" if len(workers) > 1 else ""
+    return ", ".join(running) + count + (f" (left to the engine: {left})" if left else "")
 
 
 def completions(subject: Subject) -> str:
-    answers = [subject.answer(prompt) for prompt in PROMPTS]
+    answers = [subject.answer(prompt).text for prompt in PROMPTS]
     if len(set(answers)) == 1:
         raise Wrong(f"every prompt got the same answer: {answers[0][:60]!r}")
     return repr(answers[0][:40])
 
 
-def chat_and_stream(subject: Subject) -> str:
-    ask = partial(
-        subject.client.chat.completions.create,
-        model=subject.model,
-        messages=[{"role": "user", "content": "Name three rivers."}],
-        max_tokens=NEW_TOKENS,
-        temperature=0,
-    )
-    ask()  # Rounding differs between a cold and a cached prompt, so compare two cached ones.
-    whole = sane(ask().choices[0].message.content)
-    chunks: Iterable[Any] = ask(stream=True)
-    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
-    if streamed.strip() != whole.strip():
-        raise Wrong(f"the stream adds up to {streamed!r}, not to {whole!r}")
-    return repr(whole[:40])
+def _chat_text(subject: Subject, question: str) -> str:
+    message = subject.chat(question, NEW_TOKENS).choices[0].message
+    return sane(thoughts(message) + (message.content or ""))
+
+
+def chat(subject: Subject) -> str:
+    return repr(_chat_text(subject, QUESTIONS[0])[:40])
+
+
+def streaming(subject: Subject) -> str:
+    def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
+        prompt, question = PROMPTS[number], QUESTIONS[number]
+        _chat_text(subject, question)  # Both of a pair find their prompt in the cache.
+        text = "".join(piece.text or "" for piece in subject.streamed(subject.ask(prompt, stream=True)))
+        deltas = [piece.delta for piece in subject.streamed(subject.chat(question, NEW_TOKENS, stream=True))]
+        said = "".join(thoughts(delta) + (delta.content or "") for delta in deltas)
+        # A reasoning parser may trim the space between the two fields.
+        chats = [Answer("".join(each.split())) for each in (said, _chat_text(subject, question))]
+        return {
+            "a streamed completion adds up to another text": (Answer(text), subject.answer(prompt)),
+            "a streamed chat adds up to another text": (chats[0], chats[1]),
+        }
+
+    require_agreement(attempt)
+    return "it adds up to the same text"
 
 
 def same_answer_twice(subject: Subject) -> str:
-    _, first, second = (subject.answer(PROMPTS[1]) for _ in range(3))
-    if first != second:
-        raise Wrong(f"greedy answers differ: {first!r}, then {second!r}")
-    return "identical"
+    require_agreement(
+        lambda number: {
+            "greedy answers differ": (subject.answer(PROMPTS[number]), subject.answer(PROMPTS[number]))
+        }
+    )
+    return "they agree"
 
 
-def long_prompt(tokens: int, subject: Subject) -> str:
-    target = tokens + tokens // 8
-    if target + tokens // 16 + NEW_TOKENS > subject.context:
-        raise Skipped(f"the context is {subject.context:,} tokens")
-    words = random.Random(tokens).choices(WORDS, k=target)
-    sample = 200
-    count = sample * target // _prompt_tokens(subject.complete(" ".join(words[-sample:])))
-    answer = subject.complete(" ".join(words[:count]))
-    sane(answer.choices[0].text)
-    if _prompt_tokens(answer) <= tokens:
-        raise Wrong(f"the server counted only {_prompt_tokens(answer):,} tokens in the prompt")
-    return f"{_prompt_tokens(answer):,} tokens"
+def _together(ask: Callable[[str], T], prompts: list[str]) -> list[T]:
+    pool = ThreadPoolExecutor(len(prompts))
+    try:
+        return list(pool.map(ask, prompts))
+    finally:
+        pool.shutdown(wait=False)  # After Ctrl-C, stopping the server is what ends these requests.
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"{number + 1}. {PROMPTS[number % len(PROMPTS)]}" for number in range(count)]
+
+
+def first_token_on_time(subject: Subject) -> str:
+    """A kernel that compiles for each batch size makes the first batch of most sizes late."""
+
+    def seconds(size: int) -> float:
+        start = time.monotonic()
+        _together(partial(subject.ask, max_tokens=2), _numbered(size))
+        return time.monotonic() - start
+
+    times = {size: (seconds(size), min(seconds(size), seconds(size))) for size in NEW_BATCH_SIZES}
+    late = [size for size, (new, old) in times.items() if new > max(LATE_FACTOR * old, old + LATE_SECONDS)]
+    if len(late) > len(times) // 2:
+        new, old = times[late[-1]]
+        raise Wrong(f"{len(late)} of {len(times)} new batch sizes were late: {new:.2f} s, then {old:.2f} s")
+    return f"{len(times) - len(late)} of {len(times)} new batch sizes"
 
 
 def concurrent_requests(subject: Subject) -> str:
-    prompts = [f"{number}. {prompt}" for number, prompt in enumerate(PROMPTS * 2)]
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        answers = list(pool.map(subject.answer, prompts))
-    if len(set(answers)) == 1:
+    prompts = _numbered(8)
+    together = _together(subject.answer, prompts)
+    if len({answer.text for answer in together}) == 1:
         raise Wrong("requests sent together all got the same answer")
-    return f"{len(answers)} at once"
-
-
-def _prompt_tokens(answer: openai.types.Completion) -> int:
-    if answer.usage is None or not answer.usage.prompt_tokens:
-        raise Wrong("the answer does not count the prompt's tokens")
-    return answer.usage.prompt_tokens
+    alike = sum(answer.agrees_with(subject.answer(p)) for p, answer in zip(prompts, together, strict=True))
+    verdict = f"{alike} of {len(prompts)} sent together agree with the same sent alone"
+    if 2 * alike < len(prompts):
+        raise Wrong(f"only {verdict}")
+    return verdict
 
 
 CHECKS: dict[str, Callable[[Subject], str]] = {
     "plugin ran": plugin_ran,
     "completions": completions,
-    "chat and stream": chat_and_stream,
+    "chat": chat,
+    "streaming": streaming,
     "same answer twice": same_answer_twice,
-    **{f"prompt past {tokens:,}": partial(long_prompt, tokens) for tokens in LONG_PROMPTS},
+    "first token on time": first_token_on_time,  # Before any other check has made a batch.
     "concurrent requests": concurrent_requests,
+    **{f"prompt past {count:,}": partial(long_prompts.long_prompt, count) for count in long_prompts.LENGTHS},
+    "prefix hits": long_prompts.prefix_hits,
+    "known answers": trained.known_answers,
+    "thinking markers": trained.thinking_markers,
+    "tool call": trained.tool_call,
 }
+_MALFORMED = (openai.APIResponseValidationError, LookupError, TypeError, AttributeError, ValueError)
 
 
-def run_checks(subject: Subject) -> Iterator[Result]:
-    """Raises `openai.APIConnectionError` if the server stops answering."""
-    for name, check in CHECKS.items():
+def run_checks(subject: Subject, checks: Mapping[str, Callable[[Subject], str]] = CHECKS) -> Iterator[Result]:
+    """Raises `openai.APIError` if the server stops answering, or refuses the key."""
+    for name, check in checks.items():
         start = time.monotonic()
         try:
             verdict, detail = "passed", check(subject)
         except Skipped as reason:
             verdict, detail = "skipped", str(reason)
-        except (Wrong, openai.APIStatusError) as error:
-            verdict, detail = "failed", str(error)
-        except (
-            openai.APIResponseValidationError,
-            IndexError,
-            TypeError,
-            AttributeError,
-            ValueError,
-        ) as error:
+        except (openai.APIConnectionError, openai.AuthenticationError, openai.PermissionDeniedError):
+            raise
+        except _MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"
+        except (Wrong, openai.APIError) as error:
+            verdict, detail = "failed", str(error)
         yield Result(name, verdict, detail, time.monotonic() - start)

@@ -1,89 +1,164 @@
-"""The command that serves a checkpoint on each engine, with the plugin on."""
+"""The command that serves a recipe, and the checkpoint that it names."""
 
 import importlib.util
+import json
+import shlex
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ...config import Family
+from ...config import load_config
 from ...engines import switch
-from ..errors import CannotRun
+from ..errors import CannotRun, require
+from .recipe import TINY_MODELS, Recipe, load_recipe
 from .server import HOST, free_port
 
-GPU_CONTEXT = 20_480
-CPU_CONTEXT = 4096
-"""transformers builds a dense mask, so a longer prompt takes minutes and gigabytes."""
-CACHED_TOKENS = 65_536
+PROGRAMS = {
+    "vllm": ["-c", "from vllm.entrypoints.cli.main import main; main()"],
+    "sglang": ["-c", "from sglang.cli.main import main; main()"],
+    "transformers": ["-m", "minimax_plugin.engines.transformers.serve"],
+}
+"""Run in our own interpreter, because an engine on the PATH may be one that lacks the plugin."""
+MEETING_PORT = 29_500
+"""Where the nodes of one server find the first."""
+NEEDED_FLAGS = (
+    *("max-model-len", "block-size", "enable-prompt-tokens-details"),
+    *("context-length", "page-size", "enable-cache-report"),
+    "language-model-only",
+)
+"""Those of a tiny recipe that a real checkpoint gets too."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    command: list[str]
-    context: int
-    environment: dict[str, str] = field(default_factory=dict)
+    engine: str
+    arguments: list[str]
+    port: int
+    variables: dict[str, str]
+
+    @property
+    def command(self) -> list[str]:
+        return [sys.executable, *PROGRAMS[self.engine], *self.arguments]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The user's own settings must neither switch the plugin on nor lock us out."""
+        return {switch.VARIABLE: "0", "VLLM_API_KEY": "", **self.variables}
+
+    def __str__(self) -> str:
+        """As one would type it."""
+        program = ["python", *PROGRAMS[self.engine]] if self.engine == "transformers" else [self.engine]
+        variables = (f"{name}={shlex.quote(value)}" for name, value in self.variables.items())
+        return " ".join([*variables, shlex.join([*program, *self.arguments])])
 
 
-def choose_engine(wanted: str | None) -> tuple[str, str]:
-    """The engine to use, and why."""
+@dataclass(frozen=True)
+class Placement:
+    """What differs from one run of a recipe to the next."""
+
+    engine_flags: Sequence[str] = ()
+    head: str | None = None
+    node_rank: int = 0
+
+
+def default_recipe(engine: str | None, model: str) -> tuple[Recipe, str]:
+    """The recipe for a tiny model or a checkpoint folder, and why it has that engine."""
+    engine, why = (engine, "asked for") if engine else _default_engine()
+    if (tiny := f"tiny-{model.lower().removeprefix('tiny-')}") in TINY_MODELS:
+        return load_recipe(f"{tiny}-{engine}"), why
+    folder = Path(model).expanduser().resolve()
+    if not folder.is_dir():
+        raise CannotRun(f"{folder} is not a folder; the model is m2, m3 or a checkpoint folder")
+    recipe = load_recipe(f"tiny-{load_config(folder).family}-{engine}").but(model=str(folder))
+    if engine != "transformers" and not is_seeded(recipe.model):
+        needed = {name: value for name, value in recipe.flags.items() if name in NEEDED_FLAGS}
+        recipe = recipe.but(flags=needed, has_run="No.")
+    return recipe, why
+
+
+def is_seeded(model: str) -> bool:
+    """Whether this is one of our untrained checkpoints."""
+    from ..tiny import MARK
+
+    try:
+        return model in TINY_MODELS or (Path(model) / MARK).is_file()
+    except OSError:  # A server may give any text as its model's place.
+        return False
+
+
+def _default_engine() -> tuple[str, str]:
+    if not _has_gpu():
+        return "transformers", "there is no GPU"
+    if not importlib.util.find_spec("vllm"):
+        return "transformers", "vLLM is not installed"
+    return "vllm", "vLLM and a GPU are present"
+
+
+def _has_gpu() -> bool:
     import torch
 
-    gpu = torch.cuda.is_available()
-    if wanted is None:
-        if gpu and importlib.util.find_spec("vllm"):
-            return "vllm", "vLLM and a GPU are present"
-        engine, why = "transformers", "vLLM is not installed" if gpu else "there is no GPU"
+    return torch.cuda.is_available()
+
+
+def require_engine(recipe: Recipe) -> None:
+    require(recipe.engine, recipe.engine)
+    if recipe.engine != "transformers" and recipe.flags.get("device") != "cpu" and not _has_gpu():
+        raise CannotRun(f"{recipe.engine} needs a CUDA GPU and none is visible; try --engine transformers")
+
+
+def with_checkpoint(recipe: Recipe, work: Path) -> Recipe:
+    """Write the tiny checkpoint that the recipe names, if it names one."""
+    if recipe.model not in TINY_MODELS:
+        return recipe
+    from ..tiny import write_tiny
+
+    write_tiny("m2" if recipe.model == "tiny-m2" else "m3", work / recipe.model)
+    return recipe.but(model=str(work / recipe.model))
+
+
+def launch(recipe: Recipe, plugin: bool = True, placement: Placement | None = None) -> Launch:
+    placement, port = placement or Placement(), free_port()
+    flags: dict[str, Any] = {"host": HOST, "port": port, **recipe.flags, **_node_flags(recipe, placement)}
+    variables = dict(recipe.environment)
+    if recipe.engine == "transformers":
+        start = [recipe.model]
+        variables[switch.VARIABLE] = recipe.plugin if plugin else "0"
     else:
-        engine, why = wanted, "asked for"
-    if not importlib.util.find_spec(engine):
+        start = (
+            ["serve", recipe.model] if recipe.engine == "vllm" else ["serve", "--model-path", recipe.model]
+        )
+        flags = {"plugin": plugin and recipe.plugin, **flags}
+    if recipe.engine == "sglang" and recipe.nodes == 1:
+        flags.setdefault("nccl-port", free_port())  # Servers that start together can pick the same one.
+    return Launch(recipe.engine, [*start, *arguments(flags), *placement.engine_flags], port, variables)
+
+
+def arguments(flags: Mapping[str, Any]) -> list[str]:
+    """`true` is a bare flag, `false` is none, a list is several values, and a table is JSON."""
+    words = []
+    for name, value in flags.items():
+        if value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [f"--{name}", *(each if isinstance(each, str) else json.dumps(each) for each in values)]
+    return words
+
+
+def _node_flags(recipe: Recipe, placement: Placement) -> dict[str, Any]:
+    head, rank = placement.head, placement.node_rank
+    if recipe.nodes == 1:
+        if head or rank:
+            raise CannotRun("--head and --node-rank are for a recipe with several nodes")
+        return {}
+    if recipe.engine == "transformers":
+        raise CannotRun("transformers' server runs on one node")
+    if not head or rank >= recipe.nodes:
         raise CannotRun(
-            f'{engine} is not installed here; in the plugin\'s folder, run: pip install ".[{engine}]"'
+            f"this recipe takes {recipe.nodes} nodes: on each, give --head with the first one's address, "
+            f"and its own --node-rank from 0 to {recipe.nodes - 1}"
         )
-    if engine != "transformers" and not gpu:
-        raise CannotRun(f"{engine} needs a CUDA GPU and none is visible; try --engine transformers")
-    return engine, why
-
-
-def launch(engine: str, family: Family, model: Path, port: int, plugin: str | None, tiny: bool) -> Launch:
-    """`tiny` adds flags that keep the server small and quick to start."""
-    address = ["--host", HOST, "--port", str(port)]
-    if engine == "transformers":
-        command = [sys.executable, "-m", "minimax_plugin.engines.transformers.serve", str(model), *address]
-        # Few CPUs are quick in bf16.
-        return Launch(
-            [*command, "--device", "cpu", "--dtype", "float32"], CPU_CONTEXT, {switch.VARIABLE: plugin or "0"}
-        )
-    flags = (_vllm_flags if engine == "vllm" else _sglang_flags)(family, tiny)
-    module = "vllm.entrypoints.cli.main" if engine == "vllm" else "sglang.cli.main"
-    start = [sys.executable, "-c", f"from {module} import main; main()", "serve"]
-    located = [str(model)] if engine == "vllm" else ["--model-path", str(model)]
-    if engine == "sglang":  # Servers that start together can pick the same one for themselves.
-        address += ["--nccl-port", str(free_port())]
-    switched = [switch.FLAG, plugin] if plugin else []
-    return Launch(
-        [*start, *located, *switched, *address, *flags.split()], GPU_CONTEXT, {switch.VARIABLE: "0"}
-    )
-
-
-def _vllm_flags(family: Family, tiny: bool) -> str:
-    flags = f"--max-model-len {GPU_CONTEXT}"
-    if family == "m3":
-        flags += " --block-size 128 --language-model-only"
-    if tiny:
-        flags += " --max-num-seqs 8 --max-num-batched-tokens 4096 --moe-backend triton"
-        flags += (
-            " --kv-cache-memory-bytes 500000000 --gpu-memory-utilization 0.04 --no-enable-flashinfer-autotune"
-        )
-        if family == "m2":  # Skips torch.compile, which takes minutes.
-            flags += ' --compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'
-    return flags
-
-
-def _sglang_flags(family: Family, tiny: bool) -> str:
-    flags = f"--context-length {GPU_CONTEXT}"
-    if family == "m3":
-        flags += " --page-size 128 --language-model-only"
-    if tiny:
-        flags += f" --max-total-tokens {CACHED_TOKENS} --max-running-requests 8 --chunked-prefill-size 4096"
-        flags += " --mem-fraction-static 0.8 --attention-backend triton --sampling-backend pytorch"
-        flags += " --grammar-backend none --disable-prefill-cuda-graph"
-    return flags
+    place = {"nnodes": recipe.nodes, "node-rank": rank}
+    if recipe.engine == "vllm":
+        return {**place, "master-addr": head, "master-port": MEETING_PORT, "headless": rank > 0}
+    return {**place, "dist-init-addr": f"{f'[{head}]' if ':' in head else head}:{MEETING_PORT}"}

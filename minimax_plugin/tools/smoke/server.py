@@ -1,24 +1,20 @@
-"""A server in a process tree of its own: started, awaited, and stopped with nothing left behind."""
+"""A server on loopback: started, awaited, and stopped with its port free again."""
 
 import contextlib
-import os
+import http.client
+import json
 import socket
-import subprocess
 import time
 import urllib.request
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import psutil
-
 from .. import signals
 from ..errors import CannotRun
+from .processes import Tree
 
 HOST = "127.0.0.1"
-OWNER_VARIABLE = "MINIMAX_PLUGIN_SERVER_ID"
-STOP_SECONDS = 15
-LOG_LINES = 30
 
 
 def free_port() -> int:
@@ -40,95 +36,48 @@ def port_is_free(port: int) -> bool:
     return True
 
 
-class Server:
+class Server(Tree):
     def __init__(self, command: Sequence[str], port: int, log: Path, environment: Mapping[str, str]) -> None:
         if not port_is_free(port):
             raise CannotRun(f"port {port} is in use; the checks would reach another server")
-        self.port, self.log = port, log
-        self.url = f"http://{HOST}:{port}"
-        self._id = uuid.uuid4().hex
-        self._seen: set[psutil.Process] = set()
-        with log.open("wb") as output:
-            try:
-                self._process = subprocess.Popen(
-                    command,
-                    env={**os.environ, **environment, OWNER_VARIABLE: self._id, "PYTHONUNBUFFERED": "1"},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise CannotRun(f"could not start {command[0]}: {error.strerror}") from None
+        self.port, self.url = port, f"http://{HOST}:{port}"
+        super().__init__("the server", command, log, environment)
+
+    def request(self, path: str, body: object = None, seconds: float = 600) -> str:
+        """A GET, or with a body a POST, past any proxy."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, None, seconds
+        ) as page:
+            return str(page.read().decode(errors="replace"))
 
     def wait_until_ready(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         while time.monotonic() < deadline:
-            self.require_alive()
-            self._remember_children()
-            with contextlib.suppress(OSError), direct.open(f"{self.url}/health", timeout=5):
+            self.require_alive(within=0.5)
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                self.request("/health", seconds=5)
                 return
-            time.sleep(0.5)
         raise self.failure(f"the server was not ready after {seconds:g} s")
 
-    def require_alive(self) -> None:
-        if (code := self._process.poll()) is not None:
-            raise self.failure(f"the server exited with code {code}")
+    def _left_behind(self) -> str | None:
+        return super()._left_behind() or (None if port_is_free(self.port) else f"port {self.port} taken")
 
-    def failure(self, what: str) -> CannotRun:
-        lines = self.log.read_text(errors="replace").splitlines()[-LOG_LINES:]
-        return CannotRun("\n    ".join([f"{what}. Its log ends:", *lines]))
 
-    def stop(self) -> None:
-        """Ask, then insist, then verify. Touches only processes that descend from the one we started."""
-        self._remember_children()
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(STOP_SECONDS)
-        deadline = time.monotonic() + STOP_SECONDS
-        while (living := self._living()) or not port_is_free(self.port):
-            if time.monotonic() > deadline:
-                left = (
-                    f"processes {[process.pid for process in living]}"
-                    if living
-                    else f"port {self.port} taken"
-                )
-                raise CannotRun(f"the server left {left}")
-            for process in living:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.1)
-        self._process.wait()
-
-    def _remember_children(self) -> None:
-        if self._process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                root = psutil.Process(self._process.pid)
-                self._seen.update([root, *root.children(recursive=True)])
-
-    def _living(self) -> list[psutil.Process]:
-        """Ours by descent, by session or by environment: engines daemonise, and overwrite their environ."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                if process.status() != psutil.STATUS_ZOMBIE and (
-                    process in self._seen
-                    or os.getsid(process.pid) == self._process.pid
-                    or process.environ().get(OWNER_VARIABLE) == self._id
-                ):
-                    found.append(process)
-        return found
+@contextlib.contextmanager
+def started(command: Sequence[str], port: int, log: Path, environment: Mapping[str, str]) -> Iterator[Server]:
+    with contextlib.ExitStack() as stack:
+        with signals.deferred():
+            server = Server(command, port, log, environment)
+            stack.callback(server.stop)
+        yield server
 
 
 @contextlib.contextmanager
 def running(
     command: Sequence[str], port: int, log: Path, environment: Mapping[str, str], seconds: float
 ) -> Iterator[Server]:
-    server = Server(command, port, log, environment)
-    try:
+    with started(command, port, log, environment) as server:
         server.wait_until_ready(seconds)
         yield server
-    finally:
-        with signals.deferred():
-            server.stop()

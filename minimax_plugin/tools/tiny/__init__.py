@@ -4,12 +4,16 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 
 from ...config import Family
 from ..errors import CannotRun
 from . import configs, tokenizer, weights
+
+MARK = "seeded.json"
+"""Tells `smoke` that the model is not trained."""
 
 
 def write_tiny(family: Family, folder: Path, *, seed: int = 0, index_heads: int = 4) -> None:
@@ -22,18 +26,24 @@ def write_tiny(family: Family, folder: Path, *, seed: int = 0, index_heads: int 
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as holder:
         draft = Path(holder) / "checkpoint"
         draft.mkdir()
-        tokenizer.build().save(str(draft / "tokenizer.json"))
+        write_settings(config, draft)
         save_file(weights.draw(config, seed), draft / "model.safetensors", metadata={"format": "pt"})
-        files = {
-            "config.json": config,
-            "generation_config.json": configs.TOKEN_IDS,
-            "tokenizer_config.json": tokenizer.SETTINGS,
-        }
-        for name, content in files.items():
-            (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+        (draft / MARK).write_text(json.dumps({"seed": seed}) + "\n")
         (draft / "model.safetensors").chmod((draft / "config.json").stat().st_mode)  # It is written private.
         if folder.exists():  # Keep the folder itself: it may be a mount, or someone's working directory.
             for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
                 shutil.move(file, folder)
         else:
             draft.rename(folder)
+
+
+def write_settings(config: dict[str, Any], folder: Path) -> None:
+    """All of a checkpoint but its weights."""
+    tokenizer.build().save(str(folder / "tokenizer.json"))
+    files = {
+        "config.json": config,
+        "generation_config.json": configs.TOKEN_IDS,
+        "tokenizer_config.json": tokenizer.SETTINGS,
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")

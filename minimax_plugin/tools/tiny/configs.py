@@ -1,5 +1,6 @@
 """The tiny models' configs: real expert counts and indexer geometry, and everything else narrow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from . import tokenizer
@@ -42,8 +43,9 @@ def m2() -> dict[str, Any]:
     }
 
 
-def m3(index_heads: int) -> dict[str, Any]:
-    after_one_dense_layer = [0, 1, 1]
+def m3(index_heads: int, sparse_layers: Sequence[int] = (0, 1, 1)) -> dict[str, Any]:
+    """A layer that is marked has experts and an indexer."""
+    marks = list(sparse_layers)
     return {
         "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
         "model_type": "minimax_m3_vl",
@@ -51,7 +53,7 @@ def m3(index_heads: int) -> dict[str, Any]:
         "text_config": {
             "architectures": ["MiniMaxM3SparseForCausalLM"],
             **_COMMON,
-            "num_hidden_layers": len(after_one_dense_layer),
+            "num_hidden_layers": len(marks),
             "num_key_value_heads": index_heads,
             "max_position_embeddings": 1_048_576,
             "qk_norm_type": "per_head",
@@ -66,7 +68,7 @@ def m3(index_heads: int) -> dict[str, Any]:
             "num_experts_per_tok": 4,
             "n_shared_experts": 1,
             "routed_scaling_factor": 2.0,
-            "moe_layer_freq": after_one_dense_layer,
+            "moe_layer_freq": marks,
             "sparse_attention_config": {
                 "use_sparse_attention": True,
                 "sparse_index_dim": 128,
@@ -76,8 +78,8 @@ def m3(index_heads: int) -> dict[str, Any]:
                 "sparse_score_type": "max",
                 "sparse_init_block": 0,
                 "sparse_local_block": 1,
-                "sparse_attention_freq": after_one_dense_layer,
-                "sparse_disable_index_value": after_one_dense_layer,
+                "sparse_attention_freq": marks,
+                "sparse_disable_index_value": marks,
             },
         },
         "vision_config": {

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from minimax_plugin.tools.smoke import connect
 from minimax_plugin.tools.smoke.server import free_port, running
+from minimax_plugin.tools.smoke.subject import connect
 
 FLAGS = (
     "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 "
@@ -47,7 +47,7 @@ def test_our_router_runs_in_the_scheduler(tiny, tmp_path):
     with running(
         [*command, "--plugin", "minimax", *FLAGS.split()], port, tmp_path / "log", environment, 600
     ) as server:
-        answer = connect(server).completions.create(
+        answer = connect(server.url).completions.create(
             model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1
         )
 

@@ -1,5 +1,6 @@
 """The flag in SGLang's real parser, and the failures that SGLang would otherwise swallow."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -7,11 +8,16 @@ from importlib.metadata import entry_points
 
 import pytest
 from sglang.srt import plugins
-from sglang.srt.server_args import prepare_server_args
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from minimax_plugin.engines.hooks import PluginError, Target
 from minimax_plugin.engines.sglang import names, register
 from minimax_plugin.tools.smoke.launch import launch
+from minimax_plugin.tools.smoke.recipe import Recipe
+
+from .. import recipes
 
 
 @pytest.fixture
@@ -53,14 +59,20 @@ def test_the_flag_comes_from_yaml(parse, tmp_path):
     assert os.environ["MINIMAX_PLUGIN"] == "minimax:router"
 
 
-@pytest.mark.parametrize("family", ["m2", "m3"])
-def test_the_smoke_command_parses(tiny, parse, family):
-    command = launch("sglang", family, tiny[family], 1234, "minimax", tiny=True).command
-    assert parse(*command[command.index("serve") + 1 :]).port == 1234
+@pytest.mark.parametrize("name", recipes.names_for("sglang"))
+def test_every_recipe_parses(name, tmp_path, load_plugins):
+    load_plugins()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    ServerArgs.add_cli_args(parser)
+    for plan in recipes.launches(name, tmp_path):
+        args = parser.parse_args(plan.arguments[1:])
+        assert (args.plugin, args.port) == ("minimax", plan.port)
+        assert args.reasoning_parser in (None, *ReasoningParser.DetectorMap)
+        assert args.tool_call_parser in (None, *FunctionCallParser.ToolCallParserEnum)
 
 
 def test_sglang_serve_lists_the_right_names(tiny):
-    command = launch("sglang", "m2", tiny["m2"], 1234, "minimax:rooter", tiny=True).command
+    command = launch(Recipe("sglang", str(tiny["m2"]), plugin="minimax:rooter")).command
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 2
     assert "unknown part 'rooter' of plugin minimax; its parts are router, swiglu, indexer" in done.stderr

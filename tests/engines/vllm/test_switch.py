@@ -12,8 +12,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from minimax_plugin.engines.hooks import PluginError, Target
 from minimax_plugin.engines.vllm import names, register
-from minimax_plugin.tools.smoke.launch import launch
 
+from .. import recipes
 from .support import IdleWorker, config_for, parse
 
 
@@ -55,10 +55,17 @@ def test_unknown_names_list_the_right_ones(value, words, capsys):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["m2", "m3"])
-def test_the_smoke_command_parses(tiny, family):
-    command = launch("vllm", family, tiny[family], 1234, "minimax", tiny=True).command
-    assert serve_arguments(*command[command.index("serve") + 1 :]).plugin == "minimax"
+@pytest.mark.parametrize("name", recipes.names_for("vllm"))
+def test_every_recipe_parses(name, tmp_path):
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    for plan in recipes.launches(name, tmp_path):
+        args = serve_arguments(*plan.arguments[1:])
+        ServeSubcommand().validate(args)
+        assert (args.plugin, args.port) == ("minimax", plan.port)
+        assert args.reasoning_parser in ("", *ReasoningParserManager.list_registered())
+        assert args.tool_call_parser in (None, *ToolParserManager.list_registered())
 
 
 def test_the_variable_switches_it_on_and_the_flag_wins(tiny, monkeypatch):

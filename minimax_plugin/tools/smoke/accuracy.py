@@ -1,0 +1,81 @@
+"""A task's score through `lm_eval`, and whether the plugin's is within the standard error of stock's."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import CannotRun
+from .launch import arguments
+from .processes import finished
+from .recipe import Accuracy
+from .results import Result
+from .server import Server
+from .subject import KEY_VARIABLE, Subject
+
+STANDARD_ERRORS = 2
+CONCURRENT_REQUESTS = 32
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    error: float
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f} ± {self.error:.3f}"
+
+
+def evaluate(accuracy: Accuracy, server: Server, subject: Subject, work: Path) -> Score:
+    connection = {
+        "base_url": f"{server.url}/v1/completions",
+        "model": subject.model,
+        "tokenizer_backend": None,
+        "tokenized_requests": False,
+        "num_concurrent": CONCURRENT_REQUESTS,
+        "timeout": int(subject.seconds) * CONCURRENT_REQUESTS,
+    }
+    flags = {
+        "model": "local-completions",
+        "model_args": connection,
+        "tasks": accuracy.task,
+        "num_fewshot": accuracy.shots,
+        "limit": accuracy.limit or False,
+        "include_path": accuracy.task_folder or False,
+        "output_path": str(work / "scores"),
+    }
+    start = time.monotonic()
+    try:
+        command = [sys.executable, "-m", "lm_eval", *arguments(flags)]
+        finished("lm_eval", command, work / "lm_eval.log", {KEY_VARIABLE: "none"})
+    finally:
+        server.require_alive()  # Its log says more than lm_eval's.
+    (file,) = (work / "scores").rglob("results*.json")
+    figures = json.loads(file.read_text())["results"].get(accuracy.task, {})
+    name, _, how = accuracy.metric.partition(",")
+    value, error = (figures.get(f"{key},{how or 'none'}") for key in (name, f"{name}_stderr"))
+    if not isinstance(value, int | float) or not isinstance(error, int | float):
+        known = "; ".join(key for key in figures if "," in key and "_stderr" not in key)
+        raise CannotRun(f"{accuracy.task} gave no {accuracy.metric} with a standard error; it has: {known}")
+    return Score(value, error, time.monotonic() - start)
+
+
+def verdicts(off: Score, on: Score, published: float | None) -> Iterator[Result]:
+    allowed = STANDARD_ERRORS * math.hypot(off.error, on.error)
+    figures = f"on {on}, off {off}"
+    if off.value == on.value == 0:
+        yield Result("on against off", "skipped", "both scored 0, which shows nothing", on.seconds)
+    else:
+        verdict = "passed" if on.value >= off.value - allowed else "failed"
+        yield Result("on against off", verdict, f"{figures}; {allowed:.3f} lower is allowed", on.seconds)
+    if published is None:
+        yield Result("against published", "skipped", "the recipe gives no published figure", 0)
+    else:
+        # The published figure is a sample of the same size.
+        allowed = STANDARD_ERRORS * math.sqrt(2) * on.error
+        verdict = "passed" if on.value >= published - allowed else "failed"
+        yield Result("against published", verdict, f"{on} against {published:g}", 0)

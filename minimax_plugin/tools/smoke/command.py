@@ -1,0 +1,82 @@
+"""`minimax-plugin smoke`: from its arguments to a recipe or a URL, and from verdicts to an exit code."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from ...config_file import ConfigError
+from ...engines import switch
+from ...engines.status import STATUS_VARIABLE
+from ..errors import CannotRun
+from .launch import Placement, default_recipe
+from .recipe import Recipe, load_recipe, shipped
+from .results import Results
+from .runs import commands, smoke_recipe, smoke_url
+from .subject import without_key
+
+STARTING = ("recipe", "engine", "plugin", "timeout", "head", "node_rank", "dry_run", "engine_flags")
+"""The arguments that are about starting a server."""
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.list:
+        for name in shipped():
+            recipe = load_recipe(name)
+            print(f"{name}\n    {recipe.about}\n    Has it been run? {recipe.has_run}")
+        return 0
+    results = Results(as_json=args.json)
+    try:
+        if args.url is not None:
+            _check_url(args, results)
+        elif args.dry_run:
+            lines = commands(_recipe(args)[0], _placement(args))
+            print(json.dumps({"commands": lines}, indent=2) if args.json else "\n".join(lines))
+            return 0
+        else:
+            recipe, heading = _recipe(args)
+            results.say(heading)
+            smoke_recipe(recipe, _placement(args), results, args.answer_timeout)
+    except (CannotRun, ConfigError, OSError) as error:
+        if args.json:
+            print(json.dumps(results.summary(without_key(str(error))), indent=2))
+        raise CannotRun(without_key(str(error))) from None
+    print(json.dumps(results.summary(None), indent=2) if args.json else results)
+    return 1 if results.count("failed") else 0
+
+
+def _check_url(args: argparse.Namespace, results: Results) -> None:
+    if given := [name for name in STARTING if getattr(args, name, None)]:
+        raise CannotRun(f"--url checks a server that is already up, so {given[0]} does not apply")
+    folder = args.status_dir or os.environ.get(STATUS_VARIABLE)
+    smoke_url(
+        args.url,
+        results,
+        model=args.model,
+        context=args.context,
+        trained=False if args.untrained else None,
+        status_folder=Path(folder) if folder else None,
+        seconds=args.answer_timeout,
+    )
+
+
+def _recipe(args: argparse.Namespace) -> tuple[Recipe, str]:
+    if args.status_dir:
+        raise CannotRun("--status-dir goes with --url; a server that smoke starts needs none")
+    if args.recipe is None:
+        recipe, why = default_recipe(args.engine, args.model or "m3")
+        model = f"the tiny {recipe.model[-2:].upper()}" if recipe.model.startswith("tiny-") else recipe.model
+        where = "transformers' own server on the CPU" if recipe.engine == "transformers" else recipe.engine
+        heading = f"Serving {model} with {where} ({why})."
+    else:
+        recipe = load_recipe(args.recipe).but(model=args.model)
+        if args.engine not in (None, recipe.engine):
+            raise CannotRun(f"the recipe is for {recipe.engine}, not for {args.engine}")
+        heading = f"{recipe.about or args.recipe}\nHas it been run? {recipe.has_run}"
+    choice = switch.from_arguments(args)
+    changes = {"ready_seconds": args.timeout, "context": args.context, "plugin": choice and str(choice)}
+    return recipe.but(**changes, trained=False if args.untrained else None), heading
+
+
+def _placement(args: argparse.Namespace) -> Placement:
+    return Placement(args.engine_flags, args.head, args.node_rank)

@@ -1,0 +1,132 @@
+"""Ask a server and judge its answers: one that a recipe starts and stops, or one that is already up."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import openai
+
+from ...engines.status import STATUS_VARIABLE
+from ..errors import CannotRun, require
+from . import accuracy
+from .checks import CHECKS, plugin_ran, run_checks
+from .launch import Placement, is_seeded, launch, require_engine, with_checkpoint
+from .processes import finished
+from .recipe import Recipe
+from .results import Results
+from .server import Server, running
+from .subject import KEY_VARIABLE, Subject, connect, listed_models, users_key
+
+
+def smoke_url(
+    url: str,
+    results: Results,
+    *,
+    model: str | None,
+    context: int | None,
+    trained: bool | None,
+    status_folder: Path | None,
+    seconds: float,
+) -> None:
+    """Check a server that someone else started, and leave it running."""
+    if status_folder is not None and not status_folder.is_dir():
+        raise CannotRun(f"{status_folder} is not a folder, so it holds no worker's status")
+    client = connect(url, seconds, users_key())
+    try:
+        models = listed_models(client)
+        if model is None and len(models) != 1:
+            found = f"lists {', '.join(models)}" if models else "lists no model"
+            raise CannotRun(f"{client.base_url} {found}; name one with --model")
+        model = model or next(iter(models))
+        stated = models.get(model, {})
+        if trained is None:
+            trained = not is_seeded(str(stated.get("root") or model))
+        subject = Subject(
+            client, model, context or stated.get("max_model_len"), trained, status_folder, seconds
+        )
+        _require_model(subject, list(models))
+        results.say(f"Checking {model} at {client.base_url}")
+        results.add(run_checks(subject), len(CHECKS))
+    except (openai.AuthenticationError, openai.PermissionDeniedError):
+        what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
+        raise CannotRun(f"{client.base_url} {what}") from None
+    except openai.APIConnectionError as error:
+        raise CannotRun(f"{client.base_url} {_silence(error, seconds)}") from None
+
+
+def _require_model(subject: Subject, listed: list[str]) -> None:
+    """Some servers answer under names that they do not list."""
+    try:
+        subject.ask("Hello", max_tokens=1)
+    except openai.NotFoundError:
+        known = f"it lists {', '.join(listed)}" if listed else "is the URL right?"
+        raise CannotRun(f"{subject.client.base_url} has no model {subject.model!r}; {known}") from None
+    except (openai.InternalServerError, openai.BadRequestError, ValueError):
+        pass  # The checks report it.
+
+
+def _silence(error: openai.APIError, seconds: float) -> str:
+    if isinstance(error, openai.APITimeoutError):
+        return f"gave no answer in {seconds:g} s"
+    return f"does not answer ({error.__cause__ or error})"
+
+
+def commands(recipe: Recipe, placement: Placement) -> list[str]:
+    """What the recipe would start, as a shell would take it."""
+    return [str(launch(recipe, on, placement)) for on in ((False, True) if recipe.accuracy else (True,))]
+
+
+def smoke_recipe(recipe: Recipe, placement: Placement, results: Results, seconds: float) -> None:
+    require_engine(recipe)
+    if recipe.accuracy:
+        require("lm_eval", "accuracy")
+        if recipe.nodes > 1:
+            raise CannotRun("an accuracy recipe starts its server twice, so it runs on one node")
+    with tempfile.TemporaryDirectory(prefix="minimax-smoke-") as scratch:
+        work = Path(scratch)
+        recipe = with_checkpoint(recipe, work)
+        if placement.node_rank > 0:
+            plan = launch(recipe, True, placement)
+            results.say(f"  {plan}\nServing until the first node stops. The checks run there.")
+            finished("this node's server", plan.command, work / "server.log", plan.environment)
+        elif recipe.accuracy:
+            scores = []
+            for on, name in ((False, "off"), (True, "on")):
+                with _serving(recipe, on, placement, results, seconds, work / name) as (server, subject):
+                    if on:
+                        results.add(run_checks(subject, {"plugin ran": plugin_ran}), 1)
+                    results.say(f"Running {recipe.accuracy.task} with the plugin {name}.")
+                    scores.append(accuracy.evaluate(recipe.accuracy, server, subject, work / name))
+            results.add(accuracy.verdicts(scores[0], scores[1], recipe.accuracy.published), 2)
+        else:
+            with _serving(recipe, True, placement, results, seconds, work / "on") as (_, subject):
+                results.add(run_checks(subject), len(CHECKS))
+    results.say("The server has stopped: none of its processes lives, and its port is free.")
+
+
+@contextlib.contextmanager
+def _serving(
+    recipe: Recipe, plugin: bool, placement: Placement, results: Results, seconds: float, work: Path
+) -> Iterator[tuple[Server, Subject]]:
+    work.mkdir()
+    plan = launch(recipe, plugin, placement)
+    results.say(f"  {plan}\nWaiting up to {recipe.ready_seconds} s for it to be ready.")
+    environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
+    with running(plan.command, plan.port, work / "server.log", environment, recipe.ready_seconds) as server:
+        try:
+            yield server, subject_of(recipe, server, work / "status", seconds)
+        except openai.APIError as error:
+            server.require_alive(within=2)
+            raise server.failure(f"the server {_silence(error, seconds)}") from None
+        server.require_alive()
+
+
+def subject_of(recipe: Recipe, server: Server, status_folder: Path, seconds: float) -> Subject:
+    client = connect(server.url, seconds)
+    # transformers' server lists the models on the disk, not the one that it has loaded.
+    models = {} if recipe.engine == "transformers" else listed_models(client)
+    model = next(iter(models), recipe.model)
+    context = recipe.context or models.get(model, {}).get("max_model_len")
+    trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
+    return Subject(client, model, context, trained, status_folder, seconds)

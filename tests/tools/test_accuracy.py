@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from minimax_plugin.tools.cli import main
+from minimax_plugin.tools.smoke.accuracy import Score, verdicts
+
+TASK = """
+task: first_vowel
+dataset_path: json
+dataset_kwargs: {{data_files: {{test: {data}}}, cache_dir: {cache}}}
+test_split: test
+fewshot_split: test
+output_type: generate_until
+doc_to_text: "Say {{{{word}}}}"
+doc_to_target: a
+generation_kwargs: {{until: ["?"], max_gen_toks: 8, do_sample: false}}
+filter_list:
+  - name: vowel
+    filter: [{{function: regex, regex_pattern: "([ai])"}}, {{function: take_first}}]
+metric_list: [{{metric: exact_match, aggregation: mean, higher_is_better: true}}]
+"""
+RECIPE = """
+extends = "tiny-m2-transformers"
+
+[accuracy]
+task = "first_vowel"
+task_folder = "."
+metric = "exact_match,vowel"
+shots = 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("off", "on", "published", "expected"),
+    [
+        (0.92, 0.91, 0.92, ["passed", "passed"]),
+        (0.92, 0.88, None, ["failed", "skipped"]),
+        (0.50, 0.50, 0.92, ["passed", "failed"]),
+        (0.0, 0.0, 0.92, ["skipped", "failed"]),
+    ],
+)
+def test_verdicts(off, on, published, expected):
+    results = verdicts(Score(off, 0.0075), Score(on, 0.0075), published)
+    assert [result.verdict for result in results] == expected
+
+
+def test_lm_eval_scores_a_real_server_with_the_plugin_off_and_on(
+    reference_device, tmp_path, monkeypatch, capsys
+):
+    pytest.importorskip("lm_eval")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    data = tmp_path / "words.jsonl"
+    data.write_text("".join(json.dumps({"word": letter}) + "\n" for letter in "bcdfghjklmnp"))
+    (tmp_path / "task.yaml").write_text(TASK.format(data=data, cache=tmp_path / "cache"))
+    (tmp_path / "recipe.toml").write_text(RECIPE)
+
+    code = main(["smoke", str(tmp_path / "recipe.toml"), "--json"])
+    out, err = capsys.readouterr()
+    assert code == 0, err
+    ran, compared, _ = json.loads(out)["checks"]
+    assert (ran["detail"], compared["verdict"]) == ("router", "passed")
+    on, off = (part.split()[1] for part in compared["detail"].split(", "))
+    assert on == off
+    assert 0 < float(on) < 1

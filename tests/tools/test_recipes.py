@@ -1,0 +1,106 @@
+import json
+import shlex
+
+import pytest
+
+from minimax_plugin.tools.cli import main
+from minimax_plugin.tools.smoke.launch import default_recipe
+from minimax_plugin.tools.smoke.recipe import load_recipe, shipped
+
+BASE = 'engine = "vllm"\nmodel = "some/name"\n'
+
+
+@pytest.fixture
+def dry_run(tmp_path, capsys):
+    def run(text, *flags, encoding="utf-8"):
+        (tmp_path / "mine.toml").write_text(text, encoding=encoding)
+        code = main(["smoke", str(tmp_path / "mine.toml"), "--dry-run", *flags])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_each_recipe_says_what_it_is_and_whether_it_has_run(name):
+    recipe = load_recipe(name)
+    assert recipe.about
+    assert recipe.has_run.startswith(("Yes", "No"))
+    assert name.endswith(recipe.engine)
+
+
+def test_list(capsys):
+    assert main(["smoke", "--list"]) == 0
+    assert "m3-nvfp4-sglang\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_become_arguments_and_text_stays_text(dry_run, encoding):
+    flags = 'a = 1\nb = true\nc = false\nd = [1, "x"]\ne = { f = true }\n"--g" = "$(touch é); `x`"\n'
+    text = f'{BASE}[flags]\n{flags}[environment]\nH = "i j"\n'.replace("\n", "\r\n")
+    code, printed = dry_run(text, "--plugin", "minimax:router", "--", "--last", encoding=encoding)
+    words = shlex.split(printed)
+    assert (code, words[:6]) == (0, ["H=i j", "vllm", "serve", "some/name", "--plugin", "minimax:router"])
+    rest = ["--a", "1", "--b", "--d", "1", "x", "--e", '{"f": true}', "--g", "$(touch é); `x`", "--last"]
+    assert words[10:] == rest
+
+
+def test_a_recipe_extends_another_and_finds_a_model_beside_it(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "a.toml").write_text('extends = "tiny-m3-vllm"\nmodel = "weights"\nflags.max-num-seqs = 2\n')
+    recipe = load_recipe(str(tmp_path / "a.toml"))
+    assert (recipe.model, recipe.has_run) == (str(tmp_path / "weights"), "The recipe does not say.")
+    assert (recipe.flags["max-num-seqs"], recipe.flags["block-size"]) == (2, 128)
+
+
+def test_an_accuracy_recipe_has_two_commands(capsys):
+    assert main(["smoke", "gsm8k-m2.7-sglang", "--dry-run", "--json", "--model", "/my/copy"]) == 0
+    off, on = json.loads(capsys.readouterr().out)["commands"]
+    assert on.startswith("sglang serve --model-path /my/copy --plugin minimax")
+    assert "--plugin" not in off
+
+
+def test_two_nodes(dry_run):
+    text = 'extends = "m3-two-nodes-vllm"'
+    assert "give --head" in dry_run(text)[1]
+    assert "--headless" not in dry_run(text, "--head", "first")[1]
+    printed = dry_run(text, "--head", "first", "--node-rank", "1")[1]
+    assert "--nnodes 2 --node-rank 1 --master-addr first --master-port 29500 --headless" in printed
+
+
+def test_a_real_checkpoint_does_not_get_the_tiny_ones_limits(tiny, tmp_path):
+    (tmp_path / "config.json").write_text((tiny["m3"] / "config.json").read_text())
+    assert "max-num-seqs" in default_recipe("vllm", str(tiny["m3"]))[0].flags
+    flags = default_recipe("vllm", str(tmp_path))[0].flags
+    assert (flags["block-size"], "kv-cache-memory-bytes" in flags) == (128, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (BASE + "ready_second = 5", "unknown key 'ready_second'; did you mean 'ready_seconds'?"),
+        (BASE + '[accuracy]\ntask = "t"\nshot = 5', "unknown key 'shot' in [accuracy]"),
+        (BASE + "[accuracy]\nshots = 5", "task is missing"),
+        (BASE + '[accuracy]\ntask = "t"\npublished = 92', "between 0 and 1"),
+        (BASE + "nodes = 0", "nodes must be a whole number of at least 1"),
+        (BASE + 'plugin = "minimax:rooter"', "unknown part 'rooter'"),
+        (BASE + 'flags = "--a 1"', "flags must be a table"),
+        (BASE + "[flags]\nport = 80", "smoke sets --port itself"),
+        (BASE + "[flags]\nready_seconds = 5", "move it above [flags]"),
+        (BASE + "[flags]\nrevision = 2026-01-01", "put it in quotes"),
+        (BASE + '[environment]\nMINIMAX_PLUGIN = "0"', "smoke sets MINIMAX_PLUGIN itself"),
+        ('engine = "tgi"\nmodel = "m"', "engine must be one of vllm, sglang, transformers"),
+        ('engine = "vllm"', "model is missing"),
+        ("engine = vllm", "not valid TOML"),
+        ('extends = "mine"', "it extends itself"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(dry_run, text, words):
+    code, printed = dry_run(text)
+    assert (code, printed.count("\n")) == (2, 1)
+    assert "mine.toml: " in printed
+    assert words in printed
+
+
+def test_an_unknown_recipe(capsys):
+    assert main(["smoke", "tiny-m3-vlm"]) == 2
+    assert "did you mean 'tiny-m3-vllm'?" in capsys.readouterr().err

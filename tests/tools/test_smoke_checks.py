@@ -1,0 +1,166 @@
+"""`smoke --url` against servers with planted faults."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from minimax_plugin.engines.status import write_status
+from minimax_plugin.tools.cli import main
+from minimax_plugin.tools.smoke.answers import Answer, Wrong, sane
+from minimax_plugin.tools.smoke.server import free_port
+
+from .fake_server import Fake
+
+
+@pytest.fixture
+def smoke(capsys, monkeypatch):
+    """The exit code, the JSON with its checks by name, and all that was printed."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+    def run(fault, *flags, key=None):
+        with Fake(0, fault, key) as server:
+            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+            code = main(["smoke", "--url", server.url, "--json", *map(str, flags)])
+            server.shutdown()
+        out, err = capsys.readouterr()
+        found = json.loads(out)
+        return code, {**found, **{check["name"]: check for check in found["checks"]}}, out + err
+
+    return run
+
+
+def named(found, verdict):
+    return [check["name"] for check in found["checks"] if check["verdict"] == verdict]
+
+
+@pytest.mark.parametrize("harmless", ["none", "rounding"])
+def test_a_right_server_passes(smoke, harmless):
+    code, found, _ = smoke(harmless)
+    assert (code, found["passed"], named(found, "skipped")) == (0, 12, ["plugin ran"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "words"),
+    [
+        ("nul", "completions", "NUL"),
+        ("token_0", "completions", "repeats '!'"),
+        ("empty", "chat", "empty"),
+        ("loop", "completions", "repeats ' the'"),
+        ("deaf", "completions", "same answer"),
+        ("no_choices", "completions", "not in OpenAI's format"),
+        ("unsteady", "same answer twice", "greedy answers differ"),
+        ("ignorant", "known answers", "capital of France"),
+        ("long_loop", "prompt past 2,048", "repeats"),
+        ("full_hit", "prefix hits", "a full hit differs from a cold prompt"),
+        ("streamed_markers", "thinking markers", "<mm:think> when streaming"),
+    ],
+)
+def test_a_fault_fails_the_check_meant_for_it(smoke, fault, check, words):
+    code, found, _ = smoke(fault)
+    assert (code, found[check]["verdict"]) == (1, "failed")
+    assert words in found[check]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "words"),
+    [
+        ("stream_drops", "streaming", "adds up to another text"),
+        ("long", "prompt past 16,384", "missed the needle"),
+        ("partial_hit", "prefix hits", "a partial hit differs"),
+        ("markers", "thinking markers", "<mm:think>;"),
+        ("endless_call", "tool call", "did not end"),
+        ("no_call", "tool call", "called no tool"),
+        ("recompiles", "first token on time", "new batch sizes were late"),
+        ("crossed", "concurrent requests", "agree with the same sent alone"),
+    ],
+)
+def test_a_narrow_fault_fails_that_check_alone(smoke, fault, check, words):
+    code, found, _ = smoke(fault)
+    assert (code, named(found, "failed")) == (1, [check])
+    assert words in found[check]["detail"]
+
+
+def test_what_cannot_apply_is_skipped_with_its_reason(smoke):
+    code, found, _ = smoke("plain", "--context", 4096)
+    assert code == 0
+    assert named(found, "skipped") == ["plugin ran", "prompt past 16,384", "prefix hits", "tool call"]
+    assert "4,096" in found["prompt past 16,384"]["detail"]
+    code, found, _ = smoke("ignorant", "--untrained")
+    assert (code, found["known answers"]["detail"]) == (0, "the model is not trained")
+
+
+def test_only_a_living_worker_shows_that_the_plugin_ran(smoke, tmp_path, monkeypatch):
+    status = {"parts": [{"part": "router", "runs": "plugin"}]}
+    monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path))
+    ended = f"from minimax_plugin.engines.status import write_status; write_status('old', {status})"
+    subprocess.run([sys.executable, "-c", ended], check=True)
+    (tmp_path / "other.json").write_text("[")
+    assert named(smoke("none")[1], "failed") == ["plugin ran"]
+    write_status("new", status)
+    assert smoke("none", "--status-dir", tmp_path)[1]["plugin ran"]["detail"] == "router"
+
+
+@pytest.mark.parametrize(
+    ("fault", "wanted", "code"), [("none", "sk-secret", 0), ("none", "another", 2), ("quotes_key", None, 1)]
+)
+def test_the_key_is_used_and_never_printed(smoke, monkeypatch, fault, wanted, code):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    got, _, printed = smoke(fault, key=wanted)
+    assert got == code
+    assert "secret" not in printed
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "words"),
+    [
+        ("two_models", [], "lists fake, other; name one with --model"),
+        ("none", ["--model", "fak"], "has no model 'fak'; it lists fake"),
+        ("none", ["tiny-m2-vllm"], "recipe does not apply"),
+        ("hangs", ["--answer-timeout", 1], "no answer in 1 s"),
+    ],
+)
+def test_it_cannot_run(smoke, fault, flags, words):
+    code, found, _ = smoke(fault, *flags)
+    assert code == 2
+    assert words in found["error"]
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("127.0.0.1:{port}", "does not answer"),
+        ("ftp://127.0.0.1:{port}", "must look like"),
+        ("http://127.0.0.1:port", "must look like"),
+        ("http://me:secret@127.0.0.1:{port}", "a key goes in OPENAI_API_KEY"),
+    ],
+)
+def test_a_bad_url(capsys, url, words):
+    assert main(["smoke", "--url", url.format(port=free_port())]) == 2
+    printed = capsys.readouterr().err
+    assert words in printed
+    assert "secret" not in printed
+
+
+@pytest.mark.parametrize(
+    ("text", "loops"),
+    [
+        ("ab" * 16, True),
+        ("Yes. " + "call(); " * 40, True),
+        ("A long enough sentence, then" + " " * 17, False),
+    ],
+)
+def test_a_loop_is_most_of_the_text(text, loops):
+    with pytest.raises(Wrong) if loops else contextlib.nullcontext():
+        assert sane(text) == text
+
+
+@pytest.mark.parametrize(("gap", "agree"), [(0.1, True), (3.0, False)])
+def test_answers_may_part_at_a_near_tie_only(gap, agree):
+    first = Answer("ab", tokens="ab", rivals=[{"a": 0}, {"b": -1, "c": -1.1}])
+    second = Answer("ac", tokens="ac", rivals=[{"a": 0}, {"c": -1, "b": -1 - gap}])
+    assert first.agrees_with(second) == second.agrees_with(first) == agree
+    assert not Answer("ab").agrees_with(Answer("ac"))
