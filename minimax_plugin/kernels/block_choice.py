@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .device import release_next, wait_for_inputs
+from .device import wait_for_inputs
 from .shares import LANES, visible_blocks
 from .window import RowKernel, indices, rows_of_program, select_window
 
@@ -58,10 +58,9 @@ def _block_choice(
     METHOD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    # If the scorer ran, it has waited for all before it. The lengths may be read while it still runs.
+    # If the scorer ran, it has waited for the lengths already, and they may be read while it still runs.
     if max_blocks <= top_k:
         wait_for_inputs(OVERLAP)
-    release_next(OVERLAP)
     slot = indices(SLOTS, METHOD)
     for turn in range(rows_of_program(rows, METHOD)):
         row = tl.program_id(0) + turn * tl.num_programs(0)

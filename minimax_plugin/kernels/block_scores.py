@@ -221,6 +221,5 @@ def block_scores(
         FLUSH=tiling.flush,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
-        **({"maxnreg": tiling.max_registers} if tiling.max_registers else {}),
         **device.launch_options,
     )

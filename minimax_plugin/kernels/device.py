@@ -40,13 +40,6 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def release_next(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start before our own wait. Only where all that it may read early is complete."""
-    if OVERLAP:
-        cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def provided(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
     """`mask & scalar`, which in Triton 3.9's interpreter gives integers that no load accepts."""
     return tl.where(scalar, mask, False)

@@ -18,13 +18,11 @@ class Tiling(NamedTuple):
     """Programs that a processor runs at once."""
     num_warps: int
     num_stages: int
-    max_registers: int | None = None
 
 
 DECODE = Tiling(rows=64, flush=1, resident=2, num_warps=4, num_stages=3)
 PREFILL_16_BIT = Tiling(rows=256, flush=8, resident=1, num_warps=8, num_stages=3)
-PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3, max_registers=168)
-"""The limit on registers makes room for a third program, which long runs gain by."""
+PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3)
 SMALLEST = Tiling(rows=64, flush=8, resident=1, num_warps=4, num_stages=2)
 """For wide keys, and for GPUs with little shared memory."""
 

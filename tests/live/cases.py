@@ -53,24 +53,15 @@ FLAGS = {
     ("vllm", "fp8"): ["--kv-cache-dtype", "fp8", "--attention-config", '{"indexer_kv_dtype": "fp8"}'],
     ("sglang", "fp8"): ["--kv-cache-dtype", "fp8_e4m3"],
     ("vllm", "ngram"): ["--speculative-config", json.dumps(_NGRAM)],
-    ("sglang", "ngram"): [
-        *("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", "4"),
-        *("--speculative-ngram-max-bfs-breadth", "1"),
-    ],
 }
 ENGINES = ("vllm", "sglang")
 COMPARED = [
     *(
         Case(engine, checkpoint, True, variant)
         for engine in ENGINES
-        for checkpoint, variant in (
-            ("m3", ""),
-            ("m2", ""),
-            ("m3_one_head", ""),
-            ("m3", "fp8"),
-            ("m3", "ngram"),
-        )
+        for checkpoint, variant in (("m3", ""), ("m2", ""), ("m3_one_head", ""), ("m3", "fp8"))
     ),
+    Case("vllm", "m3", True, "ngram"),  # SGLang's M3 cache cannot move accepted drafts: see its layer tests.
     Case("vllm", "m3_one_head", True, "fp8"),  # Here vLLM pairs the indexer with FlashInfer's attention.
 ]
 FAULTY = Case("vllm", "m3", True, "faults")

@@ -52,8 +52,6 @@ def continuation(subject, prompt, count=cases.NEW_TOKENS):
 
 
 def ask(case, subject, work, found):
-    if case in cases.COMPARED:
-        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(subject)]
     if case.checkpoint == "m3_tied":
         found["tied"] = [continuation(subject, prompt, 16) for prompt in cases.TIED]
     found["text"] = text_logprobs(subject)
@@ -64,6 +62,8 @@ def ask(case, subject, work, found):
             (work / "fault").write_text(fault)
             found[fault] = text_logprobs(subject)
         return
+    if case in cases.COMPARED:
+        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(subject)]
     with ThreadPoolExecutor(len(cases.PROMPTS)) as pool:
         found["continuations"] = list(pool.map(lambda prompt: continuation(subject, prompt), cases.PROMPTS))
         if case in cases.COMPARED:
@@ -73,9 +73,7 @@ def ask(case, subject, work, found):
 def counters(server):
     """The engine's own counts of cache hits and draft tokens."""
     lines = server.request("/metrics").splitlines()
-    wanted = re.compile(
-        r"^\w+:(prefix_cache_hits|cached_tokens|spec_decode_num_draft_tokens|spec_verify_calls)_total"
-    )
+    wanted = re.compile(r"^\w+:(prefix_cache_hits|cached_tokens|spec_decode_num_draft_tokens)_total")
     return {found[1]: float(line.split()[-1]) for line in lines if (found := wanted.match(line))}
 
 
@@ -87,8 +85,6 @@ def record(case, folder, checkpoints):
     command = plan.command
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
-    if (case.engine, case.variant) == ("sglang", "ngram"):
-        command[1:3] = ["-m", f"{__package__}.sglang_with_chains"]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)

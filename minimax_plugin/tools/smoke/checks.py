@@ -23,7 +23,9 @@ PROMPTS = (
     "A short history of the bicycle:",
 )
 QUESTIONS = ("Name three rivers.", "How is bread made?", "Why is the sky blue?")
-NEW_BATCH_SIZES = (2, 3, 5, 6, 7)
+ROUND_BATCH_SIZES = (2, 4, 8)
+"""A right engine may compile a variant for each of these, once."""
+NEW_BATCH_SIZES = (3, 5, 6, 7)
 LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
@@ -109,6 +111,8 @@ def first_token_on_time(subject: Subject) -> str:
         _together(partial(subject.ask, max_tokens=2), _numbered(size))
         return time.monotonic() - start
 
+    for size in ROUND_BATCH_SIZES:
+        seconds(size)
     times = {size: (seconds(size), min(seconds(size), seconds(size))) for size in NEW_BATCH_SIZES}
     late = [size for size, (new, old) in times.items() if new > max(LATE_FACTOR * old, old + LATE_SECONDS)]
     if len(late) > len(times) // 2:
