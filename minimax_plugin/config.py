@@ -20,6 +20,7 @@ from .values import as_bool, as_choice, as_int, as_number, lookup
 Family = Literal["m2", "m3"]
 Config = Mapping[str, Any]
 MAX_LAYERS = 10_000
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def load_config(path: str | os.PathLike[str]) -> ModelSettings:
     """Read a checkpoint folder or its config file. Raises `ConfigError`, a `ValueError`, naming the cause."""
     file = config_path(path)
     config = read_json(file)
-    modelopt = file.with_name("hf_quant_config.json")
+    modelopt = file.with_name(MODELOPT_FILE)
     if quant_config_of(config) is None and file.name == "config.json" and modelopt.is_file():
         config["quantization_config"] = {"quant_method": "modelopt", **_modelopt_keys(modelopt)}
     try:

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 
 from ..layout import Layout
-from ..limits import BLOCK_SIZE, MAX_INDEX_DIM, MAX_TOP_K
+from ..limits import BLOCK_SIZE
 from ..ops.select_blocks import QUERY_DTYPES, select_blocks
+from .coverage import uncovered_geometry
 
 MOST_DECODE_TOKENS = 2**17
 
 
 def uncovered(block_size: int, top_k: int, dim: int, score_type: str, key_dtype: object) -> str | None:
     """Why `select_blocks` cannot serve an indexer like this, if it cannot."""
-    if block_size != BLOCK_SIZE:
-        return f"its blocks hold {block_size} keys, not {BLOCK_SIZE}"
-    if top_k > MAX_TOP_K or dim > MAX_INDEX_DIM:
-        return f"it chooses more than {MAX_TOP_K} blocks, or its keys are wider than {MAX_INDEX_DIM}"
-    if score_type != "max":
-        return f"it scores blocks by {score_type}, not by max"
+    if reason := uncovered_geometry(block_size, top_k, dim, score_type):
+        return reason
     if key_dtype not in QUERY_DTYPES:
         return f"its keys are {key_dtype}, not bf16, fp16 or fp8 e4m3"
     return None

@@ -47,6 +47,13 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
+    check = command("check", _check, "Show what a checkpoint asks for, and the traps in serving it.")
+    check.epilog = "Exits with 0 if it can be served, 1 if it would be served wrongly, 2 if it is unreadable."
+    check.add_argument("path", metavar="PATH", help="a folder, a config file or a name on Hugging Face")
+    check.add_argument("--engine", choices=ENGINES[:2], type=str.lower, help="default: either will do")
+    check.add_argument("--tp", type=_at_least(1), default=1, metavar="N", help="tensor-parallel ranks")
+    check.add_argument("--json", action="store_true", help="print the findings as JSON")
+
     tiny = command("tiny", _tiny, "Write a small seeded checkpoint in the published format.")
     tiny.add_argument("family", choices=("m2", "m3"), type=str.lower)
     tiny.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
@@ -107,6 +114,14 @@ def _at_least(low: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def _check(args: argparse.Namespace) -> int:
+    from .check import check, text
+
+    findings, servable = check(args.path, args.engine, args.tp)
+    print(json.dumps(findings, indent=2) if args.json else text.render(findings, servable))
+    return 0 if servable else 1
 
 
 def _tiny(args: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..errors import CannotRun
+from ..errors import CannotRun, first_line
 from . import contenders, timing
 from .floors import measure_ceilings
 from .problems import Problem
@@ -80,7 +80,7 @@ def _load_contenders() -> tuple[dict[str, ModuleType], dict[str, str]]:
         try:
             loaded[name] = contenders.load(name)
         except Exception as error:  # A peer's import runs its own code, which may fail in any way.
-            missing[name] = _brief(error)
+            missing[name] = first_line(error)
     return loaded, missing
 
 
@@ -94,12 +94,8 @@ def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
                 else:
                     failures[name + variant] = "wrong output"
         except Exception as error:  # One contender's limit must not cost the others their figures.
-            failures[name] = _brief(error)
+            failures[name] = first_line(error)
     return {"microseconds": times, "failures": failures}
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
 def is_complete(results: Results) -> bool:

@@ -1,0 +1,29 @@
+"""From a folder, a file or a name on Hugging Face to a config file on this machine."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from ...config import MODELOPT_FILE, config_path
+from ..errors import CannotRun, first_line
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
+
+
+def locate(path: str) -> Path:
+    local = Path(path).expanduser()
+    if local.exists() or not HUB_NAME.fullmatch(path):
+        return config_path(local)
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        file = Path(hf_hub_download(path, "config.json"))
+    except Exception as error:  # The hub's errors, and those of whichever HTTP library it uses.
+        raise CannotRun(
+            f"{path}: no such folder, and Hugging Face gave no config ({first_line(error)})"
+        ) from None
+    with contextlib.suppress(Exception):  # Few checkpoints have it. It lands beside the config.
+        hf_hub_download(path, MODELOPT_FILE)
+    return file

@@ -1,0 +1,87 @@
+"""Known ways for a checkpoint to be served wrongly, or without the plugin, and the cure for each.
+
+What they say of the engines' MoE kernels comes from the source of vLLM 0.35.0 and SGLang 1.0.1.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...config import ModelSettings
+from ...config_file import read_json
+from ...engines import switch
+from ...swiglu import DEFAULT_BETA
+from .weights import bias_dtype
+
+ENGINES = ("vllm", "sglang")
+PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
+BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
+FUSED_ON_BLACKWELL = ("fp8", "mxfp8", "nvfp4", "mxfp4")
+
+
+@dataclass(frozen=True)
+class Trap:
+    engine: str | None
+    """`None` for both."""
+    problem: str
+    cure: str
+    fatal: bool = False
+    """With its default flags the engine would serve the model wrongly, or not at all."""
+
+
+def find(file: Path, settings: ModelSettings, tp: int) -> Iterator[Trap]:
+    if settings.swiglu:
+        yield from _activation_on_sglang(file, settings)
+    if (indexer := settings.indexer) and indexer.heads % tp and tp % indexer.heads:
+        problem = f"{indexer.heads} index heads cannot be shared out among {tp} ranks"
+        yield Trap(None, problem, f"Use a divisor or a multiple of {indexer.heads}.", fatal=True)
+    if (dtype := bias_dtype(file)) not in (None, "F32", "F64"):
+        problem = f"the router's bias is stored in {dtype}, which rounds away what tells close experts apart"
+        yield Trap(None, problem, "Copy e_score_correction_bias in fp32 from the original checkpoint.")
+    for engine in ENGINES:
+        if _formats(settings) & set(FUSED_ON_BLACKWELL):
+            problem = (
+                "on Blackwell the default kernel for these experts may route for itself, without our router"
+            )
+            yield Trap(
+                engine, problem, f"That is right and fast. For ours, pick another {BACKEND_FLAGS[engine]}."
+            )
+        if _leaves_us_out(engine):
+            problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
+            yield Trap(engine, problem, f"Add {switch.NAME} to that list, or unset it.")
+
+
+def _formats(settings: ModelSettings) -> set[str]:
+    return set(settings.quantization.experts.split("+")) if settings.quantization else set()
+
+
+def _leaves_us_out(engine: str) -> bool:
+    """vLLM takes an empty list for none, and its names as they stand. SGLang takes it for all."""
+    listed = os.environ.get(PLUGIN_LISTS[engine])
+    if engine == "vllm":
+        return listed is not None and switch.NAME not in listed.split(",")
+    return bool(listed) and switch.NAME not in map(str.strip, str(listed).split(","))
+
+
+def _activation_on_sglang(file: Path, settings: ModelSettings) -> Iterator[Trap]:
+    config = read_json(file)
+    if (config.get("text_config") or config).get("hidden_act") != "swigluoai":
+        problem = (
+            "transformers saved this M3 config, and SGLang would read it as plain SiLU and dense attention"
+        )
+        yield Trap("sglang", problem, "Use the published config.json, or vLLM.", fatal=True)
+    if settings.swiglu and settings.swiglu.beta != DEFAULT_BETA:
+        problem = f"SwiGLU beta is {settings.swiglu.beta:g}, but SGLang's kernels fix it at 1"
+        yield Trap("sglang", problem, "Use vLLM.", fatal=True)
+    method, formats = settings.quantization and settings.quantization.method, _formats(settings)
+    if method == "compressed-tensors" and formats & {"int4", "int8"}:
+        problem = "SGLang's Marlin kernel for weight-only compressed-tensors experts computes plain SiLU"
+        cure = "Pass --moe-runner-backend triton (for symmetric int4 in groups of 32 or 128), or use vLLM."
+        yield Trap("sglang", problem, cure, fatal="int4" in formats)
+    elif method == "w4afp8" or "mxfp4" in formats:
+        problem = "SGLang's kernels for these experts drop alpha and beta, or take the halves for interleaved"
+        yield Trap("sglang", problem, "Use vLLM, or another format.", fatal=True)
+    elif formats:
+        problem = "some of SGLang's DeepGEMM, CUTLASS, Humming and TRT-LLM kernels compute plain SiLU"
+        yield Trap("sglang", problem, "Keep to the Triton or Marlin runner, or compare with vLLM's answers.")
