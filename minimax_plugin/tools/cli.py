@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.metadata
+import io
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ ENGINES = ("vllm", "sglang", "transformers")
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 when a check failed, and 2 when the command could not run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A server may say anything, in any locale.
     argv = list(sys.argv[1:] if argv is None else argv)
     split = argv.index("--") if argv[:1] == ["smoke"] and "--" in argv else len(argv)
     args = _parser().parse_args(argv[:split])

@@ -1,6 +1,7 @@
 """A server's log-probabilities against transformers' in fp32, on the same tokens."""
 
 import copy
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -17,7 +18,7 @@ TOKEN_OF = {_decode([token]): token for token, plain in enumerate(tokenizer.spok
 
 
 class Judge:
-    """Unpatched transformers, except where every score ties: torch's own top-k has no rule for that."""
+    """Unpatched transformers. Where every score ties, our torch reference chooses: `topk` has no rule."""
 
     def __init__(self, name, folder):
         loader = AutoModelForCausalLM if name == "m2" else AutoModelForImageTextToText
@@ -35,6 +36,7 @@ class Judge:
         self.text = torch.cat(text)
 
     @torch.no_grad()
+    @mock.patch("minimax_plugin.ops.select_blocks.runs_kernels", lambda _: False)
     def logprobs(self, tokens, cache):
         """Of each token after the first."""
         tokens = torch.tensor(tokens, device=DEVICE)

@@ -54,7 +54,7 @@ def test_m3(check):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"hidden_act": "silu"}, "transformers saved this M3"),
+        ({"hidden_act": "silu"}, "transformers saves an M3 config"),
         ({"swiglu_beta": 0}, "fix it at 1"),
         ({"quant": INT4}, "computes plain SiLU"),
         ({"quant": {"quant_method": "mxfp4"}}, "drop alpha and beta"),

@@ -66,9 +66,10 @@ def _leaves_us_out(engine: str) -> bool:
 
 def _activation_on_sglang(file: Path, settings: ModelSettings) -> Iterator[Trap]:
     config = read_json(file)
-    if (config.get("text_config") or config).get("hidden_act") != "swigluoai":
+    if (activation := (config.get("text_config") or config).get("hidden_act")) != "swigluoai":
         problem = (
-            "transformers saved this M3 config, and SGLang would read it as plain SiLU and dense attention"
+            f"hidden_act is {activation!r}, not 'swigluoai'. When transformers saves an M3 config, it changes "
+            "this and the indexer's keys, and SGLang reads the result as plain SiLU and dense attention"
         )
         yield Trap("sglang", problem, "Use the published config.json, or vLLM.", fatal=True)
     if settings.swiglu and settings.swiglu.beta != DEFAULT_BETA:
