@@ -111,10 +111,17 @@ def parse_config(config: Config) -> ModelSettings:
         max_context=context,
         routing=_routing(text, family, layers),
         # A re-saved M3 says `hidden_act: silu` and is SwiGLU-OAI all the same.
-        swiglu=resolve_swiglu(quant, text) if family == "m3" else None,
+        swiglu=_swiglu(quant, text) if family == "m3" else None,
         indexer=_indexer(text, layers) if family == "m3" else None,
         quantization=read_quantization(quant) if quant else None,
     )
+
+
+def _swiglu(quant: Config, text: Config) -> SwigluParams:
+    params = resolve_swiglu(quant, text)
+    if params.alpha <= 0 or params.clamp == math.inf:
+        raise ValueError(f"SwiGLU needs an alpha above 0 and a finite clamp, got {params}")
+    return params
 
 
 def _routing(text: Config, family: Family, layers: int) -> Routing:
@@ -133,7 +140,7 @@ def _routing(text: Config, family: Family, layers: int) -> Routing:
         use_bias=as_bool("use_routing_bias", text.get("use_routing_bias", True)),
         renormalize=True,
         scale=scale,
-        shared_experts=_int(text, "n_shared_experts", low=0, default=int(family == "m3")),
+        shared_experts=_int(text, "n_shared_experts", low=0, high=MAX_EXPERTS, default=int(family == "m3")),
         layers=tuple(range(layers)) if moe_layers is None else moe_layers,
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .values import lookup
+from .values import as_int, lookup
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ def _expert_format(quant: Mapping[str, Any], method: str) -> str:
     groups = [group for _, group in _entries(quant, "config_groups")]
     groups = [group for group in groups if "experts" in str(lookup(group, "targets"))] or groups
     if groups:
-        return "+".join(sorted({_weight_format(lookup(group, "weights")) for group in groups}))
+        return "+".join(sorted({_scheme_format(group) for group in groups}))
+    if quark := lookup(quant.get("global_quant_config"), "weight"):
+        dtype = str(lookup(quark, "dtype")).lower().partition("_")[0]
+        return f"mx{dtype}" if dtype.startswith("fp") and _whole(quark, "group_size") == 32 else dtype
     return f"int{quant['bits']}" if quant.get("bits") else method
 
 
@@ -45,11 +48,18 @@ def _entries(quant: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
     return list(section.items())
 
 
-def _weight_format(weights: object) -> str:
+def _whole(section: object, key: str) -> int | None:
+    value = lookup(section, key)
+    return None if value is None else as_int(key, value, -1)
+
+
+def _scheme_format(scheme: object) -> str:
     """The usual name of a compressed-tensors scheme."""
-    bits, group = lookup(weights, "num_bits"), lookup(weights, "group_size")
+    weights = lookup(scheme, "weights")
+    bits, group = _whole(weights, "num_bits"), _whole(weights, "group_size")
     if bits is None:
         return "unquantized"
-    if lookup(weights, "type") != "float":
-        return f"int{bits}"
-    return f"nvfp{bits}" if group == 16 else f"mxfp{bits}" if group == 32 else f"fp{bits}"
+    if str(lookup(weights, "type")).strip().lower() == "float":
+        return f"nvfp{bits}" if group == 16 else f"mxfp{bits}" if group == 32 else f"fp{bits}"
+    activations = _whole(lookup(scheme, "input_activations"), "num_bits")
+    return f"int{bits}" if activations is None else f"w{bits}a{activations}"

@@ -1,5 +1,6 @@
 """Status files: each worker writes its table where asked, so that a tool can see that the plugin ran."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -24,12 +25,12 @@ def living_workers(folder: Path) -> list[dict[str, Any]]:
     """The status files in a folder, less those of workers that are known to have ended."""
     workers = []
     for file in sorted(folder.glob("*.json")):
-        try:
+        # Someone else's file has another shape, or is no JSON at all.
+        with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
             status = json.loads(file.read_text())
-        except ValueError:
-            continue  # Someone else's file.
-        if isinstance(status, dict) and "parts" in status and not _has_ended(status.get("process")):
-            workers.append(status)
+            whole = all({"part", "runs", "detail"} <= set(row) for row in status["parts"])
+            if whole and not _has_ended(status["process"]):
+                workers.append(status)
     return workers
 
 
@@ -39,8 +40,8 @@ def _machine() -> str:
     return f"{os.uname().nodename} {namespace.readlink() if namespace.exists() else ''}"
 
 
-def _has_ended(process: dict[str, Any] | None) -> bool:
-    if process is None or process["machine"] != _machine():
+def _has_ended(process: dict[str, Any]) -> bool:
+    if process["machine"] != _machine():
         return False
     try:
         found = psutil.Process(process["pid"])

@@ -90,7 +90,7 @@ def _smoke_arguments(smoke: argparse.ArgumentParser) -> None:
     add("--model", help="m2, m3 or a folder; with a recipe, its replacement; with --url, the served name")
     add("--context", type=count, metavar="TOKENS", help="if the server does not state it")
     add("--untrained", action="store_true", help="skip the checks that need a trained model")
-    add("--answer-timeout", type=count, default=180, metavar="SECONDS", help="for each answer; default: 180")
+    add("--answer-timeout", type=count, default=180, metavar="SECONDS", help="of silence; default: 180")
     add("--json", action="store_true", help="print the results as JSON")
     add = smoke.add_argument_group("starting a server").add_argument
     add("--engine", choices=ENGINES, type=str.lower, help="default: vllm with a GPU, else transformers")
@@ -122,9 +122,9 @@ def _at_least(low: int) -> Callable[[str], int]:
 def _check(args: argparse.Namespace) -> int:
     from .check import check, text
 
-    findings, servable = check(args.path, args.engine, args.tp)
-    print(json.dumps(findings, indent=2) if args.json else text.render(findings, servable))
-    return 0 if servable else 1
+    findings, servers = check(args.path, args.engine, args.tp)
+    print(json.dumps(findings, indent=2) if args.json else text.render(findings, servers))
+    return 0 if servers else 1
 
 
 def _tiny(args: argparse.Namespace) -> int:

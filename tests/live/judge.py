@@ -36,7 +36,7 @@ class Judge:
         self.text = torch.cat(text)
 
     @torch.no_grad()
-    @mock.patch("minimax_plugin.ops.select_blocks.runs_kernels", lambda _: False)
+    @mock.patch("minimax_plugin.ops.select_blocks.runs_kernels", mock.Mock(return_value=False))
     def logprobs(self, tokens, cache):
         """Of each token after the first."""
         tokens = torch.tensor(tokens, device=DEVICE)

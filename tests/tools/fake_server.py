@@ -57,7 +57,7 @@ class Fake(ThreadingHTTPServer):
 
     def say(self, prompt, cached, batch):
         length = len(prompt.split())
-        if self.fault == "crossed":
+        if self.fault == "crossed" and len(batch) > 1 and prompt in batch[:4]:
             prompt = batch[batch.index(prompt) - 1]
         known = [answer for word, answer in FACTS.items() if word in prompt]
         right = [*re.findall(r"vault is( \d+)", prompt), *known, *words(prompt)]
@@ -66,6 +66,8 @@ class Fake(ThreadingHTTPServer):
             "token_0": ["!"] * 24,
             "empty": [""],
             "loop": [" Well,", *[" the"] * 23],
+            "longer_loop": [*right[:1], *[" I", " am", " a"] * 8],
+            "junk": [f"{word[:2]}\ufffd" for word in right],
             "deaf": ["one and the same"],
             "ignorant": words(prompt),
             "unsteady": words(next(self.count)),
@@ -107,6 +109,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if fault == "quotes_key":
             self.reply({"error": {"message": self.headers["Authorization"]}}, 500)
+        elif fault == "rate_limit":
+            self.reply({}, 429)
         elif request["model"] != "fake":
             self.reply({"error": {"message": "no such model"}}, 404)
         elif fault == "plain" and {"logprobs", "cache_salt", "tools"} & set(request):
@@ -120,12 +124,17 @@ class Handler(BaseHTTPRequestHandler):
         batch = self.server.join_batch(prompt) if fault in ("recompiles", "crossed") else None
         cached = self.server.cached(prompt, request.get("cache_salt"))
         tokens = self.server.say(prompt, cached, batch)
+        if chat and fault == "deaf_chat":
+            tokens = words("")
+        if fault == "says_key":
+            tokens = [*tokens[:3], self.headers["Authorization"]]
         if chat and (fault == "markers" or (fault == "streamed_markers" and request.get("stream"))):
             tokens = ["<mm:think>", "Hm.", "</mm:think>", *tokens]
         if request.get("stream"):
             tokens = tokens[1:] if fault == "stream_drops" else tokens
             events = [json.dumps({"choices": [{"text": t, "delta": {"content": t}}]}) for t in tokens]
-            self.reply("".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]))
+            events = events[:3] if fault == "cut" else [*events, "[DONE]"]
+            self.reply("".join(f"data: {event}\n\n" for event in events), cut=fault == "cut")
             return
         text = "".join(tokens)
         choice = {"index": 0, "text": text, "message": {"content": text}, "finish_reason": "stop"}
@@ -137,14 +146,18 @@ class Handler(BaseHTTPRequestHandler):
             choice["message"] = {"content": None, "tool_calls": [WEATHER] * (60 if endless else 1)}
             choice["finish_reason"] = "length" if endless else "tool_calls"
         usage = {"prompt_tokens": len(prompt.split())}
+        if fault == "whole_hits_only" and cached < len(prompt):
+            cached = 0
         if fault != "plain":
             usage["prompt_tokens_details"] = {"cached_tokens": len(prompt[:cached].split())}
         self.reply({"choices": [] if fault == "no_choices" else [choice], "usage": usage})
 
-    def reply(self, body, status=200):
+    def reply(self, body, status=200, cut=False):
         events = isinstance(body, str)
         self.send_response(status)
         self.send_header("Content-Type", "text/event-stream" if events else "application/json")
+        if cut:
+            self.send_header("Content-Length", str(2 * len(body)))
         self.end_headers()
         self.wfile.write((body if events else json.dumps(body)).encode())
 

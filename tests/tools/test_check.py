@@ -10,10 +10,9 @@ from safetensors.torch import save_file
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.tiny import configs
 
-INT4 = {
-    "quant_method": "compressed-tensors",
-    "config_groups": {"all": {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int"}}},
-}
+
+def compressed(**scheme):
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"targets": ["Linear"], **scheme}}}
 
 
 @pytest.fixture
@@ -56,7 +55,7 @@ def test_m3(check):
     [
         ({"hidden_act": "silu"}, "transformers saves an M3 config"),
         ({"swiglu_beta": 0}, "fix it at 1"),
-        ({"quant": INT4}, "computes plain SiLU"),
+        ({"quant": compressed(weights={"num_bits": 4, "type": "int"})}, "computes plain SiLU"),
         ({"quant": {"quant_method": "mxfp4"}}, "drop alpha and beta"),
     ],
 )
@@ -71,7 +70,29 @@ def test_what_only_sglang_would_serve_wrongly(check, change, words):
 
 
 def test_ranks_that_cannot_share_the_heads(check):
-    assert [check("--tp", tp)[0] for tp in "368"] == [1, 1, 0]
+    assert [check("--tp", tp)[0] for tp in ("3", "6", "8", "16")] == [1, 1, 0, 1]
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    for tp, told in (("4", False), ("8", True)):
+        assert (
+            "whole blocks" in problems(check("--tp", tp, quant=blocks, intermediate_size=1536)[1])
+        ) == told
+
+
+@pytest.mark.parametrize(
+    ("quant", "experts"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "w4a8_awq"),
+        (
+            {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}},
+            "mxfp4",
+        ),
+        (compressed(weights={"num_bits": "4", "type": "FLOAT", "group_size": "32"}), "mxfp4"),
+        (compressed(weights={"num_bits": 4, "type": "int"}, input_activations={"num_bits": 8}), "w4a8"),
+    ],
+)
+def test_the_experts_real_format(check, quant, experts):
+    code, findings = check("--engine", "sglang", quant=quant)
+    assert (code, findings["quantization"]["experts"]) == (1, experts)
 
 
 def test_a_quantised_checkpoint(check):
@@ -115,7 +136,15 @@ def test_a_list_of_plugins_as_each_engine_reads_it(check, monkeypatch, variable,
     assert (f"{variable} leaves the plugin out" in problems(check()[1])) == out
 
 
-@pytest.mark.parametrize("content", ['{"model_type": "llama"}', '{"model_type": "minimax_m2", ', None])
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(configs.m3(4)).replace("7.0", '"inf"'),
+        '{"model_type": "llama"}',
+        '{"model_type": "minimax_m2", ',
+        None,
+    ],
+)
 def test_unreadable_input_gets_one_line(tmp_path, capsys, content):
     if content:
         (tmp_path / "config.json").write_text(content)

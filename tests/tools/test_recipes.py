@@ -46,10 +46,31 @@ def test_flags_become_arguments_and_text_stays_text(dry_run, encoding):
 
 def test_a_recipe_extends_another_and_finds_a_model_beside_it(tmp_path):
     (tmp_path / "weights").mkdir()
-    (tmp_path / "a.toml").write_text('extends = "tiny-m3-vllm"\nmodel = "weights"\nflags.max-num-seqs = 2\n')
+    (tmp_path / "a.toml").write_text('extends = "tiny-m3-vllm"\nmodel = "weights"\nflags.max_num_seqs = 2\n')
     recipe = load_recipe(str(tmp_path / "a.toml"))
     assert (recipe.model, recipe.has_run) == (str(tmp_path / "weights"), "The recipe does not say.")
     assert (recipe.flags["max-num-seqs"], recipe.flags["block-size"]) == (2, 128)
+
+
+def test_an_accuracy_table_is_extended_too(tmp_path):
+    (tmp_path / "a.toml").write_text('extends = "gsm8k-m2.7-vllm"\naccuracy.limit = 50\n')
+    accuracy = load_recipe(str(tmp_path / "a.toml")).accuracy
+    assert (accuracy.task, accuracy.published, accuracy.limit) == ("gsm8k_cot", 0.92, 50)
+
+
+def test_secrets_are_not_shown_and_our_own_flags_are_not_overridden(dry_run):
+    assert dry_run(BASE + 'environment.HF_TOKEN = "hf_1"')[1].startswith("HF_TOKEN=... vllm")
+    assert dry_run(BASE, "--", "--port=80") == (
+        2,
+        "minimax-plugin smoke: smoke sets --port itself, so it cannot follow --\n",
+    )
+
+
+def test_a_folder_wins_over_a_tiny_models_name(dry_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "serve tiny-m3 " in dry_run(BASE, "--model", "M3")[1]
+    (tmp_path / "tiny-m3").mkdir()
+    assert f"serve {tmp_path / 'tiny-m3'} " in dry_run(BASE, "--model", "tiny-m3")[1]
 
 
 def test_an_accuracy_recipe_has_two_commands(capsys):
@@ -71,7 +92,8 @@ def test_a_real_checkpoint_does_not_get_the_tiny_ones_limits(tiny, tmp_path):
     (tmp_path / "config.json").write_text((tiny["m3"] / "config.json").read_text())
     assert "max-num-seqs" in default_recipe("vllm", str(tiny["m3"]))[0].flags
     flags = default_recipe("vllm", str(tmp_path))[0].flags
-    assert (flags["block-size"], "kv-cache-memory-bytes" in flags) == (128, False)
+    assert (flags["block-size"], flags["reasoning-parser"]) == (128, "minimax_m3")
+    assert not {"kv-cache-memory-bytes", "trust-remote-code"} & set(flags)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +111,7 @@ def test_a_real_checkpoint_does_not_get_the_tiny_ones_limits(tiny, tmp_path):
         (BASE + "[flags]\nrevision = 2026-01-01", "put it in quotes"),
         (BASE + '[environment]\nMINIMAX_PLUGIN = "0"', "smoke sets MINIMAX_PLUGIN itself"),
         ('engine = "tgi"\nmodel = "m"', "engine must be one of vllm, sglang, transformers"),
+        ('engine = "vllm"\nmodel = "~no-such-user/m"', "home directory"),
         ('engine = "vllm"', "model is missing"),
         ("engine = vllm", "not valid TOML"),
         ('extends = "mine"', "it extends itself"),

@@ -15,6 +15,8 @@ from minimax_plugin.tools.smoke.server import free_port
 
 from .fake_server import Fake
 
+KEY = "sk-secret-" + "0123456789" * 5
+
 
 @pytest.fixture
 def smoke(capsys, monkeypatch):
@@ -50,6 +52,11 @@ def test_a_right_server_passes(smoke, harmless):
         ("token_0", "completions", "repeats '!'"),
         ("empty", "chat", "empty"),
         ("loop", "completions", "repeats ' the'"),
+        ("longer_loop", "completions", "repeats ' I am a'"),
+        ("junk", "completions", "is not text"),
+        ("deaf_chat", "chat", "same answer"),
+        ("no_choices", "first token on time", "not in OpenAI's format"),
+        ("cut", "streaming", "the stream broke off"),
         ("deaf", "completions", "same answer"),
         ("no_choices", "completions", "not in OpenAI's format"),
         ("unsteady", "same answer twice", "greedy answers differ"),
@@ -89,26 +96,30 @@ def test_what_cannot_apply_is_skipped_with_its_reason(smoke):
     assert code == 0
     assert named(found, "skipped") == ["plugin ran", "prompt past 16,384", "prefix hits", "tool call"]
     assert "4,096" in found["prompt past 16,384"]["detail"]
+    assert named(smoke("whole_hits_only")[1], "skipped") == ["plugin ran", "prefix hits"]
     code, found, _ = smoke("ignorant", "--untrained")
     assert (code, found["known answers"]["detail"]) == (0, "the model is not trained")
 
 
 def test_only_a_living_worker_shows_that_the_plugin_ran(smoke, tmp_path, monkeypatch):
-    status = {"parts": [{"part": "router", "runs": "plugin"}]}
+    status = {"parts": [{"part": "router", "runs": "plugin", "detail": ""}]}
     monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path))
     ended = f"from minimax_plugin.engines.status import write_status; write_status('old', {status})"
     subprocess.run([sys.executable, "-c", ended], check=True)
-    (tmp_path / "other.json").write_text("[")
+    for number, other in enumerate(["[", "[" * 10**5, '{"parts": null}', json.dumps(status)]):
+        (tmp_path / f"{number}.json").write_text(other)
+    (tmp_path / "folder.json").mkdir()
     assert named(smoke("none")[1], "failed") == ["plugin ran"]
     write_status("new", status)
     assert smoke("none", "--status-dir", tmp_path)[1]["plugin ran"]["detail"] == "router"
 
 
 @pytest.mark.parametrize(
-    ("fault", "wanted", "code"), [("none", "sk-secret", 0), ("none", "another", 2), ("quotes_key", None, 1)]
+    ("fault", "wanted", "code"),
+    [("none", KEY, 0), ("none", "another", 2), ("quotes_key", None, 1), ("says_key", None, 0)],
 )
 def test_the_key_is_used_and_never_printed(smoke, monkeypatch, fault, wanted, code):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     got, _, printed = smoke(fault, key=wanted)
     assert got == code
     assert "secret" not in printed
@@ -117,7 +128,8 @@ def test_the_key_is_used_and_never_printed(smoke, monkeypatch, fault, wanted, co
 @pytest.mark.parametrize(
     ("fault", "flags", "words"),
     [
-        ("two_models", [], "lists fake, other; name one with --model"),
+        ("two_models", [], "lists fake, other; name the model with --model"),
+        ("rate_limit", [], "answers HTTP 429"),
         ("none", ["--model", "fak"], "has no model 'fak'; it lists fake"),
         ("none", ["tiny-m2-vllm"], "recipe does not apply"),
         ("hangs", ["--answer-timeout", 1], "no answer in 1 s"),
@@ -155,7 +167,7 @@ def test_a_bad_url(capsys, url, words):
 )
 def test_a_loop_is_most_of_the_text(text, loops):
     with pytest.raises(Wrong) if loops else contextlib.nullcontext():
-        assert sane(text) == text
+        assert sane(text, trained=False) == text
 
 
 @pytest.mark.parametrize(("gap", "agree"), [(0.1, True), (3.0, False)])

@@ -17,8 +17,8 @@ Findings = dict[str, Any]
 KEY_BYTES = {"bf16": 2, "fp8": 1}
 
 
-def check(path: str, engine: str | None, tp: int) -> tuple[Findings, bool]:
-    """The findings, and whether `engine` (or else, either one) would serve the model rightly."""
+def check(path: str, engine: str | None, tp: int) -> tuple[Findings, list[str]]:
+    """The findings, and the engines (of `engine`, or else of both) that would serve the model rightly."""
     file = locate(path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SwigluConflictWarning)
@@ -34,7 +34,7 @@ def check(path: str, engine: str | None, tp: int) -> tuple[Findings, bool]:
         "quantization": settings.quantization and asdict(settings.quantization),
         "warnings": list(map(asdict, found)),
     }
-    return findings, stopped != set(engines)
+    return findings, [name for name in engines if name not in stopped]
 
 
 def _indexer(settings: ModelSettings, indexer: Indexer, tp: int) -> Findings:

@@ -11,7 +11,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
 
 def locate(path: str) -> Path:
-    local = Path(path).expanduser()
+    local = Path(path)
     if local.exists() or not HUB_NAME.fullmatch(path):
         return config_path(local)
     from huggingface_hub import hf_hub_download

@@ -6,7 +6,7 @@ from typing import Any
 NAMES = {"vllm": "vLLM", "sglang": "SGLang", None: "Both engines"}
 
 
-def render(findings: dict[str, Any], servable: bool) -> str:
+def render(findings: dict[str, Any], servers: list[str]) -> str:
     sections = {
         "routing": _routing(findings["routing"]),
         "swiglu": _swiglu(findings["swiglu"]),
@@ -22,8 +22,9 @@ def render(findings: dict[str, Any], servable: bool) -> str:
         label = "WRONG" if trap["fatal"] else "warning"
         indents: dict[str, Any] = {"initial_indent": f"{label:9}", "subsequent_indent": " " * 9}
         lines.append(textwrap.fill(text, 100, break_on_hyphens=False, **indents))
+    by = " or ".join(NAMES[engine] for engine in servers)
     return "\n".join(
-        [*lines, "It can be served." if servable else "It would be served wrongly, or not at all."]
+        [*lines, f"It can be served by {by}." if by else "It would be served wrongly, or not at all."]
     )
 
 

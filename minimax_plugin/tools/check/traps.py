@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...config import ModelSettings
+from ...config import Config, ModelSettings, quant_config_of
 from ...config_file import read_json
 from ...engines import switch
 from ...swiglu import DEFAULT_BETA
+from ...values import as_int, lookup
 from .weights import bias_dtype
 
 ENGINES = ("vllm", "sglang")
 PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
 BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
+FP8_BLOCK = 128
 FUSED_ON_BLACKWELL = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 
 
@@ -31,11 +33,11 @@ class Trap:
 
 
 def find(file: Path, settings: ModelSettings, tp: int) -> Iterator[Trap]:
+    config = read_json(file)
+    text = {**config, **(config.get("text_config") or {})}
     if settings.swiglu:
-        yield from _activation_on_sglang(file, settings)
-    if (indexer := settings.indexer) and indexer.heads % tp and tp % indexer.heads:
-        problem = f"{indexer.heads} index heads cannot be shared out among {tp} ranks"
-        yield Trap(None, problem, f"Use a divisor or a multiple of {indexer.heads}.", fatal=True)
+        yield from _activation_on_sglang(text, settings)
+    yield from _split(text, settings, tp)
     if (dtype := bias_dtype(file)) not in (None, "F32", "F64"):
         problem = f"the router's bias is stored in {dtype}, which rounds away what tells close experts apart"
         yield Trap(None, problem, "Copy e_score_correction_bias in fp32 from the original checkpoint.")
@@ -64,12 +66,35 @@ def _leaves_us_out(engine: str) -> bool:
     return bool(listed) and switch.NAME not in map(str.strip, str(listed).split(","))
 
 
-def _activation_on_sglang(file: Path, settings: ModelSettings) -> Iterator[Trap]:
-    config = read_json(file)
-    if (activation := (config.get("text_config") or config).get("hidden_act")) != "swigluoai":
+def _count(text: Config, key: str) -> int | None:
+    try:
+        return as_int(key, text.get(key), 1)
+    except ValueError:
+        return None
+
+
+def _split(text: Config, settings: ModelSettings, tp: int) -> Iterator[Trap]:
+    """Ranks may hold copies of one key head, but not of a query head."""
+    heads = {
+        "attention": _count(text, "num_attention_heads"),
+        "key-value": _count(text, "num_key_value_heads"),
+        "index": settings.indexer.heads if settings.indexer else None,
+    }
+    for kind, count in heads.items():
+        if count and count % tp and (kind == "attention" or tp % count):
+            problem = f"{count} {kind} heads cannot be shared out among {tp} ranks"
+            yield Trap(None, problem, f"Use a divisor of {count}.", fatal=True)
+    width, block = _count(text, "intermediate_size"), lookup(quant_config_of(text), "weight_block_size")
+    if width and block == [FP8_BLOCK, FP8_BLOCK] and width % (tp * FP8_BLOCK):
+        problem = f"an expert {width} wide does not split into whole blocks of {FP8_BLOCK} on {tp} ranks"
+        yield Trap(None, problem, "Use fewer ranks, or expert parallelism.")
+
+
+def _activation_on_sglang(text: Config, settings: ModelSettings) -> Iterator[Trap]:
+    if (activation := text.get("hidden_act")) != "swigluoai":
         problem = (
-            f"hidden_act is {activation!r}, not 'swigluoai'. When transformers saves an M3 config, it changes "
-            "this and the indexer's keys, and SGLang reads the result as plain SiLU and dense attention"
+            f"hidden_act is {activation!r}, not 'swigluoai'. When transformers saves an M3 config, it "
+            "changes this and the indexer's keys, and SGLang then runs plain SiLU and dense attention"
         )
         yield Trap("sglang", problem, "Use the published config.json, or vLLM.", fatal=True)
     if settings.swiglu and settings.swiglu.beta != DEFAULT_BETA:
@@ -79,8 +104,8 @@ def _activation_on_sglang(file: Path, settings: ModelSettings) -> Iterator[Trap]
     if method == "compressed-tensors" and formats & {"int4", "int8"}:
         problem = "SGLang's Marlin kernel for weight-only compressed-tensors experts computes plain SiLU"
         cure = "Pass --moe-runner-backend triton (for symmetric int4 in groups of 32 or 128), or use vLLM."
-        yield Trap("sglang", problem, cure, fatal="int4" in formats)
-    elif method == "w4afp8" or "mxfp4" in formats:
+        yield Trap("sglang", problem, cure, fatal=True)
+    elif any(name.startswith(("mxfp4", "w4a8", "w4afp8")) for name in formats):
         problem = "SGLang's kernels for these experts drop alpha and beta, or take the halves for interleaved"
         yield Trap("sglang", problem, "Use vLLM, or another format.", fatal=True)
     elif formats:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CannotRun
+from .key import KEY_VARIABLE
 from .launch import arguments
 from .processes import finished
 from .recipe import Accuracy
 from .results import Result
 from .server import Server
-from .subject import KEY_VARIABLE, Subject
+from .subject import Subject
 
 STANDARD_ERRORS = 2
 CONCURRENT_REQUESTS = 32

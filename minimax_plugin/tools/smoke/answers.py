@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-LOOP_REPEATS = 16
+LOOP_REPEATS = {True: 6, False: 16}
+"""By whether the model is trained. One that is not may rightly go round a few tokens."""
 NEAR_TIE = 0.5
 """The gap in log-probability within which rounding may swap two tokens."""
 TRIES = 3
@@ -42,22 +43,24 @@ def _close_second(rivals: Mapping[str, float], token: str) -> bool:
     return bool(rivals) and max(rivals.values()) - rivals.get(token, -math.inf) <= NEAR_TIE
 
 
-def sane(text: str | None) -> str:
+def sane(text: str | None, trained: bool) -> str:
     if not text or not text.strip():
         raise Wrong("the answer is empty")
     if "\0" in text:
         raise Wrong("the answer holds NUL bytes")
-    if unit := _loop(text):
+    if text.count("\ufffd") > len(text) // 4:
+        raise Wrong(f"the answer is not text: {text[:40]!r}")
+    if unit := _loop(text, LOOP_REPEATS[trained]):
         raise Wrong(f"the answer repeats {unit[:40]!r} for ever")
     return text
 
 
-def _loop(text: str) -> str | None:
+def _loop(text: str, repeats: int) -> str | None:
     """What the second half of the text, or more, consists of, if that is one piece many times over."""
-    for period in range(1, len(text) // LOOP_REPEATS + 1):
-        tail = text[-max(LOOP_REPEATS * period, len(text) // 2) :]
+    for period in range(1, len(text) // repeats + 1):
+        tail = text[-max(repeats * period, len(text) // 2) :]
         if tail[period:] == tail[:-period]:
-            return tail[:period]
+            return tail[-period:]
     return None
 
 

@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 import openai
 
 from ...engines.status import STATUS_VARIABLE, living_workers
 from . import long_prompts, trained
-from .answers import Answer, Skipped, Wrong, require_agreement, sane
+from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
 from .subject import NEW_TOKENS, Subject, thoughts
 
@@ -23,6 +23,7 @@ PROMPTS = (
     "A short history of the bicycle:",
 )
 QUESTIONS = ("Name three rivers.", "How is bread made?", "Why is the sky blue?")
+AT_ONCE = 8
 ROUND_BATCH_SIZES = (2, 4, 8)
 """A right engine may compile a variant for each of these, once."""
 NEW_BATCH_SIZES = (3, 5, 6, 7)
@@ -48,20 +49,23 @@ def plugin_ran(subject: Subject) -> str:
     return ", ".join(running) + count + (f" (left to the engine: {left})" if left else "")
 
 
-def completions(subject: Subject) -> str:
-    answers = [subject.answer(prompt).text for prompt in PROMPTS]
+def _distinct(answers: list[str]) -> str:
     if len(set(answers)) == 1:
         raise Wrong(f"every prompt got the same answer: {answers[0][:60]!r}")
     return repr(answers[0][:40])
 
 
+def completions(subject: Subject) -> str:
+    return _distinct([subject.answer(prompt).text for prompt in PROMPTS])
+
+
 def _chat_text(subject: Subject, question: str) -> str:
     message = subject.chat(question, NEW_TOKENS).choices[0].message
-    return sane(thoughts(message) + (message.content or ""))
+    return sane(thoughts(message) + (message.content or ""), subject.trained)
 
 
 def chat(subject: Subject) -> str:
-    return repr(_chat_text(subject, QUESTIONS[0])[:40])
+    return _distinct([_chat_text(subject, question) for question in QUESTIONS])
 
 
 def streaming(subject: Subject) -> str:
@@ -92,15 +96,12 @@ def same_answer_twice(subject: Subject) -> str:
 
 
 def _together(ask: Callable[[str], T], prompts: list[str]) -> list[T]:
-    pool = ThreadPoolExecutor(len(prompts))
-    try:
-        return list(pool.map(ask, prompts))
-    finally:
-        pool.shutdown(wait=False)  # After Ctrl-C, stopping the server is what ends these requests.
+    with ThreadPool(len(prompts)) as pool:  # After Ctrl-C, nothing waits for these threads.
+        return pool.map(ask, prompts, chunksize=1)
 
 
-def _numbered(count: int) -> list[str]:
-    return [f"{number + 1}. {PROMPTS[number % len(PROMPTS)]}" for number in range(count)]
+def _numbered(count: int, first: int = 1) -> list[str]:
+    return [f"{first + number}. {PROMPTS[number % len(PROMPTS)]}" for number in range(count)]
 
 
 def first_token_on_time(subject: Subject) -> str:
@@ -108,7 +109,7 @@ def first_token_on_time(subject: Subject) -> str:
 
     def seconds(size: int) -> float:
         start = time.monotonic()
-        _together(partial(subject.ask, max_tokens=2), _numbered(size))
+        _together(lambda prompt: subject.ask(prompt, max_tokens=2).choices[0], _numbered(size))
         return time.monotonic() - start
 
     for size in ROUND_BATCH_SIZES:
@@ -122,15 +123,15 @@ def first_token_on_time(subject: Subject) -> str:
 
 
 def concurrent_requests(subject: Subject) -> str:
-    prompts = _numbered(8)
-    together = _together(subject.answer, prompts)
-    if len({answer.text for answer in together}) == 1:
-        raise Wrong("requests sent together all got the same answer")
-    alike = sum(answer.agrees_with(subject.answer(p)) for p, answer in zip(prompts, together, strict=True))
-    verdict = f"{alike} of {len(prompts)} sent together agree with the same sent alone"
-    if 2 * alike < len(prompts):
-        raise Wrong(f"only {verdict}")
-    return verdict
+    for attempt in range(TRIES):
+        prompts = _numbered(AT_ONCE, 1 + attempt * AT_ONCE)
+        together = _together(subject.answer, prompts)
+        _distinct([answer.text for answer in together])
+        alike = sum(said.agrees_with(subject.answer(p)) for p, said in zip(prompts, together, strict=True))
+        verdict = f"{alike} of {AT_ONCE} sent together agree with the same sent alone"
+        if alike >= AT_ONCE - 1:
+            return verdict
+    raise Wrong(f"only {verdict}, in the last of {TRIES} tries")
 
 
 CHECKS: dict[str, Callable[[Subject], str]] = {

@@ -9,21 +9,26 @@ from ...config_file import ConfigError
 from ...engines import switch
 from ...engines.status import STATUS_VARIABLE
 from ..errors import CannotRun
-from .launch import Placement, default_recipe
-from .recipe import Recipe, load_recipe, shipped
+from .key import without_key
+from .launch import Placement, default_recipe, named_model
+from .recipe import SET_BY_SMOKE, Recipe, flag_name, load_recipe, shipped
 from .results import Results
 from .runs import commands, smoke_recipe, smoke_url
-from .subject import without_key
 
-STARTING = ("recipe", "engine", "plugin", "timeout", "head", "node_rank", "dry_run", "engine_flags")
+STARTING = {
+    "recipe": "a recipe",
+    "engine_flags": "what follows --",
+    **{
+        name.replace("-", "_"): f"--{name}"
+        for name in ("engine", "plugin", "timeout", "head", "node-rank", "dry-run")
+    },
+}
 """The arguments that are about starting a server."""
 
 
 def run(args: argparse.Namespace) -> int:
     if args.list:
-        for name in shipped():
-            recipe = load_recipe(name)
-            print(f"{name}\n    {recipe.about}\n    Has it been run? {recipe.has_run}")
+        _list(args.json)
         return 0
     results = Results(as_json=args.json)
     try:
@@ -45,8 +50,21 @@ def run(args: argparse.Namespace) -> int:
     return 1 if results.count("failed") else 0
 
 
+def _list(as_json: bool) -> None:
+    recipes = {name: load_recipe(name) for name in shipped()}
+    if as_json:
+        print(
+            json.dumps(
+                {name: {"about": r.about, "has_run": r.has_run} for name, r in recipes.items()}, indent=2
+            )
+        )
+    else:
+        for name, recipe in recipes.items():
+            print(f"{name}\n    {recipe.about}\n    Has it been run? {recipe.has_run}")
+
+
 def _check_url(args: argparse.Namespace, results: Results) -> None:
-    if given := [name for name in STARTING if getattr(args, name, None)]:
+    if given := [typed for name, typed in STARTING.items() if getattr(args, name, None)]:
         raise CannotRun(f"--url checks a server that is already up, so {given[0]} does not apply")
     folder = args.status_dir or os.environ.get(STATUS_VARIABLE)
     smoke_url(
@@ -64,12 +82,12 @@ def _recipe(args: argparse.Namespace) -> tuple[Recipe, str]:
     if args.status_dir:
         raise CannotRun("--status-dir goes with --url; a server that smoke starts needs none")
     if args.recipe is None:
-        recipe, why = default_recipe(args.engine, args.model or "m3")
+        recipe, why = default_recipe(args.engine, args.model and named_model(args.model))
         model = f"the tiny {recipe.model[-2:].upper()}" if recipe.model.startswith("tiny-") else recipe.model
         where = "transformers' own server on the CPU" if recipe.engine == "transformers" else recipe.engine
         heading = f"Serving {model} with {where} ({why})."
     else:
-        recipe = load_recipe(args.recipe).but(model=args.model)
+        recipe = load_recipe(args.recipe).but(model=args.model and named_model(args.model))
         if args.engine not in (None, recipe.engine):
             raise CannotRun(f"the recipe is for {recipe.engine}, not for {args.engine}")
         heading = f"{recipe.about or args.recipe}\nHas it been run? {recipe.has_run}"
@@ -79,4 +97,7 @@ def _recipe(args: argparse.Namespace) -> tuple[Recipe, str]:
 
 
 def _placement(args: argparse.Namespace) -> Placement:
+    for word in args.engine_flags:
+        if word.startswith("--") and (name := flag_name(word.partition("=")[0])) in SET_BY_SMOKE:
+            raise CannotRun(f"smoke sets --{name} itself, so it cannot follow --")
     return Placement(args.engine_flags, args.head, args.node_rank)

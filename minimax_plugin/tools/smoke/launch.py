@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,12 +24,10 @@ PROGRAMS = {
 """Run in our own interpreter, because an engine on the PATH may be one that lacks the plugin."""
 MEETING_PORT = 29_500
 """Where the nodes of one server find the first."""
-NEEDED_FLAGS = (
-    *("max-model-len", "block-size", "enable-prompt-tokens-details"),
-    *("context-length", "page-size", "enable-cache-report"),
-    "language-model-only",
-)
-"""Those of a tiny recipe that a real checkpoint gets too."""
+PUBLISHED = {"m2": "m2.7-fp8", "m3": "m3-mxfp8"}
+"""The recipes whose flags a real checkpoint gets, but for those that only its owner can choose."""
+OWNERS_FLAGS = ("tensor-parallel-size", "tp-size", "trust-remote-code")
+SECRET = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,13 @@ class Launch:
     @property
     def environment(self) -> dict[str, str]:
         """The user's own settings must neither switch the plugin on nor lock us out."""
-        return {switch.VARIABLE: "0", "VLLM_API_KEY": "", **self.variables}
+        return {switch.VARIABLE: "0", **self.variables, "VLLM_API_KEY": ""}
 
     def __str__(self) -> str:
         """As one would type it."""
         program = ["python", *PROGRAMS[self.engine]] if self.engine == "transformers" else [self.engine]
-        variables = (f"{name}={shlex.quote(value)}" for name, value in self.variables.items())
+        shown = {name: "..." if SECRET.search(name) else value for name, value in self.variables.items()}
+        variables = (f"{name}={shlex.quote(value)}" for name, value in shown.items())
         return " ".join([*variables, shlex.join([*program, *self.arguments])])
 
 
@@ -63,19 +63,28 @@ class Placement:
     node_rank: int = 0
 
 
-def default_recipe(engine: str | None, model: str) -> tuple[Recipe, str]:
+def named_model(text: str) -> str:
+    """A folder if there is one, else a tiny model if it names one, else the text as it stands."""
+    if Path(text).is_dir():
+        return str(Path(text).resolve())
+    tiny = f"tiny-{text.lower().removeprefix('tiny-')}"
+    return tiny if tiny in TINY_MODELS else text
+
+
+def default_recipe(engine: str | None, model: str | None) -> tuple[Recipe, str]:
     """The recipe for a tiny model or a checkpoint folder, and why it has that engine."""
     engine, why = (engine, "asked for") if engine else _default_engine()
-    if (tiny := f"tiny-{model.lower().removeprefix('tiny-')}") in TINY_MODELS:
-        return load_recipe(f"{tiny}-{engine}"), why
-    folder = Path(model).expanduser().resolve()
-    if not folder.is_dir():
-        raise CannotRun(f"{folder} is not a folder; the model is m2, m3 or a checkpoint folder")
-    recipe = load_recipe(f"tiny-{load_config(folder).family}-{engine}").but(model=str(folder))
-    if engine != "transformers" and not is_seeded(recipe.model):
-        needed = {name: value for name, value in recipe.flags.items() if name in NEEDED_FLAGS}
-        recipe = recipe.but(flags=needed, has_run="No.")
-    return recipe, why
+    model = model or "tiny-m3"
+    if model in TINY_MODELS:
+        return load_recipe(f"{model}-{engine}"), why
+    if not Path(model).is_dir():
+        raise CannotRun(f"{model} is not a folder; the model is m2, m3 or a checkpoint folder")
+    family = load_config(model).family
+    if engine == "transformers" or is_seeded(model):
+        return load_recipe(f"tiny-{family}-{engine}").but(model=model), why
+    recipe = load_recipe(f"{PUBLISHED[family]}-{engine}")
+    flags = {name: value for name, value in recipe.flags.items() if name not in OWNERS_FLAGS}
+    return recipe.but(model=model, flags=flags), why
 
 
 def is_seeded(model: str) -> bool:

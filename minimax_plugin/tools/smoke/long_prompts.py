@@ -52,7 +52,7 @@ def long_prompt(tokens: int, subject: Subject) -> str:
     answer = _read(subject, _sentences_for(subject, tokens), tokens)
     if subject.trained and CODE not in answer.text:
         raise Wrong(f"it missed the needle, {CODE}, in {answer.prompt_tokens:,} tokens: {answer.text[:50]!r}")
-    return f"{answer.prompt_tokens:,} tokens" + (", needle found" if subject.trained else "")
+    return f"{answer.prompt_tokens:,} tokens" + (", needle found" if subject.trained else ", no loop or junk")
 
 
 def prefix_hits(subject: Subject) -> str:
@@ -76,4 +76,6 @@ def prefix_hits(subject: Subject) -> str:
     if not full:
         how = "vLLM needs --enable-prompt-tokens-details for that, SGLang --enable-cache-report"
         raise Skipped(f"the answers agree, but the server reported no cache hit ({how})")
-    return f"they agree, with {full:,} and {partial or 0:,} tokens cached"
+    if not partial:
+        raise Skipped("the answers agree, but the server reported no partial hit")
+    return f"they agree, with {full:,} and {partial:,} tokens cached"

@@ -18,6 +18,7 @@ from ..errors import CannotRun
 FOLDER = Path(__file__).parents[2] / "recipes"
 ENGINES = ("vllm", "sglang", "transformers")
 TINY_MODELS = ("tiny-m2", "tiny-m3")
+TABLES = ("flags", "environment", "accuracy")
 SET_BY_SMOKE = ("model", "model-path", "plugin", "host", "port", "nnodes", "node-rank", "api-key")
 
 
@@ -64,11 +65,15 @@ def load_recipe(name: str) -> Recipe:
     for key in ("engine", "model"):
         if key not in keys:
             raise CannotRun(f"{file}: {key} is missing")
+    if "accuracy" in keys:
+        if "task" not in keys["accuracy"]:
+            raise CannotRun(f"{file}: task is missing from [accuracy]")
+        keys["accuracy"] = Accuracy(**keys["accuracy"])
     return Recipe(**keys)
 
 
 def _find(name: str, folder: Path) -> Path:
-    for file in (folder / Path(name).expanduser(), folder / f"{name}.toml"):
+    for file in (folder / name, folder / f"{name}.toml"):
         if file.is_file():
             return file.resolve()
     if (stem := name.removesuffix(".toml")) in shipped():
@@ -87,13 +92,13 @@ def _read(file: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
         keys = {key: _value(key, value, file.parent) for key, value in keys.items()}
     except tomllib.TOMLDecodeError as error:
         raise CannotRun(f"{file}: not valid TOML: {error}") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RuntimeError) as error:
         raise CannotRun(f"{file}: {error}") from None
     if base is None:
         return keys
     inherited = _read(_find(base, file.parent), (*extending, file))
     inherited.pop("has_run", None)
-    tables = {key: {**inherited.get(key, {}), **keys.get(key, {})} for key in ("flags", "environment")}
+    tables = {key: {**inherited[key], **keys[key]} for key in TABLES if key in inherited and key in keys}
     return {**inherited, **keys, **tables}
 
 
@@ -126,18 +131,21 @@ def _value(key: str, value: Any, folder: Path) -> Any:
             return {name: _variable(name, given) for name, given in _table(key, value).items()}
         case "accuracy":
             _known(_table(key, value), _fields(Accuracy), " in [accuracy]")
-            if "task" not in value:
-                raise ValueError("task is missing from [accuracy]")
-            return Accuracy(**{name: _value(name, given, folder) for name, given in value.items()})
+            return {name: _value(name, given, folder) for name, given in value.items()}
     return _text(key, value)
 
 
-def _flag(name: str, value: Any) -> tuple[str, Any]:
-    name = name.strip().lstrip("-")
-    if name.replace("_", "-") in SET_BY_SMOKE:
+def flag_name(text: str) -> str:
+    """Without its dashes in front, and with dashes for underscores up to any dotted field."""
+    name, dot, rest = text.strip().lstrip("-").partition(".")
+    return name.replace("_", "-") + dot + rest
+
+
+def _flag(key: str, value: Any) -> tuple[str, Any]:
+    if (name := flag_name(key)) in SET_BY_SMOKE:
         raise ValueError(f"smoke sets --{name} itself; take it out of [flags]")
-    if name in ("extends", *_fields(Recipe)):
-        raise ValueError(f"{name} is no flag; move it above [flags]")
+    if key in ("extends", *_fields(Recipe)):
+        raise ValueError(f"{key} is no flag; move it above [flags]")
     if not re.fullmatch(r"[\w.-]+", name):
         raise ValueError(f"{name!r} in [flags] is not the name of a flag")
     try:

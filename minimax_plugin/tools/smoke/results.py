@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from .subject import without_key
+from .key import without_key
 
 VERDICTS = ("passed", "failed", "skipped")
 NAME_WIDTH = 19
@@ -27,7 +27,7 @@ class Results:
     checks: list[Result] = field(default_factory=list)
 
     def say(self, text: str) -> None:
-        print(without_key(text), file=sys.stderr if self.as_json else sys.stdout, flush=True)
+        print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
 
     def add(self, results: Iterable[Result], total: int) -> None:
         for number, result in enumerate(results, 1):

@@ -11,12 +11,13 @@ from ...engines.status import STATUS_VARIABLE
 from ..errors import CannotRun, require
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
+from .key import KEY_VARIABLE, users_key, without_key
 from .launch import Placement, is_seeded, launch, require_engine, with_checkpoint
 from .processes import finished
 from .recipe import Recipe
 from .results import Results
 from .server import Server, running
-from .subject import KEY_VARIABLE, Subject, connect, listed_models, users_key
+from .subject import Subject, connect, listed_models, stated_context
 
 
 def smoke_url(
@@ -36,17 +37,17 @@ def smoke_url(
     try:
         models = listed_models(client)
         if model is None and len(models) != 1:
-            found = f"lists {', '.join(models)}" if models else "lists no model"
-            raise CannotRun(f"{client.base_url} {found}; name one with --model")
+            found = (
+                f"lists {', '.join(models)}" if models else "gives no list of models: is the URL right? If so"
+            )
+            raise CannotRun(f"{client.base_url} {found}; name the model with --model")
         model = model or next(iter(models))
         stated = models.get(model, {})
         if trained is None:
             trained = not is_seeded(str(stated.get("root") or model))
-        subject = Subject(
-            client, model, context or stated.get("max_model_len"), trained, status_folder, seconds
-        )
+        subject = Subject(client, model, context or stated_context(stated), trained, status_folder, seconds)
         _require_model(subject, list(models))
-        results.say(f"Checking {model} at {client.base_url}")
+        results.say(without_key(f"Checking {model} at {client.base_url}"))
         results.add(run_checks(subject), len(CHECKS))
     except (openai.AuthenticationError, openai.PermissionDeniedError):
         what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
@@ -59,11 +60,17 @@ def _require_model(subject: Subject, listed: list[str]) -> None:
     """Some servers answer under names that they do not list."""
     try:
         subject.ask("Hello", max_tokens=1)
-    except openai.NotFoundError:
-        known = f"it lists {', '.join(listed)}" if listed else "is the URL right?"
-        raise CannotRun(f"{subject.client.base_url} has no model {subject.model!r}; {known}") from None
+    except (openai.AuthenticationError, openai.PermissionDeniedError):
+        raise
     except (openai.InternalServerError, openai.BadRequestError, ValueError):
         pass  # The checks report it.
+    except openai.APIStatusError as error:
+        where = subject.client.base_url
+        if error.status_code == 404 and listed and subject.model not in listed:
+            raise CannotRun(f"{where} has no model {subject.model!r}; it lists {', '.join(listed)}") from None
+        raise CannotRun(
+            f"{where}completions answers HTTP {error.status_code} for {subject.model!r}"
+        ) from None
 
 
 def _silence(error: openai.APIError, seconds: float) -> str:
@@ -127,6 +134,6 @@ def subject_of(recipe: Recipe, server: Server, status_folder: Path, seconds: flo
     # transformers' server lists the models on the disk, not the one that it has loaded.
     models = {} if recipe.engine == "transformers" else listed_models(client)
     model = next(iter(models), recipe.model)
-    context = recipe.context or models.get(model, {}).get("max_model_len")
+    context = recipe.context or stated_context(models.get(model, {}))
     trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
     return Subject(client, model, context, trained, status_folder, seconds)

@@ -1,6 +1,5 @@
 """The server under test, reached through the official `openai` client."""
 
-import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ import openai
 
 from ..errors import CannotRun
 from .answers import Answer, Wrong, sane
+from .key import KEY_VARIABLE
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 NEW_TOKENS = 24
 ANSWER_SECONDS = 180
 REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
@@ -40,24 +39,20 @@ def connect(url: str, seconds: float = ANSWER_SECONDS, key: str | None = None) -
     )
 
 
-def users_key() -> str | None:
-    return os.environ.get(KEY_VARIABLE, "").strip() or None
-
-
-def without_key(text: str) -> str:
-    """A server may quote the key back in an error."""
-    key = users_key()
-    return text.replace(key, "[key]") if key else text
-
-
 def listed_models(client: openai.OpenAI) -> dict[str, dict[str, Any]]:
     """What the server says of each model: nothing, if it has no such page."""
     try:
-        return {model.id: model.to_dict(warnings=False) for model in client.models.list().data}
+        models = [model.to_dict(warnings=False) for model in client.models.list().data]
+        return {str(model["id"]): model for model in models if isinstance(model.get("id"), str)}
     except (openai.AuthenticationError, openai.PermissionDeniedError):
         raise
     except (openai.APIStatusError, AttributeError, TypeError, ValueError):
         return {}
+
+
+def stated_context(model: dict[str, Any]) -> int | None:
+    text = str(model.get("max_model_len"))
+    return int(text) if text.isdecimal() else None
 
 
 @dataclass
@@ -87,7 +82,7 @@ class Subject:
         reply = self.ask(prompt, **options)
         choice, usage = reply.choices[0], reply.usage
         return Answer(
-            sane(choice.text),
+            sane(choice.text, self.trained),
             prompt_tokens=usage and usage.prompt_tokens,
             cached_tokens=usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens,
             tokens=(choice.logprobs and choice.logprobs.tokens) or (),
@@ -97,10 +92,15 @@ class Subject:
     def streamed(self, stream: Iterable[Any]) -> Iterator[Any]:
         """The choice in each chunk of a stream, which must end in time."""
         deadline = time.monotonic() + self.seconds
-        for chunk in stream:
-            if time.monotonic() > deadline:
-                raise Wrong(f"the stream had not ended after {self.seconds:g} s")
-            yield from (chunk.choices or ())[:1]
+        try:
+            for chunk in stream:
+                if time.monotonic() > deadline:
+                    raise Wrong(f"the stream had not ended after {self.seconds:g} s")
+                yield from (chunk.choices or ())[:1]
+        except (Wrong, openai.APITimeoutError):
+            raise
+        except Exception as error:  # Older clients let their HTTP library's errors through.
+            raise Wrong(f"the stream broke off ({error.__cause__ or error})") from None
 
     @cached_property
     def _takes_logprobs(self) -> bool:

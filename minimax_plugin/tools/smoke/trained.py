@@ -34,7 +34,7 @@ def _room(subject: Subject) -> int:
 def known_answers(subject: Subject) -> str:
     room = _room(subject)
     for question, right in KNOWN.items():
-        said = subject.chat(question, room).choices[0].message.content or ""
+        said = sane(subject.chat(question, room).choices[0].message.content, trained=True)
         if right not in said.lower():
             raise Wrong(f"to {question!r} it said {said[-50:]!r}. If it is not trained, give --untrained")
     return f"{len(KNOWN)} of {len(KNOWN)}"
@@ -46,7 +46,7 @@ def thinking_markers(subject: Subject) -> str:
     pieces = subject.streamed(subject.chat(question, room, stream=True))
     streamed = "".join(piece.delta.content or "" for piece in pieces)
     for how, content in (("", whole), (" when streaming", streamed)):
-        if marker := MARKER.search(sane(content)):
+        if marker := MARKER.search(sane(content, trained=True)):
             raise Wrong(f"content holds {marker[0]}{how}; is the server's --reasoning-parser right?")
     return "none in content, whole or streamed"
 
