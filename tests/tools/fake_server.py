@@ -35,6 +35,10 @@ class Fake(ThreadingHTTPServer):
         self.count, self.cache, self.lock = itertools.count(), [], threading.Lock()
         self.batch, self.compiled = [], set()
 
+    def handle_error(self, *request):
+        if not isinstance(sys.exception(), ConnectionError):  # A client that gave up is no news.
+            super().handle_error(*request)
+
     def cached(self, prompt, salt):
         with self.lock:
             earlier = [text for its_salt, text in self.cache if its_salt == salt]
