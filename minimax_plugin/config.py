@@ -91,6 +91,11 @@ def quant_config_of(config: object) -> Any:
     return lookup(config, key) or lookup(lookup(config, "text_config"), key) or None
 
 
+def text_keys(config: Config) -> Config:
+    """The language model's keys that are set, whether `text_config` is nested or flattened."""
+    return {key: value for part in (config, _section(config, "text_config")) for key, value in _set(part)}
+
+
 def parse_config(config: Config) -> ModelSettings:
     family = family_of(config)
     if family is None:
@@ -101,7 +106,7 @@ def parse_config(config: Config) -> ModelSettings:
         found = config.get("model_type") or config.get("architectures")
         what = f"this one is for {reprlib.repr(found)}" if found else "it has no model_type or architectures"
         raise ValueError(f"not a MiniMax-M2 or M3 config: {what}")
-    text = {key: value for part in (config, _section(config, "text_config")) for key, value in _set(part)}
+    text = text_keys(config)
     layers = _int(text, "num_hidden_layers", low=1, high=MAX_LAYERS)
     quant = _section({"quantization_config": quant_config_of(config)}, "quantization_config")
     context = _int(text, "max_position_embeddings", low=1) if "max_position_embeddings" in text else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...config import Config, ModelSettings, quant_config_of
+from ...config import Config, ModelSettings, quant_config_of, text_keys
 from ...config_file import read_json
 from ...engines import switch
 from ...swiglu import DEFAULT_BETA
@@ -33,8 +33,7 @@ class Trap:
 
 
 def find(file: Path, settings: ModelSettings, tp: int) -> Iterator[Trap]:
-    config = read_json(file)
-    text = {**config, **(config.get("text_config") or {})}
+    text = text_keys(read_json(file))
     if settings.swiglu:
         yield from _activation_on_sglang(text, settings)
     yield from _split(text, settings, tp)

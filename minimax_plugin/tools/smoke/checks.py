@@ -12,7 +12,7 @@ from ...engines.status import STATUS_VARIABLE, living_workers
 from . import long_prompts, trained
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
-from .subject import NEW_TOKENS, Subject, thoughts
+from .subject import KEY_REFUSALS, NEW_TOKENS, Subject, thoughts
 
 T = TypeVar("T")
 
@@ -159,7 +159,7 @@ def run_checks(subject: Subject, checks: Mapping[str, Callable[[Subject], str]] 
             verdict, detail = "passed", check(subject)
         except Skipped as reason:
             verdict, detail = "skipped", str(reason)
-        except (openai.APIConnectionError, openai.AuthenticationError, openai.PermissionDeniedError):
+        except (openai.APIConnectionError, *KEY_REFUSALS):
             raise
         except _MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"

@@ -13,6 +13,7 @@ from typing import Any
 from ...config import load_config
 from ...engines import switch
 from ..errors import CannotRun, require
+from ..seeded import MARK
 from .recipe import TINY_MODELS, Recipe, load_recipe
 from .server import HOST, free_port
 
@@ -89,8 +90,6 @@ def default_recipe(engine: str | None, model: str | None) -> tuple[Recipe, str]:
 
 def is_seeded(model: str) -> bool:
     """Whether this is one of our untrained checkpoints."""
-    from ..tiny import MARK
-
     try:
         return model in TINY_MODELS or (Path(model) / MARK).is_file()
     except OSError:  # A server may give any text as its model's place.

@@ -17,7 +17,7 @@ from .processes import finished
 from .recipe import Recipe
 from .results import Results
 from .server import Server, running
-from .subject import Subject, connect, listed_models, stated_context
+from .subject import KEY_REFUSALS, Subject, connect, listed_models, stated_context
 
 
 def smoke_url(
@@ -49,7 +49,7 @@ def smoke_url(
         _require_model(subject, list(models))
         results.say(without_key(f"Checking {model} at {client.base_url}"))
         results.add(run_checks(subject), len(CHECKS))
-    except (openai.AuthenticationError, openai.PermissionDeniedError):
+    except KEY_REFUSALS:
         what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
         raise CannotRun(f"{client.base_url} {what}") from None
     except openai.APIConnectionError as error:
@@ -60,7 +60,7 @@ def _require_model(subject: Subject, listed: list[str]) -> None:
     """Some servers answer under names that they do not list."""
     try:
         subject.ask("Hello", max_tokens=1)
-    except (openai.AuthenticationError, openai.PermissionDeniedError):
+    except KEY_REFUSALS:
         raise
     except (openai.InternalServerError, openai.BadRequestError, ValueError):
         pass  # The checks report it.

@@ -17,6 +17,7 @@ from .key import KEY_VARIABLE
 NEW_TOKENS = 24
 ANSWER_SECONDS = 180
 REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
+KEY_REFUSALS = (openai.AuthenticationError, openai.PermissionDeniedError)
 
 
 def connect(url: str, seconds: float = ANSWER_SECONDS, key: str | None = None) -> openai.OpenAI:
@@ -44,7 +45,7 @@ def listed_models(client: openai.OpenAI) -> dict[str, dict[str, Any]]:
     try:
         models = [model.to_dict(warnings=False) for model in client.models.list().data]
         return {str(model["id"]): model for model in models if isinstance(model.get("id"), str)}
-    except (openai.AuthenticationError, openai.PermissionDeniedError):
+    except KEY_REFUSALS:
         raise
     except (openai.APIStatusError, AttributeError, TypeError, ValueError):
         return {}

@@ -10,10 +10,8 @@ from safetensors.torch import save_file
 
 from ...config import Family
 from ..errors import CannotRun
+from ..seeded import MARK
 from . import configs, tokenizer, weights
-
-MARK = "seeded.json"
-"""Tells `smoke` that the model is not trained."""
 
 
 def write_tiny(family: Family, folder: Path, *, seed: int = 0, index_heads: int = 4) -> None:
