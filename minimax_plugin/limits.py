@@ -4,14 +4,20 @@ BLOCK_SIZE = 128
 """Keys in one block, which is also one page of the index cache."""
 
 MAX_TOP_K = 64
-"""The most that the selection kernel chooses from a row."""
+"""The most blocks that a token chooses."""
+
+MAX_K = 8192
+"""The most that `topk` chooses from a row."""
+
+MAX_COLUMNS = 4 * 2**20
+"""The longest row that `topk` takes."""
 
 MAX_EXPERTS = 1024
 
 MAX_INDEX_DIM = 256
 
 SCRATCH_BYTES = 256 * 2**20
-"""The default limit on the block scores that `select_blocks` holds at one time."""
+"""The default limit on the block scores that `select_blocks` holds at one time, and `topk`'s limit."""
 
 SCORING_FUNCS = ("sigmoid", "softmax", "sqrtsoftplus")
 

@@ -9,12 +9,15 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+REGISTERS = 2**16
+"""Of one processor."""
 
 
 class Device(NamedTuple):
     processors: int
     shared_bytes: int
     hopper_or_later: bool
+    hopper: bool = False
 
     @property
     def launch_options(self) -> dict[str, Any]:
@@ -28,7 +31,14 @@ def describe(device: torch.device) -> Device:
         return Device(processors=2, shared_bytes=2**18, hopper_or_later=False)  # Two, so that work is split.
     card = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(card, "shared_memory_per_block_optin", 2**16)
-    return Device(card.multi_processor_count, shared_bytes, torch.version.hip is None and card.major >= 9)
+    generation = card.major if torch.version.hip is None else 0
+    return Device(card.multi_processor_count, shared_bytes, generation >= 9, generation == 9)
+
+
+def register_limit(resident_warps: int) -> dict[str, int]:
+    """The launch option that lets this many warps share a processor, where one is needed."""
+    each = REGISTERS // (32 * resident_warps) // 8 * 8
+    return {"maxnreg": each} if each < 256 and torch.version.hip is None else {}
 
 
 @triton.jit

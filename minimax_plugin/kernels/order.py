@@ -27,6 +27,12 @@ def key_of(score: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def score_of(key: tl.tensor) -> tl.tensor:
+    """The fp32 score of a key. A number is `>=` it exactly if its own key is, unless the key is NaN's."""
+    return tl.where(key < 0, -key | -0x80000000, key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _packed(keys: tl.tensor) -> tl.tensor:
     """Each key's distance from the best, held to what fits, above its position. Smaller is better."""
     WIDTH: tl.constexpr = keys.shape[0]

@@ -1,10 +1,13 @@
-"""Top-k over windows of rows: see `window.py`."""
+"""Top-k over windows of rows. The shapes choose between `window.py` and `wide_topk.py`."""
 
 import torch
 import triton.language as tl
 
+from ..limits import MAX_TOP_K
+from . import few_rows
 from .device import wait_for_inputs
-from .window import RowKernel, indices, rows_of_program, select_window
+from .wide_topk import wide_topk
+from .window import RowKernel, indices, many_rows_from, rows_of_program, select_window
 
 
 def _topk(
@@ -53,6 +56,9 @@ def topk(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     rows, k = out.shape
+    if k > MAX_TOP_K or (scores.shape[1] > few_rows.MAX_COLUMNS and rows < many_rows_from(scores.device)):
+        wide_topk(scores, starts, ends, out)
+        return
     _KERNEL.sized(scores.device, rows, scores.shape[1], k)(
         scores,
         *scores.stride(),

@@ -3,7 +3,7 @@
 import torch
 
 from .. import reference
-from ..limits import MAX_TOP_K
+from ..limits import MAX_COLUMNS, MAX_K
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
 from .dispatch import opaque, runs_kernels
 
@@ -19,8 +19,9 @@ def topk(
     """The indices of the `k` best scores of each row. Of equal scores, the lower index is better.
 
     Args:
-        scores: `[rows, columns]` in fp32, bf16 or fp16, with any strides. NaNs tie, below `-inf`.
-        k: how many to choose. Above 64, a stable sort stands in for the kernel.
+        scores: `[rows, columns]` in fp32, bf16 or fp16, with any strides and up to 4M columns. NaNs tie,
+            below `-inf`.
+        k: how many to choose, up to 8,192.
         starts, ends: `[rows]`. Row `r` chooses among `starts[r] <= c < ends[r]`, cut to the row.
         out: int32 `[rows, k]`, to write the result into.
 
@@ -29,7 +30,11 @@ def topk(
     """
     check_tensor("scores", scores, FLOATS, rows=None, columns=None)
     check_int("k", k, 1)
-    rows = scores.shape[0]
+    if k > MAX_K:
+        raise ValueError(f"k must be at most {MAX_K}, got {k}")
+    rows, columns = scores.shape
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {columns}")
     for name, bound in (("starts", starts), ("ends", ends)):
         if bound is not None:
             check_tensor(name, bound, INTEGERS, scores.device, rows=rows)
@@ -47,9 +52,18 @@ def _topk(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     k = out.shape[1]
-    if runs_kernels(scores) and k <= MAX_TOP_K and scores.numel() > 0:
+    if runs_kernels(scores) and scores.numel() > 0:
         from ..kernels.topk import topk as kernel
 
         kernel(scores, starts, ends, out)
     else:
         out.copy_(reference.topk(scores, k, starts=starts, ends=ends))
+
+
+def warm_topk(dtype: torch.dtype, k: int, device: torch.device | str) -> None:
+    """Compile every kernel that a `k` above 64 can need, for any shape and with int32 windows or none."""
+    columns = 32 * max(k, 512)  # Too many for one tile.
+    scores = torch.zeros(1, columns + 1, dtype=dtype, device=device)
+    if runs_kernels(scores):
+        for aligned_or_not in (scores[:, :-1], scores[:, 1:]):
+            topk(aligned_or_not, k)

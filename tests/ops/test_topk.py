@@ -3,7 +3,7 @@ import torch
 
 from minimax_plugin import reference, topk
 
-from ..inputs import INF, NAN, SCORE_KINDS, SEEDS, scores_of, seeded
+from ..inputs import INF, NAN, SCORE_KINDS, SEEDS, padded, scores_of, seeded
 
 
 def one_row(values, k, device, **options):
@@ -16,21 +16,24 @@ def test_scores_one_bit_apart(device, columns, k):
     assert one_row(1 + torch.arange(columns) * 2.0**-23, k, device) == list(range(columns - k, columns))
 
 
+@pytest.mark.parametrize("k", [16, 100])
 @pytest.mark.parametrize("columns", [129, 300, 4097, 9000])
-def test_equal_scores_give_the_lowest_indices(device, columns):
-    assert one_row(torch.ones(columns), 16, device) == list(range(16))
+def test_equal_scores_give_the_lowest_indices(device, columns, k):
+    assert one_row(torch.ones(columns), k, device) == list(range(k))
 
 
 def test_ties_far_apart(device):
     scores = torch.zeros(9000)
     scores[::500] = 1
     assert one_row(scores, 16, device) == list(range(0, 8000, 500))
+    assert one_row(scores, 118, device) == [*range(101), *range(500, 9000, 500)]
 
 
 def test_nans_of_both_signs_tie_last(device):
     scores = torch.tensor([NAN, -NAN] * 2048)
     scores[[5, 900]] = torch.tensor([-3.0, 2.0])
     assert one_row(scores, 4, device) == [0, 1, 5, 900]
+    assert one_row(scores, 100, device) == [*range(99), 900]
     assert one_row([NAN, -INF, NAN], 1, device) == [1]
 
 
@@ -52,6 +55,10 @@ def test_zeros_of_both_signs_tie(device):
 )
 def test_windows(device, window, expected):
     assert one_row([9, 9, 1, 5, 3, 9], 4, device, **window) == expected
+
+
+def test_a_window_shorter_than_a_large_k(device):
+    assert one_row([9, 9, 1, 5, 3, 9], 100, device, starts=2, ends=5) == padded([0, 1, 2], 100)
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, *range(1000, 1012)])
@@ -102,6 +109,8 @@ def test_empty_shapes(device):
         ({"scores": torch.zeros(4)}, ValueError, r"scores must have shape \[rows, columns\]"),
         ({"scores": torch.zeros(2, 4).double()}, TypeError, "scores must be torch.float32"),
         ({"k": 0}, ValueError, "k must be at least 1"),
+        ({"k": 8193}, ValueError, "k must be at most 8192, got 8193"),
+        ({"scores": torch.zeros(2, 1).expand(2, 2**22 + 1)}, ValueError, "at most 4194304 columns"),
         ({"k": 2.0}, TypeError, "k must be an int"),
         ({"starts": torch.zeros(3).int()}, ValueError, "starts must have shape .rows=2"),
         ({"ends": torch.zeros(2)}, TypeError, "ends must be torch.int32"),
@@ -116,9 +125,10 @@ def test_bad_arguments(change, error, words):
 
 
 @pytest.mark.gpu
-def test_over_8_gib_and_65535_rows():
+@pytest.mark.parametrize("k", [16, 2048])
+def test_over_8_gib_and_65535_rows(k):
     scores = torch.zeros(140_000, 16384, device="cuda")
     scores[-1] = torch.randn(16384)
-    ids = topk(scores, 16)
-    assert torch.equal(ids[-1:], reference.topk(scores[-1:], 16))
-    assert (ids[:-1] == torch.arange(16, device="cuda")).all()
+    ids = topk(scores, k)
+    assert torch.equal(ids[-1:], reference.topk(scores[-1:], k))
+    assert (ids[:-1] == torch.arange(k, device="cuda")).all()

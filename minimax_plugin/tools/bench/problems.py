@@ -71,21 +71,28 @@ class Routing:
 
 @dataclass
 class Selection:
+    """Scores are `random`, all `equal`, or `close`: each one bit above the one before."""
+
     rows: int
     columns: int
     k: int
+    kind: str = "random"
 
     def __post_init__(self) -> None:
-        self.label = f"{short(self.rows)},{short(self.columns)},{self.k}"
+        self.label = f"{short(self.rows)},{short(self.columns)},{self.k} {self.kind}".removesuffix(" random")
         self.work = Work(self.rows * self.columns * 4)
 
     @cached_property
     def scores(self) -> torch.Tensor:
-        return torch.randn(self.rows, self.columns, device="cuda")
+        if self.kind == "random":
+            return torch.randn(self.rows, self.columns, device="cuda")
+        step = 2.0**-23 if self.kind == "close" else 0.0
+        return (1 + step * torch.arange(self.columns, device="cuda")).repeat(self.rows, 1)
 
     def accepts(self, output: torch.Tensor) -> bool:
-        chosen = self.scores.gather(1, output.long().clamp(0, self.columns - 1))
-        return torch.equal(chosen.sort(descending=True).values, self.scores.topk(self.k).values)
+        ids = output.long().clamp(0, self.columns - 1)
+        chosen = self.scores.gather(1, ids).sort(descending=True).values
+        return bool(ids.sort().values.diff().all()) and torch.equal(chosen, self.scores.topk(self.k).values)
 
 
 @dataclass

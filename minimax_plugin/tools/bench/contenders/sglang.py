@@ -20,6 +20,8 @@ def calls(p: Problem) -> dict[str, Calls]:
         scaled = {"routed_scaling_factor": p.scale, "apply_routed_scaling_factor_on_output": p.scale != 1}
         return {"": [partial(moe_fused_gate, p.logits, p.bias, p.top_k, **scaled)]}
     if isinstance(p, Selection):
+        if p.k != TOP_BLOCKS:  # Its kernel for long rows takes many minutes to compile.
+            return {}
         lengths = torch.full((p.rows,), p.columns * BLOCK_SIZE, dtype=torch.int32, device="cuda")
         return {"": [lambda: minimax_decode_topk(p.scores[None], lengths, BLOCK_SIZE, p.k)[0]]}
     retune(decode if p.decode else prefill)

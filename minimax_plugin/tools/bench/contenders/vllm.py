@@ -9,13 +9,19 @@ from vllm.models.minimax_m3.common.ops import index_topk
 from ..problems import LONGEST_CONTEXT, TOP_BLOCKS, Calls, Indexing, Problem, Routing, Selection
 from . import retune
 
+TOPK_WORKSPACE_BYTES = 2**20
+MOST_COOPERATIVE_ROWS = 64
+
 
 def calls(p: Problem) -> dict[str, Calls]:
     if isinstance(p, Routing):
         return {"": [partial(_route, p)]}
     if isinstance(p, Selection):
         starts = torch.zeros(p.rows, dtype=torch.int32, device="cuda")
-        return {"": [partial(_topk, p, starts, starts + p.columns)]}
+        if p.k == TOP_BLOCKS:
+            return {"": [partial(_topk, p, starts, starts + p.columns)]}
+        workspace = torch.zeros(TOPK_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+        return {"": [partial(_long_topk, p, starts + p.columns, workspace)]}
     retune(index_topk)
     if not p.decode:
         return {"": [partial(_prefill, p, p.seq_lens - p.query_start.diff())]}
@@ -35,6 +41,15 @@ def _route(p: Routing) -> tuple[torch.Tensor, torch.Tensor]:
 def _topk(p: Selection, starts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     ids = starts.new_empty(p.rows, p.k)
     ops.top_k_per_row_prefill(p.scores, starts, ends, ids, p.rows, *p.scores.stride(), p.k)
+    return ids
+
+
+def _long_topk(p: Selection, ends: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
+    ids = ends.new_empty(p.rows, p.k)
+    kernel = (
+        torch.ops._C.cooperative_topk if p.rows <= MOST_COOPERATIVE_ROWS else torch.ops._C.persistent_topk
+    )
+    kernel(p.scores, ends, ids, workspace, p.k, p.columns)
     return ids
 
 
