@@ -1,7 +1,8 @@
 """The indexer's scores: for each token, head and block, the largest product of the query with a key.
 
-One kernel serves prefill, decode and verification, so a token's scores have the same bits in all three.
-A program holds a tile of queries and walks a run of one request's blocks.
+Prefill, decode and verification use one matrix instruction, so a token's scores have the same bits in all
+three. A program holds a tile of queries and walks a run of one request's blocks. `hopper_prefill.py` does
+the same for the usual prefill on Hopper.
 
 A token that sees no more blocks than it may choose is not scored. Nor are its local blocks, which are
 chosen anyway; since only the last of those is partly visible, the usual case needs no causal mask.
@@ -11,39 +12,16 @@ import torch
 import triton
 import triton.language as tl
 
+from . import hopper_prefill
 from .device import describe, provided, wait_for_inputs
 from .prefetch import extent, prefetch_first_pages
 from .products import best_products, load_queries
 from .shared_pages import any_shared, score_shared
-from .shares import BLOCK, find_request, find_tile, request_tokens, scored_blocks
-from .tiling import plan, sharing_programs
+from .shares import ANY_VALUE, BLOCK, LANES, find_request, find_run, request_tokens
+from .tiling import plan, sharing_programs, tiling_for
 
 
-@triton.jit(
-    do_not_specialize=[
-        "table",
-        "table_row",
-        "table_column",
-        "table_rows",
-        "table_rows_stride",
-        "pages",
-        "query_start",
-        "start_stride",
-        "seq_lens",
-        "lens_stride",
-        "requests",
-        "first_token",
-        "end_token",
-        "top_k",
-        "local_blocks",
-        "max_blocks",
-        "shares",
-        "sharers",
-        "table_height",
-        "page_bytes",
-        "pages_ahead",
-    ]
-)
+@triton.jit(do_not_specialize=[*ANY_VALUE, "sharers", "table_height", "page_bytes", "pages_ahead"])
 def _block_scores(
     query: tl.tensor,
     query_token: tl.tensor,
@@ -99,6 +77,7 @@ def _block_scores(
             table_rows,
             table_height,
             shares,
+            sharers,
             page_bytes,
             pages_ahead,
             ENTRIES_PER_PAGE,
@@ -126,16 +105,14 @@ def _block_scores(
                 )
             return
 
-    request, number, run = find_request(batch, choice, requests, shares, HEADS, ROWS, FLUSH)
+    lanes = tl.arange(0, LANES)
+    request, number, run = find_request(batch, choice, lanes, requests, shares, HEADS, ROWS, FLUSH)
     if request >= requests:
         return
-
     begin, end, to_position = request_tokens(batch, request)
-    tile, part = find_tile(begin, end, to_position, choice, number, run, HEADS, ROWS, FLUSH)
-    first_row = begin * HEADS + tile * ROWS
-    last_token = tl.minimum((first_row + ROWS - 1) // HEADS, end - 1)
-    first_block = part * run // FLUSH * FLUSH
-    end_block = tl.minimum((part + 1) * run // FLUSH * FLUSH, scored_blocks(last_token + to_position, choice))
+    first_row, first_block, end_block = find_run(
+        begin, end, to_position, choice, lanes, number, run, HEADS, ROWS, FLUSH
+    )
     if first_block >= end_block:
         return
 
@@ -182,14 +159,10 @@ def block_scores(
     requests = len(seq_lens)
     device = describe(query.device)
     depth = max(32, triton.next_power_of_2(dim))
-    tiling, shares, programs = plan(
-        device, requests, len(tokens) * heads, heads, max_query_len, max_blocks, depth, query.itemsize
-    )
-    _block_scores[(programs,)](
-        query,
-        *query.stride(),
-        key_pages,
-        *key_pages.stride(),
+    pipelined = local_blocks > 0 and hopper_prefill.takes(device, query, key_pages)
+    tiling = tiling_for(device, max_query_len * heads, depth, query.itemsize, pipelined)
+    shares, programs = plan(device, tiling, requests, len(tokens) * heads, max_query_len, max_blocks)
+    common = (
         len(key_pages),
         table,
         table.stride(0),
@@ -209,17 +182,24 @@ def block_scores(
         scores,
         scores.stride(0),
         shares,
+    )
+    options = {"HEADS": heads, "ENTRIES_PER_PAGE": entries_per_page, **device.launch_options}
+    options |= {"ROWS": tiling.rows, "FLUSH": tiling.flush, "num_warps": tiling.num_warps}
+    if tiling.in_flight:
+        hopper_prefill.launch(programs, tiling, query, key_pages, common, options)
+        return
+    _block_scores[(programs,)](
+        query,
+        *query.stride(),
+        key_pages,
+        *key_pages.stride(),
+        *common,
         sharing_programs(device, tiling, requests, len(tokens) * heads, max_blocks),
         len(table),
         *extent(key_pages, requests),
-        HEADS=heads,
         DIM=dim,
         DEPTH=depth,
-        ENTRIES_PER_PAGE=entries_per_page,
         CAUSAL=local_blocks == 0,
-        ROWS=tiling.rows,
-        FLUSH=tiling.flush,
-        num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
-        **device.launch_options,
+        **options,
     )

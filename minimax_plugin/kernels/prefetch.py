@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .device import provided
+from .shared_pages import PROBED_BLOCK
 from .shares import LANES, count_off, scored_blocks
 
 AHEAD_BYTES = 2**15
@@ -41,26 +43,40 @@ def prefetch_first_pages(
     table_rows: tl.tensor,
     table_height: tl.tensor,
     shares: tl.tensor,
+    sharers: tl.tensor,
     page_bytes: tl.tensor,
     pages_ahead: tl.tensor,
     ENTRIES_PER_PAGE: tl.constexpr,
 ) -> None:
-    """The pages that `find_request` will give this program, if each request has one tile of queries."""
+    """The pages that `find_request` will give this program, if each request has one tile of queries.
+
+    Where others share the first request's pages, its first ones are wanted first.
+    """
     _, _, seq_lens, lens_stride, requests, _, _ = batch
     keys, page_stride, _, _, pages = key_source
     table, row_stride, column_stride, rows_stride = table_source
     lane = tl.arange(0, LANES)
-    length = tl.load(seq_lens + lane * lens_stride, mask=lane < requests, other=0, cache_modifier=".cg")
+    real = lane < requests
+    length = tl.load(seq_lens + lane * lens_stride, mask=real, other=0, cache_modifier=".cg")
+    rows = lane.to(tl.int64)
+    if table_rows is not None:
+        rows = tl.load(table_rows + lane * rows_stride, mask=real, other=0, cache_modifier=".cg").to(tl.int64)
+    rows = tl.minimum(tl.maximum(rows, 0), table_height - 1)
+    probes = table + rows * row_stride + PROBED_BLOCK * column_stride
+    probed = tl.load(probes, mask=provided(real, sharers > 0), other=0, cache_modifier=".cg").to(tl.int32)
+
     blocks = scored_blocks(length.to(tl.int32) - 1, choice)
-    run = tl.maximum(tl.cdiv(tl.sum(blocks), shares), 1)
+    if tl.sum(blocks) == 0:
+        return
+    run = tl.cdiv(tl.sum(blocks), shares)
     request, number = count_off(tl.cdiv(blocks, run), tl.program_id(0))
+    alike = (probed == tl.sum(tl.where(lane == 0, probed, 0))) & (blocks > PROBED_BLOCK)
+    if (sharers > 0) & (tl.sum(alike.to(tl.int32)) > 1):
+        request, number, run = request * 0, tl.program_id(0), pages_ahead + 0
 
     block = number * run + lane
     wanted = (lane < tl.minimum(run, pages_ahead)) & (block < tl.sum(tl.where(lane == request, blocks, 0)))
-    row = request.to(tl.int64)
-    if table_rows is not None:
-        row = tl.load(table_rows + row * rows_stride, mask=row < requests, cache_modifier=".cg").to(tl.int64)
-        wanted &= (row >= 0) & (row < table_height)
+    row = tl.sum(tl.where(lane == request, rows.to(tl.int32), 0)).to(tl.int64)
     entry = tl.load(table + row * row_stride + block * column_stride, mask=wanted, cache_modifier=".cg")
     page = (entry // ENTRIES_PER_PAGE).to(tl.int64)
     size = tl.where(wanted & (page >= 0) & (page < pages), page_bytes, 0)

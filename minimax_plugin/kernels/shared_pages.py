@@ -38,6 +38,28 @@ def any_shared(batch: tl.tuple, choice: tl.tuple, table_source: tl.tuple, table_
 
 
 @triton.jit
+def _pages_to_score(
+    holding: tl.tuple, pair: tl.tensor, first_turn: tl.tensor, ENTRIES_PER_PAGE: tl.constexpr
+) -> tl.tuple:
+    """For each pair: its turn (-1 to skip it), its block, its page, and a bit for each holder of that."""
+    rows, blocks, column_stride, requests = holding
+    lane = tl.arange(0, LANES)
+    block = pair // requests
+    scored = block[:, None] < blocks[None, :]
+    entries = tl.load(rows[None, :] + block[:, None] * column_stride, mask=scored, other=0)
+    held = (entries // ENTRIES_PER_PAGE).to(tl.int32)
+    page = tl.sum(tl.where(lane[None, :] == (pair % requests)[:, None], held, 0), axis=1)
+    holders = tl.sum((scored & (held == page[:, None])).to(tl.int32) << lane[None, :], axis=1)
+    ours = (holders & -holders) == tl.full([LANES], 1, tl.int32) << pair % requests  # The lowest bit.
+    return tl.where(ours, first_turn + tl.cumsum(ours.to(tl.int32)) - 1, -1), block, page, holders
+
+
+@triton.jit
+def _at_turn(turn: tl.tensor, early: tl.tuple, late: tl.tuple, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(early[0] == turn, early[FIELD], tl.where(late[0] == turn, late[FIELD], 0)))
+
+
+@triton.jit
 def score_shared(
     batch: tl.tuple,
     choice: tl.tuple,
@@ -68,19 +90,14 @@ def score_shared(
     queries = load_queries(query_source, first_token * HEADS + row, token < end_token, HEADS, DIM, DEPTH)
     scores += row * scores_row
 
-    for first in range(tl.program_id(0), tl.max(blocks) * requests, programs * LANES):
+    # Two warps' worth of pairs at a time: the pipeline of keys drains whenever the table is read.
+    for first in range(tl.program_id(0), tl.max(blocks) * requests, 2 * programs * LANES):
         pair = first + lane * programs
-        block = pair // requests
-        scored = block[:, None] < blocks[None, :]
-        entries = tl.load(rows[None, :] + block[:, None] * table_source[2], mask=scored, other=0)
-        held = (entries // ENTRIES_PER_PAGE).to(tl.int32)
-        page = tl.sum(tl.where(lane[None, :] == (pair % requests)[:, None], held, 0), axis=1)
-        holders = tl.sum((scored & (held == page[:, None])).to(tl.int32) << lane[None, :], axis=1)
-        ours = (holders & -holders) == tl.full([LANES], 1, tl.int32) << pair % requests  # The lowest bit.
-        turn = tl.where(ours, tl.cumsum(ours.to(tl.int32)) - 1, -1)
-        for now in range(tl.max(turn) + 1):
-            this_block = tl.sum(tl.where(turn == now, block, 0))
-            this_page = tl.sum(tl.where(turn == now, page, 0))
-            best = best_products(queries, key_source, this_page, position - this_block * BLOCK, DIM, CAUSAL)
-            wanted = (tl.sum(tl.where(turn == now, holders, 0)) & owner_bit) != 0
-            tl.store(scores + this_block, best, mask=wanted)
+        holding = (rows, blocks, table_source[2], requests)
+        early = _pages_to_score(holding, pair, 0, ENTRIES_PER_PAGE)
+        late = _pages_to_score(holding, pair + programs * LANES, tl.max(early[0]) + 1, ENTRIES_PER_PAGE)
+        for turn in range(tl.max(tl.maximum(early[0], late[0])) + 1):
+            block = _at_turn(turn, early, late, 1)
+            page = _at_turn(turn, early, late, 2)
+            best = best_products(queries, key_source, page, position - block * BLOCK, DIM, CAUSAL)
+            tl.store(scores + block, best, mask=(_at_turn(turn, early, late, 3) & owner_bit) != 0)

@@ -3,7 +3,8 @@
 All the work is cut into equal runs of blocks, and each program finds its own by counting. So a ragged
 batch is balanced, and a graph captured for the longest context costs only what is live.
 
-`batch` and `choice` are bundles of the scorer's arguments.
+`batch` and `choice` are bundles of the scorer's arguments. `lane` is `0 .. LANES - 1`, made by the caller
+because Gluon and Triton make it differently.
 """
 
 import triton
@@ -14,6 +15,12 @@ from .. import limits
 BLOCK = tl.constexpr(limits.BLOCK_SIZE)
 LANES = tl.constexpr(32)
 """Things are counted a warp's width at a time, which needs no barrier."""
+ANY_VALUE = (
+    *("pages", "table", "table_row", "table_column", "table_rows", "table_rows_stride"),
+    *("query_start", "start_stride", "seq_lens", "lens_stride", "requests", "first_token", "end_token"),
+    *("top_k", "local_blocks", "max_blocks", "shares"),
+)
+"""The scorers' arguments whose values must not cause a compile."""
 
 
 @triton.jit
@@ -44,13 +51,13 @@ def request_tokens(batch: tl.tuple, request: tl.tensor) -> tl.tuple:
 def _work(
     batch: tl.tuple,
     choice: tl.tuple,
-    first: tl.tensor,
+    request: tl.tensor,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     FLUSH: tl.constexpr,
 ) -> tl.tuple:
-    """The query tiles, and the scored blocks in whole flushes, of the requests from `first` on."""
-    begin, end, to_position = request_tokens(batch, first + tl.arange(0, LANES))
+    """The query tiles, and the scored blocks in whole flushes, of these requests."""
+    begin, end, to_position = request_tokens(batch, request)
     tiles = tl.cdiv(tl.maximum(end - begin, 0) * HEADS, ROWS)
     return tiles, tl.cdiv(scored_blocks(end - 1 + to_position, choice), FLUSH) * FLUSH
 
@@ -66,6 +73,7 @@ def count_off(programs: tl.tensor, number: tl.tensor) -> tl.tuple:
 def find_request(
     batch: tl.tuple,
     choice: tl.tuple,
+    lane: tl.tensor,
     requests: tl.tensor,
     shares: tl.tensor,
     HEADS: tl.constexpr,
@@ -77,17 +85,17 @@ def find_request(
     Returns this program's request (`requests` or more if it has none), its number among that
     request's programs, and the length of a run.
     """
-    tiles, blocks = _work(batch, choice, 0, HEADS, ROWS, FLUSH)
+    tiles, blocks = _work(batch, choice, lane, HEADS, ROWS, FLUSH)
     work = tiles * blocks
     for first in range(LANES, requests, LANES):
-        later_tiles, later_blocks = _work(batch, choice, first, HEADS, ROWS, FLUSH)
+        later_tiles, later_blocks = _work(batch, choice, first + lane, HEADS, ROWS, FLUSH)
         work += later_tiles * later_blocks
     run = tl.maximum(tl.cdiv(tl.sum(work), shares), FLUSH)
 
     request, number = count_off(tiles * tl.cdiv(blocks, run), tl.program_id(0))
-    counted = tl.full([], LANES, tl.int32)
+    counted = tl.cast(LANES, tl.int32)
     while (request == counted) & (counted < requests):
-        more_tiles, more_blocks = _work(batch, choice, counted, HEADS, ROWS, FLUSH)
+        more_tiles, more_blocks = _work(batch, choice, counted + lane, HEADS, ROWS, FLUSH)
         passed, number = count_off(more_tiles * tl.cdiv(more_blocks, run), number)
         request += passed
         counted += LANES
@@ -95,18 +103,19 @@ def find_request(
 
 
 @triton.jit
-def find_tile(
+def find_run(
     begin: tl.tensor,
     end: tl.tensor,
     to_position: tl.tensor,
     choice: tl.tuple,
+    lane: tl.tensor,
     number: tl.tensor,
     run: tl.tensor,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     FLUSH: tl.constexpr,
 ) -> tl.tuple:
-    """The tile of queries, and which run of blocks, for a request's program `number`.
+    """The first row of queries, and the first and the end block, for a request's program `number`.
 
     Neighbouring programs take the same run for different tiles, and so meet its keys in L2. Early tiles
     do not see late runs. Those pairs are left out of the count, so the idle programs all come last.
@@ -114,7 +123,7 @@ def find_tile(
     top_k, local_blocks, _ = choice
     tiles = tl.cdiv((end - begin) * HEADS, ROWS)
     part = number
-    tile = tl.full([], 0, tl.int32)
+    tile = tl.cast(0, tl.int32)
     if tiles > 1:
         # Every tile takes the runs that the first token scores.
         part = tl.minimum(number // tiles, scored_blocks(begin + to_position, choice) // run)
@@ -122,11 +131,14 @@ def find_tile(
         parts = tl.cdiv(scored_blocks(end - 1 + to_position, choice) + FLUSH, run)
         counted = part + 0
         while (part == counted) & (counted < parts):
-            first_block = (counted + tl.arange(0, LANES)) * run // FLUSH * FLUSH
+            first_block = (counted + lane) * run // FLUSH * FLUSH
             first_token = tl.maximum(first_block + local_blocks, top_k) * BLOCK - to_position
             first_tile = tl.maximum(first_token - begin, 0) * HEADS // ROWS
             passed, number = count_off(tl.where(first_token < end, tiles - first_tile, 0), number)
             part += passed
             counted += LANES
         tile = tl.maximum(tiles - 1 - number, 0)
-    return tile, part
+    first_row = begin * HEADS + tile * ROWS
+    last_token = tl.minimum((first_row + ROWS - 1) // HEADS, end - 1)
+    end_block = tl.minimum((part + 1) * run // FLUSH * FLUSH, scored_blocks(last_token + to_position, choice))
+    return first_row, part * run // FLUSH * FLUSH, end_block

@@ -18,11 +18,15 @@ class Tiling(NamedTuple):
     """Programs that a processor runs at once."""
     num_warps: int
     num_stages: int
+    in_flight: int = 0
+    """Matrix products that `hopper_prefill` runs at once. 0 for the plain kernel."""
 
 
 DECODE = Tiling(rows=64, flush=1, resident=2, num_warps=4, num_stages=3)
 PREFILL_16_BIT = Tiling(rows=256, flush=8, resident=1, num_warps=8, num_stages=3)
 PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3)
+HOPPER_16_BIT = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3, in_flight=2)
+HOPPER_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=4, in_flight=2)
 SMALLEST = Tiling(rows=64, flush=8, resident=1, num_warps=4, num_stages=2)
 """For wide keys, and for GPUs with little shared memory."""
 
@@ -31,31 +35,32 @@ PREFILL_RUN = 96
 MOST_WAVES = 16
 
 
+def tiling_for(device: Device, most_rows: int, depth: int, itemsize: int, pipelined: bool) -> Tiling:
+    """For requests of up to `most_rows` queries."""
+    if most_rows <= DECODE.rows:
+        tiling = DECODE
+    elif pipelined:
+        tiling = HOPPER_FP8 if itemsize == 1 else HOPPER_16_BIT
+    else:
+        tiling = PREFILL_FP8 if itemsize == 1 else PREFILL_16_BIT
+    fits = (tiling.rows + tiling.num_stages * BLOCK_SIZE) * depth * itemsize <= device.shared_bytes
+    return tiling if fits else SMALLEST
+
+
 def plan(
-    device: Device,
-    requests: int,
-    rows: int,
-    heads: int,
-    max_query_len: int,
-    max_blocks: int,
-    depth: int,
-    itemsize: int,
-) -> tuple[Tiling, int, int]:
-    """The tiling, the number of runs to cut the work into, and the programs to launch."""
-    decode = max_query_len * heads <= DECODE.rows
-    tiling = DECODE if decode else PREFILL_FP8 if itemsize == 1 else PREFILL_16_BIT
-    if (tiling.rows + tiling.num_stages * BLOCK_SIZE) * depth * itemsize > device.shared_bytes:
-        tiling = SMALLEST
+    device: Device, tiling: Tiling, requests: int, rows: int, max_query_len: int, max_blocks: int
+) -> tuple[int, int]:
+    """The number of runs to cut the work into, and the programs to launch."""
     wave = tiling.resident * device.processors
     whole_tiles = rows // tiling.rows
-    if decode:
+    if tiling == DECODE:
         # The short runs, one a request, must fit in too: a last wave of a few programs starves the memory.
         shares = wave * (1 + 4 * requests // wave) - requests
     else:
         # A prompt without a long prefix leaves about half its programs idle.
         least = 2 if 2 * max_query_len > max_blocks * BLOCK_SIZE else 1
         shares = wave * min(max(whole_tiles * max_blocks // (wave * PREFILL_RUN), least), MOST_WAVES)
-    return tiling, shares, shares + whole_tiles + requests
+    return shares, shares + whole_tiles + requests
 
 
 def sharing_programs(device: Device, tiling: Tiling, requests: int, rows: int, max_blocks: int) -> int:

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from minimax_plugin import SwigluParams, route, swiglu_oai, topk
 from minimax_plugin.limits import SCORING_FUNCS
+from minimax_plugin.ops.topk import warm_topk
 
 from ..inputs import FP8, make_batch
 
@@ -61,6 +62,7 @@ def other_variants(capability):
     topk(torch.zeros(2, 4096), 16)
     topk(torch.zeros(999, 4096), 16)
     topk(torch.zeros(999, 64), 16)
+    topk(torch.zeros(2, 99_999).half(), 16, starts=bounds)
     topk(torch.zeros(99, 2).bfloat16().T, 64, starts=bounds, ends=bounds)
     for scoring_func in SCORING_FUNCS:
         logits = torch.zeros(2, 100).half()
@@ -76,9 +78,13 @@ def main(capability):
     with compiling_for(capability) as kernels:
         serve(2, 3000)
         serve(100, 3000)
+        warm_topk(torch.float32, 2048, "cpu")
         warm = len(kernels)
         for tokens, length in ((1, 1), (16, 2048), (17, 2049), (64, 4096), (333, 9999)):
             serve(tokens, length)
+            scores, ends = torch.zeros(tokens, 3 * length), torch.zeros(tokens + 1, dtype=torch.int32)[1:]
+            topk(scores, 2048, ends=ends)
+            topk(scores[:, length // 2 :], 2000, starts=ends, out=torch.zeros(2000, tokens).int().T)
         late = len(kernels) - warm
         other_variants(capability)
     built = [

@@ -23,10 +23,18 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     report = json.loads(done.stdout)
 
     assert report["late"] == 0, "a new batch size or length compiled a kernel"
-    assert {"_topk", "_route", "_swiglu_oai", "_block_scores", "_block_choice"} <= {
-        k["name"] for k in report["kernels"]
-    }
+    names = {kernel["name"] for kernel in report["kernels"]}
+    assert {
+        "_topk",
+        "_topk_spread",
+        "_topk_wide",
+        "_route",
+        "_swiglu_oai",
+        "_block_scores",
+        "_block_choice",
+    } <= names
+    assert ("_block_scores_hopper" in names) == (capability == 90)
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
     # Prefill and decode agree to the bit only while they use the same matrix instruction.
-    scorers = [kernel for kernel in report["kernels"] if kernel["name"] == "_block_scores"]
+    scorers = [kernel for kernel in report["kernels"] if kernel["name"].startswith("_block_scores")]
     assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}
