@@ -112,8 +112,10 @@ def test_kernel_equals_reference(kernel_device, seed):
     assert torch.equal(batch.ids(**choice, **bounds), batch.expected(**choice))
 
 
-@pytest.mark.parametrize("processors", [1, 7])
-def test_whole_prompts_over_many_tiles(kernel_device, processors, monkeypatch):
+@pytest.mark.parametrize(
+    ("processors", "dim"), [(1, 128), (7, 32), pytest.param(7, 128, marks=pytest.mark.gpu)]
+)
+def test_whole_prompts_over_many_tiles(kernel_device, processors, dim, monkeypatch):
     from minimax_plugin.kernels import block_scores, device
 
     if kernel_device == "cpu":
@@ -123,7 +125,7 @@ def test_whole_prompts_over_many_tiles(kernel_device, processors, monkeypatch):
     requests = (
         [(1700, 1700), (900, 2500)] if kernel_device == "cpu" else [(6000 * processors,) * 2, (900, 25000)]
     )
-    batch = make_batch(requests, kernel_device, dim=32)
+    batch = make_batch(requests, kernel_device, dim=dim)
     scores = torch.full((len(batch.query), 32 if kernel_device == "cpu" else 336), NAN, device=kernel_device)
     tokens, blocks = range(len(batch.query)), batch.block_table.shape[1]
     query, keys, table, lengths, starts = batch
@@ -233,6 +235,37 @@ def test_any_strides_and_unchanged_inputs(device):
     assert torch.equal(strided.ids(), batch.expected())
     for after, before in zip(strided, batch, strict=True):
         torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize(("slots", "width", "gap"), [(256, 128, 0), (128, 384, 0), (128, 128, 48)])
+def test_prefill_from_pages_inside_a_larger_cache(kernel_device, dtype, slots, width, gap):
+    """Hopper's copy engine reads the first two of these, and not the last."""
+    seeded(0)
+    batch = make_batch([(70, 2305)], kernel_device, dtype=dtype)
+    cache = torch.full((len(batch.key_pages), slots * width + gap), 400.0, device=kernel_device).to(dtype)
+    pages = cache[:, gap:].unflatten(1, (slots, width))[:, -BLOCK:, -128:].copy_(batch.key_pages)
+    assert torch.equal(batch.but(key_pages=pages).ids(), batch.expected())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
+def test_prefill_ignores_nan_products_and_replays_in_a_graph(dtype):
+    seeded(0)
+    batch = make_batch([(300, 9000), (200, 2500)], "cuda", heads=3, dtype=dtype, room=8192)
+    keys = batch.key_pages.float()
+    keys[::2, ::3, 5], keys[::5] = NAN, NAN
+    batch = batch.but(key_pages=keys.to(dtype))
+    ids = batch.ids()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        batch.ids(out=ids)
+    for lengths in ([9000, 2500], [4001, 300]):
+        batch.seq_lens.copy_(ints(lengths, "cuda"))
+        expected = batch.expected()
+        for _ in range(500):
+            graph.replay()
+            assert torch.equal(ids, expected)
 
 
 def test_a_table_of_slots_is_read_in_place(device):
