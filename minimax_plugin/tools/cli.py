@@ -62,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     tiny.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
     tiny.add_argument("--seed", type=_at_least(0), default=0)
     tiny.add_argument("--index-heads", type=int, choices=(1, 2, 4), help="M3 only; the default is 4")
+    tiny.add_argument(
+        "--experts", choices=("bf16", "fp8", "int4"), type=str.lower, default="bf16", help="their format"
+    )
 
     _smoke_arguments(
         command("smoke", _smoke, "Check a server's answers: one that it starts, or one at a URL.")
@@ -132,7 +135,9 @@ def _tiny(args: argparse.Namespace) -> int:
         raise CannotRun("M2 has no indexer, so --index-heads does not apply")
     from .tiny import write_tiny
 
-    write_tiny(args.family, args.folder, seed=args.seed, index_heads=args.index_heads or 4)
+    write_tiny(
+        args.family, args.folder, seed=args.seed, index_heads=args.index_heads or 4, experts=args.experts
+    )
     print(f"Wrote the tiny {args.family.upper()} to {args.folder}")
     return 0
 

@@ -1,9 +1,13 @@
 import pytest
 from safetensors import safe_open
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from minimax_plugin import load_config
 from minimax_plugin.tools.cli import main
+from minimax_plugin.tools.tiny import write_tiny
+
+from ..dequantize import dequantize
 
 
 def test_the_seed_decides_the_weights(tiny, tmp_path):
@@ -26,6 +30,25 @@ def test_published_names_and_real_geometry(tiny, tmp_path):
         assert weights.get_slice(f"{layer}.self_attn.index_q_proj.weight").get_shape() == [512, 256]
     main(["tiny", "m3", str(tmp_path), "--index-heads", "1"])
     assert load_config(tmp_path).indexer.heads == 1
+
+
+@pytest.mark.parametrize(("family", "experts", "error"), [("m3", "fp8", 0.03), ("m2", "int4", 0.11)])
+def test_quantised_experts_stand_for_the_same_weights(tiny, tmp_path, family, experts, error):
+    assert main(["tiny", family, str(tmp_path), "--experts", experts]) == 0
+    assert load_config(tmp_path).quantization.experts == experts
+    read, drawn = (
+        dequantize(load_file(tmp_path / "model.safetensors")),
+        load_file(tiny[family] / "model.safetensors"),
+    )
+    assert read.keys() == drawn.keys()
+    for name, weight in drawn.items():
+        distance = (read[name].float() - weight.float()).norm() / weight.float().norm()
+        assert 0 < distance < error if "experts." in name else distance == 0
+
+
+def test_an_unknown_format_is_named(tmp_path):
+    with pytest.raises(ValueError, match="one of bf16, fp8, int4, got 'fp4'"):
+        write_tiny("m3", tmp_path, experts="fp4")
 
 
 def test_any_text_survives_the_tokenizer(tiny):

@@ -11,21 +11,31 @@ from safetensors.torch import save_file
 from ...config import Family
 from ..errors import CannotRun
 from ..seeded import MARK
-from . import configs, tokenizer, weights
+from . import configs, formats, tokenizer, weights
 
 
-def write_tiny(family: Family, folder: Path, *, seed: int = 0, index_heads: int = 4) -> None:
-    """Write a checkpoint to a new or empty `folder`. It appears whole or not at all."""
+def write_tiny(
+    family: Family, folder: Path, *, seed: int = 0, index_heads: int = 4, experts: str = "bf16"
+) -> None:
+    """Write a checkpoint to a new or empty `folder`. It appears whole or not at all.
+
+    `experts` is their format: `"bf16"`, `"fp8"`, or `"int4"`, which runs on Marlin.
+    """
+    if experts != "bf16" and experts not in formats.FORMATS:
+        raise ValueError(f"experts must be one of bf16, {', '.join(formats.FORMATS)}, got {experts!r}")
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CannotRun(f"{folder} exists and is not an empty folder; name a new one")
     config = configs.m2() if family == "m2" else configs.m3(index_heads)
+    tensors = weights.draw(config, seed)
+    if experts != "bf16":
+        config, tensors = formats.quantize(experts, config, tensors)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as holder:
         draft = Path(holder) / "checkpoint"
         draft.mkdir()
         write_settings(config, draft)
-        save_file(weights.draw(config, seed), draft / "model.safetensors", metadata={"format": "pt"})
+        save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
         (draft / MARK).write_text(json.dumps({"seed": seed}) + "\n")
         (draft / "model.safetensors").chmod((draft / "config.json").stat().st_mode)  # It is written private.
         if folder.exists():  # Keep the folder itself: it may be a mount, or someone's working directory.
