@@ -36,7 +36,8 @@ def device(request):
 @pytest.fixture(autouse=True)
 def plugin_variables(monkeypatch):
     """No test sees the user's settings, or leaves its own behind."""
-    for name in ("MINIMAX_PLUGIN", "MINIMAX_PLUGIN_SCRATCH_MIB", "MINIMAX_PLUGIN_STATUS_DIR"):
+    for suffix in ("", "_SCRATCH_MIB", "_STATUS_DIR", "_ALLOW_WRONG_SWIGLU"):
+        name = f"MINIMAX_PLUGIN{suffix}"
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
 

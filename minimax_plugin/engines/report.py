@@ -9,16 +9,18 @@ from dataclasses import asdict, dataclass
 from ..config import Family
 from .hooks import Engine, PluginError
 from .status import write_status
-from .switch import DEFAULT_PARTS, Choice
+from .switch import DEFAULT_PARTS, PARTS, Choice
 
-PARTS_OF: dict[Family | None, tuple[str, ...]] = {"m2": ("router",), "m3": DEFAULT_PARTS, None: ()}
+PROBE = "probe"
+"""Stands for a part in the rows that give the verdicts on the experts' activation."""
+PARTS_OF: dict[Family | None, tuple[str, ...]] = {"m2": ("router",), "m3": DEFAULT_PARTS, None: ("topk",)}
 
 
 @dataclass(frozen=True)
 class Row:
     part: str
     runs: str
-    """`plugin`, `engine`, or `nothing` where there is no such layer."""
+    """`plugin`, `engine`, or `nothing` where there is no such layer. In the probe's rows, its verdict."""
     layers: str
     detail: str
 
@@ -29,7 +31,7 @@ class Report:
         self._layers: dict[tuple[str, str, str], set[int]] = defaultdict(set)
         for part in choice.named:
             if reason := self._inapplicable(part):
-                raise self._refusal(part, reason)
+                raise self.refusal(part, reason)
 
     def wants(self, part: str) -> bool:
         return part in self.choice.parts and part in PARTS_OF[self.family]
@@ -40,19 +42,28 @@ class Report:
     def left(self, part: str, layer: int, reason: str) -> None:
         """Record that the engine keeps a part. If it was asked for by name, that stops the start."""
         if part in self.choice.named:
-            raise self._refusal(part, f"in layer {layer}, {reason}")
+            raise self.refusal(part, f"in layer {layer}, {reason}")
         self._layers[part, "engine", reason].add(layer)
+
+    def refusal(self, part: str, reason: str) -> PluginError:
+        return PluginError(
+            f"minimax_plugin cannot install {part}, which was asked for by name: {reason}. "
+            "Leave it out of the list to start without it."
+        )
+
+    def probed(self, layer: int, verdict: str, detail: str) -> None:
+        self._layers[PROBE, verdict, detail].add(layer)
 
     def require_layers(self, whole_model: bool) -> None:
         """A part that met no layer of a whole model has been bypassed, and that must not go unseen."""
         met = {part for part, _, _ in self._layers}
-        for part in self.choice.parts if whole_model else ():
+        for part in DEFAULT_PARTS if whole_model else ():
             if self.wants(part) and part not in met:
                 raise self.engine.mismatch(f"the model was built without reaching the hook for {part}")
 
     def rows(self) -> list[Row]:
         rows = []
-        for part in DEFAULT_PARTS:
+        for part in (*PARTS, PROBE):
             found = [
                 Row(part, runs, ranges(layers), detail)
                 for (name, runs, detail), layers in self._layers.items()
@@ -60,6 +71,8 @@ class Report:
             ]
             if found:
                 rows += found
+            elif part not in (*DEFAULT_PARTS, *self.choice.parts):
+                continue
             elif reason := self._inapplicable(part):
                 rows.append(Row(part, "nothing" if self.family else "engine", "-", reason))
             elif part not in self.choice.parts:
@@ -76,26 +89,21 @@ class Report:
         return "\n  ".join([f"minimax_plugin in {self.engine.name} {self.engine.version}, {model}:", *lines])
 
     def publish(self, logger: logging.Logger) -> None:
-        if self.family and self.engine.notice:
+        if any(map(self.wants, PARTS)) and self.engine.notice:
             logger.warning("minimax_plugin: %s", self.engine.notice)
         rows = self.rows()
         off = any(row.runs == "engine" and row.part in self.choice.parts for row in rows)
-        logger.log(logging.WARNING if off else logging.INFO, "%s", self)
+        unsure = any(row.part == PROBE and row.runs != "confirmed" for row in rows)
+        logger.log(logging.WARNING if off or unsure else logging.INFO, "%s", self)
         status = {"engine": self.engine.distribution, "model": self.family, "parts": list(map(asdict, rows))}
         write_status(f"{id(self):x}", status)
 
     def _inapplicable(self, part: str) -> str | None:
-        if part == "topk":
-            return "this version has no adapter for the engines' token indexers"
+        if part in PARTS_OF[self.family]:
+            return None
         if self.family is None:
             return "the model is not MiniMax-M2 or M3"
-        return None if part in PARTS_OF[self.family] else f"{self.family.upper()} has none"
-
-    def _refusal(self, part: str, reason: str) -> PluginError:
-        return PluginError(
-            f"minimax_plugin cannot install {part}, which was asked for by name: {reason}. "
-            "Leave it out of the list to start without it."
-        )
+        return f"{self.family.upper()} has {'no token indexer' if part == 'topk' else 'none'}"
 
 
 def ranges(layers: Iterable[int]) -> str:

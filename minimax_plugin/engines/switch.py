@@ -12,8 +12,10 @@ NAME = "minimax"
 FLAG = "--plugin"
 VARIABLE = "MINIMAX_PLUGIN"
 SCRATCH_VARIABLE = "MINIMAX_PLUGIN_SCRATCH_MIB"
+OVERRIDE_VARIABLE = "MINIMAX_PLUGIN_ALLOW_WRONG_SWIGLU"
 DEFAULT_PARTS = ("router", "swiglu", "indexer")
 PARTS = (*DEFAULT_PARTS, "topk")
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,10 @@ def parse(text: str) -> Choice:
 
 def from_environment() -> Choice | None:
     text = os.environ.get(VARIABLE, "").strip().lower()
-    if text in ("", "0", "false", "no", "off"):
+    if text in _NO:
         return None
     try:
-        return Choice() if text in ("1", "true", "yes", "on") else parse(text)
+        return Choice() if text in _YES else parse(text)
     except ValueError as error:
         raise ValueError(f"{VARIABLE} must be 1, 0 or a value of {FLAG}: {error}") from None
 
@@ -83,3 +85,10 @@ def scratch_limit() -> int:
     """The most bytes that a worker's indexer holds in scores."""
     text = os.environ.get(SCRATCH_VARIABLE)
     return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else SCRATCH_BYTES
+
+
+def allows_wrong_swiglu() -> bool:
+    text = os.environ.get(OVERRIDE_VARIABLE, "").strip().lower()
+    if text not in (*_YES, *_NO):
+        raise ValueError(f"{OVERRIDE_VARIABLE} must be 1 or 0, got {text!r}")
+    return text in _YES

@@ -27,7 +27,11 @@ def test_the_table_is_a_warning_when_a_part_is_left(caplog):
 
 @pytest.mark.parametrize(
     ("part", "family", "words"),
-    [("swiglu", "m2", "M2 has none"), ("router", None, "not MiniMax"), ("topk", "m3", "no adapter")],
+    [
+        ("swiglu", "m2", "M2 has none"),
+        ("router", None, "not MiniMax"),
+        ("topk", "m3", "M3 has no token indexer"),
+    ],
 )
 def test_a_named_part_that_cannot_apply_stops_the_start(part, family, words):
     with pytest.raises(PluginError, match=f"cannot install {part}.*{words}"):

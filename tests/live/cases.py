@@ -1,8 +1,8 @@
 """The servers that are tried, their checkpoints and their prompts."""
 
+import dataclasses
 import json
 import random
-from dataclasses import dataclass
 
 from safetensors.torch import load_file, save_file
 
@@ -10,6 +10,7 @@ from minimax_plugin.tools.tiny import tokenizer, write_tiny
 
 NEW_TOKENS = 96
 TIE_PROMPTS = 45
+DECODED_TOKENS = 400
 
 
 def _tokens(seed, count):
@@ -22,10 +23,13 @@ TEXT = _tokens(0, 17_000)
 PROMPTS = [TEXT[:length] for length in (40, 2000, 2300, 4090, 6000, 9001, 16_350, 17_000)]
 RAGGED = [(_tokens(100 + seed, int(1.27**seed) + seed), 1 + seed * 7 % 23) for seed in range(41)]
 """Prompts of 1 to 14,000 tokens and how much to add to each, so that batches come in many shapes."""
+SHORT_TEXTS = [_tokens(200 + seed, 2000) for seed in range(4)]
+"""Every block is chosen in these, so no near tie between blocks drowns what the experts do."""
+SHORT_PROMPT = SHORT_TEXTS[0][:40]
 TIED = [_tokens(seed, 2200 + 61 * seed) for seed in range(1, TIE_PROMPTS + 1)]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Case:
     engine: str
     checkpoint: str
@@ -40,7 +44,7 @@ class Case:
 
     @property
     def flags(self):
-        return FLAGS.get((self.engine, self.variant), [])
+        return [*FLAGS.get((self.engine, self.variant), []), *FLAGS.get((self.engine, self.checkpoint), [])]
 
     @property
     def stock(self):
@@ -53,6 +57,7 @@ FLAGS = {
     ("vllm", "fp8"): ["--kv-cache-dtype", "fp8", "--attention-config", '{"indexer_kv_dtype": "fp8"}'],
     ("sglang", "fp8"): ["--kv-cache-dtype", "fp8_e4m3"],
     ("vllm", "ngram"): ["--speculative-config", json.dumps(_NGRAM)],
+    ("vllm", "m3_int4"): ["--moe-backend", "marlin"],
 }
 ENGINES = ("vllm", "sglang")
 COMPARED = [
@@ -67,11 +72,28 @@ COMPARED = [
 FAULTY = Case("vllm", "m3", True, "faults")
 NO_BETA = Case("vllm", "m3_no_beta", True)
 TIES = [Case(engine, "m3_tied", True, start) for engine in ENGINES for start in "ab"]
-CASES = {case.name: case for case in [*COMPARED, *(case.stock for case in COMPARED), FAULTY, NO_BETA, *TIES]}
+FORMATS = {"m3_bf16": "bf16", "m3_fp8": "fp8", "m3_int4": "int4"}
+GUARDED = [Case(engine, checkpoint, True) for engine in ENGINES for checkpoint in FORMATS]
+SABOTAGED = [dataclasses.replace(case, variant="silu") for case in GUARDED]
+OVERRIDDEN = [Case(engine, "m3_fp8", True, "silu-allowed") for engine in ENGINES]
+_WITH_STOCK = [*COMPARED, *GUARDED]
+CASES = {
+    case.name: case
+    for case in [
+        *_WITH_STOCK,
+        *(case.stock for case in _WITH_STOCK),
+        FAULTY,
+        NO_BETA,
+        *TIES,
+        *SABOTAGED,
+        *OVERRIDDEN,
+    ]
+}
 
 
 def write_checkpoint(name, folder):
-    write_tiny(name[:2], folder, index_heads=1 if name == "m3_one_head" else 4)
+    heads = 1 if name == "m3_one_head" else 4
+    write_tiny(name[:2], folder, index_heads=heads, experts=FORMATS.get(name, "bf16"))
     if name == "m3_no_beta":
         config = json.loads((folder / "config.json").read_text())
         config["text_config"]["swiglu_beta"] = 0.0

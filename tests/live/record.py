@@ -17,13 +17,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from minimax_plugin.engines.status import STATUS_VARIABLE
+from minimax_plugin.engines.switch import OVERRIDE_VARIABLE
+from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.smoke.checks import run_checks
 from minimax_plugin.tools.smoke.launch import Placement, launch
 from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import subject_of
 from minimax_plugin.tools.smoke.server import running
 
-from . import cases, faulty_vllm
+from . import cases, faulty_vllm, plain_silu
 
 READY_SECONDS = 900
 _writing = threading.Lock()
@@ -36,11 +38,11 @@ def checkpoint(name, root):
     return root / name
 
 
-def text_logprobs(subject):
+def text_logprobs(subject, text=cases.TEXT):
     answer = subject.client.completions.create(
-        model=subject.model, prompt=cases.TEXT, max_tokens=1, temperature=0, echo=True, logprobs=1
+        model=subject.model, prompt=text, max_tokens=1, temperature=0, echo=True, logprobs=1
     )
-    return answer.choices[0].logprobs.token_logprobs[1 : len(cases.TEXT)]
+    return answer.choices[0].logprobs.token_logprobs[1 : len(text)]
 
 
 def continuation(subject, prompt, count=cases.NEW_TOKENS):
@@ -52,6 +54,10 @@ def continuation(subject, prompt, count=cases.NEW_TOKENS):
 
 
 def ask(case, subject, work, found):
+    if case.checkpoint in cases.FORMATS:
+        found["short"] = [text_logprobs(subject, text) for text in cases.SHORT_TEXTS]
+        found["decoded"] = continuation(subject, cases.SHORT_PROMPT, cases.DECODED_TOKENS)
+        return
     if case.checkpoint == "m3_tied":
         found["tied"] = [continuation(subject, prompt, 16) for prompt in cases.TIED]
     found["text"] = text_logprobs(subject)
@@ -77,6 +83,15 @@ def counters(server):
     return {found[1]: float(line.split()[-1]) for line in lines if (found := wanted.match(line))}
 
 
+def refusal(command, port, log, environment):
+    try:
+        with running(command, port, log, environment, READY_SECONDS):
+            started = True
+    except CannotRun:
+        started = False
+    return {"started": started, "log": log.read_text(errors="replace")}
+
+
 def record(case, folder, checkpoints):
     model, log = checkpoint(case.checkpoint, checkpoints), folder / f"{case.name}.log"
     recipe = load_recipe(f"tiny-{case.checkpoint[:2]}-{case.engine}").but(model=str(model))
@@ -85,6 +100,8 @@ def record(case, folder, checkpoints):
     command = plan.command
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
+    if case in (*cases.SABOTAGED, *cases.OVERRIDDEN):
+        command[1:3] = ["-m", plain_silu.__name__]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -92,8 +109,15 @@ def record(case, folder, checkpoints):
             **plan.environment,
             STATUS_VARIABLE: str(work / "status"),
             faulty_vllm.VARIABLE: str(work / "fault"),
+            plain_silu.VARIABLE: case.engine,
+            OVERRIDE_VARIABLE: str(int(case in cases.OVERRIDDEN)),
             "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
+        if case in cases.SABOTAGED:
+            (folder / f"{case.name}.json").write_text(
+                json.dumps(refusal(command, plan.port, log, environment))
+            )
+            return
         with running(command, plan.port, log, environment, READY_SECONDS) as server:
             found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]
             try:

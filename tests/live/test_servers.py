@@ -1,41 +1,14 @@
 """Run with `-s` to see the figures. A server takes a minute or two; `record.py` starts many at once."""
 
 import functools
-import importlib.util
-import json
-import os
-from pathlib import Path
 
 import pytest
-import torch
 
 from . import cases
 
 AT_MOST = 1.5
 """Times the stock engine's error."""
 FAULT_AT_LEAST = 3
-
-
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    return tmp_path_factory.mktemp("checkpoints")
-
-
-@pytest.fixture(scope="module")
-def recorded(tmp_path_factory, checkpoints):
-    folder = Path(os.environ.get("MINIMAX_TEST_RECORDS") or tmp_path_factory.mktemp("records"))
-
-    def read(case):
-        file = folder / f"{case.name}.json"
-        if not file.exists():
-            if not (torch.cuda.is_available() and importlib.util.find_spec(case.engine)):
-                pytest.skip(f"needs a CUDA GPU and {case.engine}")
-            from .record import record
-
-            record(case, folder, checkpoints)
-        return json.loads(file.read_text())
-
-    return read
 
 
 @pytest.fixture(scope="module")

@@ -55,8 +55,7 @@ def test_m3(check):
     [
         ({"hidden_act": "silu"}, "transformers saves an M3 config"),
         ({"swiglu_beta": 0}, "fix it at 1"),
-        ({"quant": compressed(weights={"num_bits": 4, "type": "int"})}, "computes plain SiLU"),
-        ({"quant": {"quant_method": "mxfp4"}}, "drop alpha and beta"),
+        ({"quant": {"quant_method": "w4afp8"}}, "computes plain SiLU"),
     ],
 )
 def test_what_only_sglang_would_serve_wrongly(check, change, words):
@@ -92,7 +91,19 @@ def test_ranks_that_cannot_share_the_heads(check):
 )
 def test_the_experts_real_format(check, quant, experts):
     code, findings = check("--engine", "sglang", quant=quant)
-    assert (code, findings["quantization"]["experts"]) == (1, experts)
+    assert (code, findings["quantization"]["experts"]) == (int(experts.startswith("w4a8")), experts)
+
+
+@pytest.mark.parametrize(
+    ("quant", "words"),
+    [
+        (compressed(weights={"num_bits": 4, "type": "int"}), "names a flag that works"),
+        ({"quant_method": "mxfp8"}, "--moe-runner-backend flashinfer_trtllm"),
+    ],
+)
+def test_what_sglang_serves_on_some_kernels_is_a_warning(check, quant, words):
+    code, findings = check("--engine", "sglang", quant=quant)
+    assert (code, words in findings["warnings"][0]["cure"]) == (0, True)
 
 
 def test_a_quantised_checkpoint(check):

@@ -112,6 +112,10 @@ def test_only_a_living_worker_shows_that_the_plugin_ran(smoke, tmp_path, monkeyp
     assert named(smoke("none")[1], "failed") == ["plugin ran"]
     write_status("new", status)
     assert smoke("none", "--status-dir", tmp_path)[1]["plugin ran"]["detail"] == "router"
+    write_status(
+        "overridden", {"parts": [{"part": "probe", "runs": "wrong", "detail": "Some: beta is dropped"}]}
+    )
+    assert smoke("none", "--status-dir", tmp_path)[1]["plugin ran"]["verdict"] == "failed"
 
 
 @pytest.mark.parametrize(

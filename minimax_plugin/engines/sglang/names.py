@@ -1,6 +1,7 @@
 """Every name that the adapter takes from inside SGLang."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from ..hooks import Engine, Target
@@ -60,9 +61,84 @@ HOOKED_BACKENDS = ("MiniMaxBF16SparseAttnBackend", "MiniMaxSparseAttnBackend")
 
 MLP = Target("sglang.srt.models.minimax_m3:MiniMaxM3MLP")
 EXPERTS = Target("sglang.srt.layers.moe.fused_moe_triton.layer:FusedMoE")
-SWIGLU = (MLP, Target(f"{EXPERTS.path}.__init__", "gemm1_alpha gemm1_clamp_limit"))
+_MOE = "sglang.srt.layers.moe"
+DEINTERLEAVE = Target(
+    "sglang.srt.layers.quantization.marlin_utils_fp4:deinterleave_moe_mxfp4_w13_for_marlin",
+    "layer",
+    may_take="",
+)
+_STANDARD_ROUTING = Target(f"{_TOPK}:StandardTopKOutput", "topk_weights topk_ids router_logits")
+_BYPASSED_FORMAT = Target(f"{_TOPK}:TopKOutputFormat.BYPASSED")
+_ALL_TO_ALL = Target(f"{_MOE}.utils:get_moe_a2a_backend")
+_DEEPEP_MODE = Target(f"{_MOE}.utils:get_deepep_mode")
+_GATHERS = Target(f"{_MOE}.utils:should_use_flashinfer_cutlass_moe_fp4_allgather")
+_SYMMETRIC = Target(
+    "sglang.srt.distributed.device_communicators.pynccl_allocator:is_symmetric_memory_enabled"
+)
+_PLATFORM = Target("sglang.srt.runtime_context:get_platform")
+LAYOUT_VARIABLE, COMPACT_VARIABLE = "SGLANG_DEEPGEMM_STANDARD_LAYOUT", "SGLANG_OPT_DG_COMPACT_EAGER"
+_LAYOUT, _COMPACT = (
+    Target(f"sglang.srt.environ:envs.{name}") for name in (LAYOUT_VARIABLE, COMPACT_VARIABLE)
+)
+SWIGLU = (
+    MLP,
+    Target(f"{EXPERTS.path}.__init__", "gemm1_alpha gemm1_clamp_limit gate_up_interleaved"),
+    Target(f"{EXPERTS.path}.run_moe_core", "dispatch_output"),
+    Target(f"{_MOE}.moe_runner.marlin:MarlinMoeQuantInfo", "expert_map global_num_experts"),
+    Target(
+        "sglang.srt.layers.quantization.unquant:UnquantizedFusedMoEMethod._torch_compile_forward",
+        "num_tokens",
+    ),
+    DEINTERLEAVE,
+    *(_STANDARD_ROUTING, _BYPASSED_FORMAT, _ALL_TO_ALL, _DEEPEP_MODE, _GATHERS, _SYMMETRIC),
+    *(_PLATFORM, _LAYOUT, _COMPACT),
+)
 
-PARTS = {"router": ROUTER, "swiglu": SWIGLU, "indexer": INDEXER}
+# Quant methods and schemes go by name, because importing some of them needs their kernels.
+UNQUANTIZED, WNA16_MARLIN = "UnquantizedFusedMoEMethod", "CompressedTensorsWNA16MoE"
+SILU_METHODS = (
+    "W4AFp8MoEMethod",
+    "CompressedTensorsW4AFP8MoE",
+    "HummingMoEMethod",
+    "Mxfp4FlashinferTrtllmMoEMethod",
+)
+SILU_ON_TRTLLM = (
+    UNQUANTIZED,
+    "CompressedTensorsW4A4Nvfp4MoE",
+    "CompressedTensorsW8A8Fp8MoE",
+    "ModelOptFp8MoEMethod",
+)
+DROPS_VALUES = {"Mxfp4FlashinferCutlassMoEMethod": "alpha and beta", "CompressedTensorsMxInt4MoE": "beta"}
+_MOVE_WEIGHTS = ("KTEPWrapperMethod", "PagedExpertsMoEMethod")
+TRITON, DEEP_GEMM, MEGA_MOE = "triton", "deep_gemm", "megamoe"
+SILU_RUNNERS = ("cutlass", "humming", "flashinfer_megamoe")
+TRTLLM_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimental_sgl_trtllm")
+NO_FUSED_PATH = "SGLANG_CI_DISABLE_MOE_FUSED_FUNC"
+
+_DSA = "sglang.srt.layers.attention.dsa"
+TOKEN_INDEXER = Target(f"{_DSA}.dsa_indexer:Indexer")
+TOKEN_INDEXERS = ("Indexer", "Fp4Indexer")
+"""It, and the subclass that chooses as it does."""
+TOPK = Target(
+    f"{_DSA}.dsa_topk_backend:DSATopKBackend.topk_func", "score lengths topk row_starts", may_take="self"
+)
+TOPK_TRANSFORM = Target(
+    f"{_DSA}.dsa_topk_backend:DSATopKBackend.topk_transform",
+    "logits lengths topk topk_transform_method attn_metadata cu_seqlens_q_topk topk_indices_offset "
+    "row_starts batch_idx_list force_unfused_topk",
+    may_take="self packed_extend_topk",
+)
+RAGGED = Target(f"{_DSA}.dsa_topk_backend:TopkTransformMethod.RAGGED")
+FUSES_TOPK = Target("sglang.srt.environ:envs.SGLANG_DSA_FUSE_TOPK")
+SAMPLED_TOPK_VARIABLE = "SGLANG_OPT_USE_PREFILL_LITE_TOPK"
+_MEGAKERNEL = Target("sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled")
+TOKEN_TOPK = (
+    *(TOPK, TOPK_TRANSFORM, RAGGED, FUSES_TOPK, _MEGAKERNEL),
+    Target(f"{TOKEN_INDEXER.path}.__init__", "index_topk layer_id"),
+    Target("sglang.srt.layers.attention.dsa_backend:DSAMetadata", "page_size page_table_1 real_page_table"),
+)
+
+PARTS = {"router": ROUTER, "swiglu": SWIGLU, "indexer": INDEXER, "topk": TOKEN_TOPK}
 
 
 def uses_ray(args: argparse.Namespace) -> bool:
@@ -111,3 +187,142 @@ def expert_values(experts: Any) -> tuple[float, float]:
 
 def mlp_values(mlp: Any) -> tuple[float, float]:
     return SGLANG.read(mlp, "swiglu_alpha"), SGLANG.read(mlp, "swiglu_limit")
+
+
+def model_scope(runner: Any) -> contextlib.AbstractContextManager[object]:
+    """From 1.0.1, a draft and its target each have their own MoE backends, which hold within this."""
+    scope: contextlib.AbstractContextManager[object] = getattr(
+        runner, "model_context", contextlib.nullcontext
+    )()
+    return scope
+
+
+def experts_of(block: Any) -> tuple[Any, bool]:
+    """A module's routed experts, if it has any, and whether LoRA has wrapped them."""
+    held = getattr(block, "experts", None)
+    experts = getattr(held, "base_layer", held)
+    return (experts, experts is not held) if isinstance(experts, EXPERTS.get()) else (None, False)
+
+
+def method_of(experts: Any) -> Any:
+    """What runs a layer's experts: its scheme, or else its quant method, inside any wrapper that offloads."""
+    method = SGLANG.read(experts, "quant_method")
+    method = getattr(method, "gpu_method", None) or getattr(method, "base_method", None) or method
+    return getattr(experts, "scheme", None) or method
+
+
+def method_name(experts: Any) -> str:
+    return type(method_of(experts)).__name__
+
+
+def runner_name(experts: Any) -> str:
+    return str(getattr(SGLANG.read(experts, "runner_backend"), "value", "its own kernel"))
+
+
+def has_fused_path(experts: Any) -> bool:
+    runner = getattr(method_of(experts), "runner", None)
+    return runner is None or SGLANG.read(runner, "fused_func") is not None
+
+
+def is_interleaved(experts: Any) -> bool:
+    return bool(SGLANG.read(experts, "moe_runner_config.gate_up_interleaved"))
+
+
+def keep_kernel_under_compile(method: Any) -> None:
+    """At one token, `torch.compile` would swap the kernel for torch code that knows only plain SiLU."""
+    method._torch_compile_forward = lambda num_tokens: None
+
+
+def expert_map_of(experts: Any) -> dict[str, Any]:
+    """What Marlin needs to know under expert parallelism."""
+    places = getattr(experts.dispatcher, "local_expert_mapping", None)
+    return {} if places is None else {"expert_map": places, "global_num_experts": experts.num_experts}
+
+
+def all_to_all() -> str:
+    return str(_ALL_TO_ALL.get()().value)
+
+
+def on_hopper() -> bool:
+    return bool(SGLANG.read(_PLATFORM.get()(), "is_sm90"))
+
+
+def always_masked() -> bool:
+    """Whether DeepGEMM keeps to its masked layout when there is no all-to-all. On sm_120 it has none."""
+    asked = _LAYOUT.get().get().lower() == "masked" and not _COMPACT.get().get()
+    return bool(asked and not SGLANG.read(_PLATFORM.get()(), "is_sm120"))
+
+
+def only_low_latency() -> bool:
+    return all_to_all() in ("deepep", "mooncake", "nixl", "pplx") and not _DEEPEP_MODE.get()().enable_normal()
+
+
+def involves_other_ranks() -> bool:
+    """Allocating symmetric memory is a collective too."""
+    return bool(all_to_all() != "none" or _GATHERS.get()() or _SYMMETRIC.get()())
+
+
+def moves_weights(experts: Any) -> bool:
+    return type(experts.quant_method).__name__ in _MOVE_WEIGHTS or bool(
+        getattr(experts, "_dwdp_bound", False)
+    )
+
+
+def loads_later(runner: Any) -> bool:
+    return getattr(runner, "startup_weight_load", None) is not None
+
+
+def expert_shape(experts: Any) -> dict[str, Any]:
+    read = SGLANG.read
+    count, shared = read(experts, "num_experts"), read(experts, "num_fused_shared_experts")
+    routed = read(experts, "num_local_experts") - shared
+    first = read(experts, "moe_ep_rank") * routed
+    return {
+        "hidden": getattr(experts, "hidden_size_unpadded", None) or read(experts, "hidden_size"),
+        "dtype": read(experts, "moe_runner_config.params_dtype"),
+        "experts": count,
+        "top_k": read(experts, "top_k"),
+        "held": [*range(first, first + routed), *range(count - shared, count)],
+    }
+
+
+def run_experts(block: Any, tokens: Any, weights: Any, ids: Any, logits: Any) -> Any:
+    """The routed experts alone, with no sum over the ranks."""
+    experts = block.experts
+    logits = logits[:, : experts.num_experts - experts.num_fused_shared_experts].contiguous()
+    if block.topk.topk_config.output_format == _BYPASSED_FORMAT.get():  # The kernel routes for itself.
+        routing = block.topk(tokens, logits)
+    else:
+        routing = _STANDARD_ROUTING.get()(weights, ids, logits)
+    dispatched = experts.dispatcher.dispatch(hidden_states=tokens, topk_output=routing)
+    return experts.run_moe_core(dispatch_output=dispatched).hidden_states
+
+
+def scores_in_bf16() -> bool:
+    asked = Target(f"{_DSA}.utils:use_bf16_indexer_logits")  # From 1.0.1.
+    return asked.problem() is None and bool(asked.get()())
+
+
+def attends_sparsely(runner: Any) -> bool:
+    """Whether the attention backend, or one that it wraps, hands the indexers a `DSATopKBackend`."""
+    backends = [SGLANG.read(runner, "attn_backend")]
+    for wrapped in ("primary", "full_attn_backend", "decode_backend", "prefill_backend"):
+        backends += [getattr(backend, wrapped) for backend in backends if hasattr(backend, wrapped)]
+    return any(hasattr(backend, "dsa_topk_backend") for backend in backends)
+
+
+def splits_context(runner: Any) -> bool:
+    return bool(getattr(runner.server_args, "dcp_size", 1) > 1)
+
+
+def uses_megakernel() -> bool:
+    return bool(_MEGAKERNEL.get()())
+
+
+def samples_prefill_topk(indexer: Any) -> bool:
+    return getattr(indexer, "sampled_prefill_topk", None) is not None
+
+
+def page_tables(metadata: Any) -> tuple[Any, int, Any]:
+    """Each request's pages, their size, and each request's single slots."""
+    return metadata.real_page_table, metadata.page_size, metadata.page_table_1

@@ -6,7 +6,7 @@ from ...config import quant_config_of
 from ...swiglu import DEFAULT_BETA, SwigluParams, resolve_swiglu
 from ..hooks import PluginError, layer_of
 from ..report import Report
-from . import names
+from . import names, paths
 
 
 def configure(config: Any, text_config: Any) -> SwigluParams:
@@ -24,9 +24,11 @@ def configure(config: Any, text_config: Any) -> SwigluParams:
 
 
 def confirm(model: Any, params: SwigluParams, report: Report) -> None:
+    """See that every layer got the values, and repair the paths that would lose them from there."""
     for name, module in model.named_modules():
         if isinstance(module, names.EXPERTS.get()):
             values = names.expert_values(module)
+            paths.repair(module)
         elif isinstance(module, names.MLP.get()):
             values = names.mlp_values(module)
         else:

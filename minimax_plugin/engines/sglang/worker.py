@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ...config import family_of
-from .. import switch
+from .. import guard, switch
 from ..report import Report
-from . import indexer, names, router, swiglu
+from . import experts, indexer, logger, names, paths, router, swiglu, topk
 
 
 def hook(logger: logging.Logger) -> None:
@@ -50,6 +50,8 @@ def install(runner: Any, choice: switch.Choice, load_model: Callable[[], None]) 
 
     names.SGLANG.check(target for part in parts for target in names.PARTS[part])
     params = swiglu.configure(config, runner.model_config.hf_text_config) if "swiglu" in parts else None
+    if params:
+        paths.before_loading()
     load_model()
     if params:
         swiglu.confirm(runner.model, params, report)
@@ -59,8 +61,13 @@ def install(runner: Any, choice: switch.Choice, load_model: Callable[[], None]) 
 
     def finish() -> Report:
         reserved.clear()
+        if params:  # Only now has LoRA wrapped the layers.
+            with names.model_scope(runner):
+                guard.examine(experts.describe(runner, params), report, switch.allows_wrong_swiglu(), logger)
         if "indexer" in parts:
             indexer.install(runner, report)
+        if "topk" in parts:
+            topk.install(runner, report)
         report.require_layers(whole_model=names.holds_every_layer(runner))
         return report
 

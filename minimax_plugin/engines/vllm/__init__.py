@@ -14,6 +14,7 @@ from ..hooks import PluginError
 from . import names
 
 CONFIG_KEY = "minimax_plugin"
+OVERRIDE_KEY = "minimax_plugin_allow_wrong_swiglu"
 logger = logging.getLogger("vllm.minimax_plugin")  # vLLM shows only the loggers under its own.
 
 
@@ -48,6 +49,8 @@ def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Name
 def _create_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     if choice := switch.from_environment():
         engine_args.additional_config = {CONFIG_KEY: str(choice), **engine_args.additional_config}
+    if choice_in(engine_args) and switch.allows_wrong_swiglu():  # Ray would not pass the variable on.
+        engine_args.additional_config = {**engine_args.additional_config, OVERRIDE_KEY: True}
     return original(engine_args, *args, **kwargs)
 
 

@@ -42,7 +42,24 @@ ROUTER = (
 )
 
 BUILD_MLP = Target(f"{_M3}:MiniMaxM3MLP.__init__", "prefix")
+CURRENT_CONFIG = Target("vllm.config:set_current_vllm_config", "vllm_config")
+SET_FORWARD_CONTEXT = Target("vllm.forward_context:set_forward_context", "attn_metadata vllm_config")
+_EXPERTS = f"{_MOE}.routed_experts:RoutedExperts"
+_ON_ONE_RANK = tuple(
+    Target(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEP{kind}")
+    for kind in ("Modular", "Monolithic")
+)
 SWIGLU = (
+    CURRENT_CONFIG,
+    SET_FORWARD_CONTEXT,
+    *_ON_ONE_RANK,
+    Target(f"{_EXPERTS}.forward_modular", "x topk_weights topk_ids"),
+    Target(f"{_EXPERTS}.forward_monolithic", "x router_logits"),
+    Target(f"{_EXPERTS}._ensure_moe_quant_config_init"),
+    Target(
+        f"{_MOE}.moe_output:UnfinalizedMoEOutput",
+        "gemm2_permuted expert_weights expanded_idx_to_permuted_idx",
+    ),
     Target(f"{_M3}:SiluAndMulWithClamp.__init__", "swiglu_limit alpha beta"),
     Target(f"{_MOE}.config:FusedMoEQuantConfig", "gemm1_alpha gemm1_beta gemm1_clamp_limit"),
     Target(f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.get_fused_moe_quant_config", "layer"),
@@ -76,7 +93,31 @@ INDEXER = (
     WORKSPACE,
 )
 
-PARTS = {"router": ROUTER, "swiglu": SWIGLU, "indexer": INDEXER}
+_SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
+TOPK_DECODE = Target(
+    f"{_SELECTOR}.forward", "logits seq_lens next_n topk_indices topk_tokens max_seq_len", may_take="self"
+)
+TOPK_PREFILL = Target(
+    f"{_SELECTOR}.forward_prefill", "logits row_starts row_ends topk_indices topk_tokens", may_take="self"
+)
+TOPK_PASSES_BY = Target(f"{_SELECTOR}.prefill_takes_bf16_logits", "logits")
+"""Where this says yes, prefill calls another kernel directly."""
+ROW_ENDS = Target(f"{_SELECTOR}._row_ends", "seq_lens next_n num_rows", may_take="")
+_FUSED_TOPK = "vllm.model_executor.kernels.attention.dsa.fused_mqa_topk"
+_USES_FUSED_TOPK = Target(f"{_FUSED_TOPK}:use_fused_mqa_topk", "query_shape topk fp4_cache full_context")
+_FUSED_QUERY = (
+    Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEADS"),
+    Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEAD_DIM"),
+)
+FUSED_TOPK_VARIABLE = "VLLM_USE_FUSED_MQA_TOPK"
+TOKEN_INDEXERS = ("SparseAttnIndexer", "SparseAttnIndexerKpool", "FlashCompressedIndexer")
+"""Those that choose through `SparseIndexerTopk`. By name: two of them belong to one model each."""
+TOKEN_TOPK = (
+    *(TOPK_DECODE, TOPK_PREFILL, TOPK_PASSES_BY, ROW_ENDS, _USES_FUSED_TOPK, *_FUSED_QUERY),
+    Target("vllm.v1.worker.worker_base:WorkerBase.get_model"),
+)
+
+PARTS = {"router": ROUTER, "swiglu": SWIGLU, "indexer": INDEXER, "topk": TOKEN_TOPK}
 
 
 def routes_for_itself(runner: Any) -> bool:
@@ -87,6 +128,89 @@ def quant_method(runner: Any) -> Any:
     return VLLM.read(runner, "routed_experts.quant_method")
 
 
+def routed_experts(runner: Any) -> Any:
+    return VLLM.read(runner, "routed_experts")
+
+
+def backend_of(runner: Any) -> str:
+    kernel = VLLM.read(quant_method(runner), "moe_kernel")
+    name = type(quant_method(runner) if kernel is None else kernel.fused_experts).__name__
+    return "FlashInferCutlassExperts" if name == "FlashInferExperts" else name  # As its flag calls it.
+
+
+def involves_other_ranks(runner: Any) -> bool:
+    kernel = VLLM.read(quant_method(runner), "moe_kernel")
+    return kernel is not None and type(kernel.prepare_finalize) not in [kind.get() for kind in _ON_ONE_RANK]
+
+
+def uses_lora(vllm_config: Any) -> bool:
+    return VLLM.read(vllm_config, "lora_config") is not None
+
+
+def device_of(vllm_config: Any) -> Any:
+    return VLLM.read(vllm_config, "device_config.device")
+
+
+def expert_shape(runner: Any) -> dict[str, Any]:
+    config, places = VLLM.read(runner, "moe_config"), VLLM.read(runner, "routed_experts._expert_map")
+    experts = VLLM.read(config, "num_experts")
+    return {
+        "hidden": VLLM.read(
+            config, "hidden_dim_unpadded" if quant_method(runner).skip_forward_padding else "hidden_dim"
+        ),
+        "dtype": VLLM.read(config, "in_dtype"),
+        "experts": experts,
+        "top_k": VLLM.read(config, "experts_per_token"),
+        "held": range(experts) if places is None else (places[:experts] >= 0).nonzero().flatten().tolist(),
+    }
+
+
+def has_static_scales(runner: Any) -> bool:
+    config = VLLM.read(quant_method(runner), "moe_quant_config")
+    scales = ("a1_scale", "a2_scale", "a1_gscale", "a2_gscale")
+    return config is not None and any(VLLM.read(config, name) is not None for name in scales)
+
+
+def run_experts(runner: Any, tokens: Any, weights: Any, ids: Any, logits: Any) -> Any:
+    """The routed experts alone: no gate, no shared expert, and no sum over the ranks."""
+    experts = routed_experts(runner)
+    experts._ensure_moe_quant_config_init()
+    if routes_for_itself(runner):
+        return experts.forward_monolithic(
+            x=tokens, router_logits=runner.router.prepare_monolithic_logits(logits)
+        )
+    return experts.forward_modular(x=tokens, topk_weights=weights, topk_ids=ids)
+
+
+def unfinished(output: Any) -> tuple[Any, Any, Any]:
+    """Each expert's rows, their weights, and where each token's rows are."""
+    return output.gemm2_permuted, output.expert_weights, output.expanded_idx_to_permuted_idx
+
+
 def specialized_decode(vllm_config: Any) -> bool:
     """Whether fused kernels, with their own router, indexer and activation, take over small decode steps."""
     return bool(vllm_config.additional_config.get("decode_backend", "auto") != "auto")
+
+
+def tokens_chosen_by(module: Any, vllm_config: Any) -> int | None:
+    """The `k` of a token indexer, or of a subclass of one. `None` for any other module."""
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    plain, pooled, compressed = (name in kinds for name in TOKEN_INDEXERS)
+    if compressed:
+        return int(VLLM.read(module, "group_budget"))
+    pool = VLLM.read(vllm_config, "model_config.hf_text_config.index_kpool") if pooled else 1
+    return int(VLLM.read(module, "topk_tokens") // pool) if plain or pooled else None
+
+
+def scores_in_bf16(indexer: Any) -> bool:
+    return str(getattr(indexer, "logits_dtype", None)) == "torch.bfloat16"
+
+
+def splits_context(vllm_config: Any) -> bool:
+    return bool(VLLM.read(vllm_config, "parallel_config.decode_context_parallel_size") > 1)
+
+
+def fuses_prefill_topk(indexer: Any, k: int) -> bool:
+    """Whether it may. The indexer does not hold its number of heads, so this assumes one that suits."""
+    shape, fp4 = tuple(size.get() for size in _FUSED_QUERY), getattr(indexer, "use_fp4_cache", True)
+    return bool(_USES_FUSED_TOPK.get()(query_shape=shape, topk=k, fp4_cache=fp4, full_context=True))

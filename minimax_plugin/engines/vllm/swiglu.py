@@ -29,8 +29,11 @@ class Swiglu:
         method.get_fused_moe_quant_config = lambda experts: self._fill(layer, make_config(experts))
         return runner
 
+    def params_of(self, layer: int) -> SwigluParams:
+        return self._of_experts.get(layer, self.params)
+
     def record(self, layer: int) -> None:
-        self._report.installed("swiglu", layer, str(self._of_experts.get(layer, self.params)))
+        self._report.installed("swiglu", layer, str(self.params_of(layer)))
 
     def leave(self, layer: int, reason: str) -> None:
         """Leave a layer to code that reads the model config and fixes beta at 1, if that is right."""

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...config import family_of
+from .. import guard, switch
 from ..hooks import Target, layer_of
 from ..report import Report
 from ..switch import Choice
-from . import indexer, names, router
+from . import OVERRIDE_KEY, experts, indexer, logger, names, router, topk
 from .swiglu import Swiglu
 
 
@@ -18,7 +19,10 @@ def adopt(worker: Any, choice: Choice, logger: logging.Logger) -> None:
     load_model = worker.load_model
 
     def load_with_plugin(*args: Any, **kwargs: Any) -> None:
-        install(worker.vllm_config, choice, lambda: load_model(*args, **kwargs)).publish(logger)
+        report = install(worker.vllm_config, choice, lambda: load_model(*args, **kwargs))
+        if report.wants("topk"):
+            topk.install(worker.get_model(), worker.vllm_config, report)
+        report.publish(logger)
 
     worker.load_model = load_with_plugin
 
@@ -28,10 +32,7 @@ def install(vllm_config: Any, choice: Choice, load_model: Callable[[], object]) 
     family = family_of(config)
     report = Report(names.VLLM, choice, family)
     parts = [part for part in choice.parts if report.wants(part)]
-    if family is None:
-        load_model()
-        return report
-    if obstacle := _obstacle(vllm_config):
+    if parts and (obstacle := _obstacle(vllm_config)):
         for part in parts:
             for layer in range(vllm_config.model_config.hf_text_config.num_hidden_layers):
                 report.left(part, layer, obstacle)
@@ -39,6 +40,9 @@ def install(vllm_config: Any, choice: Choice, load_model: Callable[[], object]) 
         return report
 
     names.VLLM.check(target for part in parts for target in names.PARTS[part])
+    if family is None:
+        load_model()
+        return report
     swiglu = Swiglu(config, report) if report.wants("swiglu") else None
     runners = []
 
@@ -77,6 +81,12 @@ def install(vllm_config: Any, choice: Choice, load_model: Callable[[], object]) 
             router.install(layer, runner, report)
         if swiglu:
             swiglu.record(layer)
+    if swiglu:
+        layers = (
+            experts.describe(layer, runner, swiglu.params_of(layer), vllm_config) for layer, runner in runners
+        )
+        override = vllm_config.additional_config.get(OVERRIDE_KEY) is True or switch.allows_wrong_swiglu()
+        guard.examine(layers, report, override, logger)
     report.require_layers(whole_model=vllm_config.parallel_config.pipeline_parallel_size == 1)
     return report
 

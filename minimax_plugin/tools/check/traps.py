@@ -10,14 +10,13 @@ from pathlib import Path
 
 from ...config import Config, ModelSettings, quant_config_of, text_keys
 from ...config_file import read_json
-from ...engines import switch
+from ...engines import cures, switch
 from ...swiglu import DEFAULT_BETA
 from ...values import as_int, lookup
 from .weights import bias_dtype
 
 ENGINES = ("vllm", "sglang")
 PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
-BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 FP8_BLOCK = 128
 FUSED_ON_BLACKWELL = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 
@@ -46,7 +45,7 @@ def find(file: Path, settings: ModelSettings, tp: int) -> Iterator[Trap]:
                 "on Blackwell the default kernel for these experts may route for itself, without our router"
             )
             yield Trap(
-                engine, problem, f"That is right and fast. For ours, pick another {BACKEND_FLAGS[engine]}."
+                engine, problem, f"That is right and fast. For ours, pick another {cures.FLAGS[engine]}."
             )
         if _leaves_us_out(engine):
             problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
@@ -99,14 +98,16 @@ def _activation_on_sglang(text: Config, settings: ModelSettings) -> Iterator[Tra
     if settings.swiglu and settings.swiglu.beta != DEFAULT_BETA:
         problem = f"SwiGLU beta is {settings.swiglu.beta:g}, but SGLang's kernels fix it at 1"
         yield Trap("sglang", problem, "Use vLLM.", fatal=True)
-    method, formats = settings.quantization and settings.quantization.method, _formats(settings)
-    if method == "compressed-tensors" and formats & {"int4", "int8"}:
-        problem = "SGLang's Marlin kernel for weight-only compressed-tensors experts computes plain SiLU"
-        cure = "Pass --moe-runner-backend triton (for symmetric int4 in groups of 32 or 128), or use vLLM."
-        yield Trap("sglang", problem, cure, fatal=True)
-    elif any(name.startswith(("mxfp4", "w4a8", "w4afp8")) for name in formats):
-        problem = "SGLang's kernels for these experts drop alpha and beta, or take the halves for interleaved"
+    formats = _formats(settings)
+    if any(name.startswith(("w4a8", "w4afp8")) for name in formats):
+        problem = "SGLang's kernel for these experts computes plain SiLU, so the plugin stops the start"
         yield Trap("sglang", problem, "Use vLLM, or another format.", fatal=True)
+    elif "mxfp8" in formats:
+        problem = (
+            "on Blackwell the default for these experts is DeepGEMM, which computes plain SiLU for large "
+            "batches, so the plugin stops the start"
+        )
+        yield Trap("sglang", problem, f"There: {cures.cure('sglang', 'mxfp8', 'deep_gemm', blackwell=True)}")
     elif formats:
-        problem = "some of SGLang's DeepGEMM, CUTLASS, Humming and TRT-LLM kernels compute plain SiLU"
-        yield Trap("sglang", problem, "Keep to the Triton or Marlin runner, or compare with vLLM's answers.")
+        problem = "some of SGLang's DeepGEMM, CUTLASS, Humming and TRT-LLM kernels drop SwiGLU's values"
+        yield Trap("sglang", problem, "On those the plugin stops the start, and names a flag that works.")

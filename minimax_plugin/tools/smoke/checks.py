@@ -39,6 +39,9 @@ def plugin_ran(subject: Subject) -> str:
     if not workers:
         raise Wrong(f"no worker reported the plugin in {subject.status_folder}")
     rows = [row for worker in workers for row in worker["parts"]]
+    for row in rows:
+        if row["runs"] == "wrong":
+            raise Wrong(f"the experts compute another activation, on {row['detail']}")
     running = dict.fromkeys(row["part"] for row in rows if row["runs"] == "plugin")
     left = "; ".join(
         dict.fromkeys(f"{row['part']}: {row['detail']}" for row in rows if row["runs"] == "engine")

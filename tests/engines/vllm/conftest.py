@@ -1,8 +1,10 @@
 """These tests run in an environment with the real vLLM: see `make test-engines`."""
 
 import importlib.util
+import json
 import os
 
+import pytest
 import torch
 
 collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["*"]
@@ -11,3 +13,14 @@ if not torch.cuda.is_available():
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture
+def status(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path / "status"))
+
+    def rows():
+        (file,) = (tmp_path / "status").iterdir()
+        return [tuple(row.values()) for row in json.loads(file.read_text())["parts"]]
+
+    return rows

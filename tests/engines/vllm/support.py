@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -13,6 +14,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.worker_base import WorkerBase
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from minimax_plugin import SwigluParams, reference
 
 MOE = "vllm.model_executor.layers.fused_moe"
 
@@ -51,11 +55,13 @@ class BuildingWorker(WorkerBase):
 
     def load_model(self):
         from vllm import distributed
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.model_loader import get_model_loader
         from vllm.model_executor.model_loader.utils import initialize_model
         from vllm.utils.torch_utils import set_default_torch_dtype
 
         config = self.vllm_config
+        init_workspace_manager(torch.device(DEVICE))
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
             if not distributed.model_parallel_is_initialized():
                 distributed.init_distributed_environment(
@@ -64,6 +70,21 @@ class BuildingWorker(WorkerBase):
                 distributed.initialize_model_parallel(1, 1)
             self.model = initialize_model(config)
             get_model_loader(config.load_config).load_weights(self.model, config.model_config)
+            for module in self.model.modules():
+                if isinstance(module, RoutedExperts):
+                    module.quant_method.process_weights_after_loading(module)
+
+
+def torch_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    """Stands in for Triton's experts without a GPU, and takes the activation's values from the same place."""
+    values = self.activation_config
+    inner = torch.einsum(
+        "th,eih->tei", hidden_states, w1[topk_ids[0]]
+    )  # The probe's tokens all choose alike.
+    inner = reference.swiglu_oai(
+        inner, SwigluParams(values.alpha, values.beta, values.clamp_limit or math.inf)
+    )
+    output.copy_(torch.einsum("tei,ehi->th", inner, w2[topk_ids[0]]))
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -78,6 +99,7 @@ def as_if_on_cuda():
 
     platform = mock.Mock(**{"is_cuda.return_value": True, "is_device_capability.return_value": True})
     with (
+        mock.patch.object(TritonExperts, "apply", torch_experts if DEVICE == "cpu" else TritonExperts.apply),
         mock.patch.object(names, "PLATFORM", mock.Mock(get=lambda: platform)),
         mock.patch(f"{MOE}.router.router_factory.current_platform", **{"is_cpu.return_value": False}),
         mock.patch(

@@ -1,6 +1,5 @@
 """The parts in vLLM's real M2 and M3 layers."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -18,16 +17,7 @@ from minimax_plugin.swiglu import SwigluConflictWarning
 from ...inputs import make_batch, seeded
 from .support import DEVICE, IdleWorker, build, config_for, edited
 
-
-@pytest.fixture
-def status(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path / "status"))
-
-    def rows():
-        (file,) = (tmp_path / "status").iterdir()
-        return [tuple(row.values()) for row in json.loads(file.read_text())["parts"]]
-
-    return rows
+SEEN = "beta is present, a clamp is present; alpha and the exact values are unseen"
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +48,7 @@ def test_the_table(tiny, status):
         ("router", "plugin", "1-2", "sigmoid, top 4"),
         ("swiglu", "plugin", "0-2", "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
+        ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
 
 

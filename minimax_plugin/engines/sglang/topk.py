@@ -1,0 +1,97 @@
+"""Our top-k behind SGLang's `DSATopKBackend`, with its step from a row's positions to the cache's slots."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import token_topk
+from ..report import Report
+from . import names
+
+
+def install(runner: Any, report: Report) -> None:
+    indexers = [
+        token_topk.Indexer(
+            module.layer_id, module.index_topk, names.scores_in_bf16(), _bypass(runner, module)
+        )
+        for module in runner.model.modules()
+        if isinstance(module, names.TOKEN_INDEXER.get())
+    ]
+    context = names.SGLANG.read(runner, "model_config.context_len")
+    token_topk.accept(indexers, "DSATopKBackend", context, torch.device(runner.device), report)
+    names.TOPK.wrap(_positions)
+    names.TOPK_TRANSFORM.wrap(_slots)
+
+
+def _bypass(runner: Any, indexer: Any) -> str | None:
+    if type(indexer).__name__ not in names.TOKEN_INDEXERS:
+        return f"{type(indexer).__name__} has kernels of its own"
+    if not names.attends_sparsely(runner):
+        return "the attention backend does not call the indexer; pass --attention-backend dsa"
+    if names.splits_context(runner):
+        return "decode context parallelism chooses with its own kernel"
+    if names.uses_megakernel():
+        return "the megakernel has its own"
+    if names.samples_prefill_topk(indexer):
+        return f"a fused kernel scores and chooses in prefill; set {names.SAMPLED_TOPK_VARIABLE}=0"
+    return None
+
+
+def _positions(
+    original: Callable[..., Any],
+    backend: Any,
+    score: torch.Tensor,
+    lengths: torch.Tensor,
+    topk: int,
+    row_starts: torch.Tensor | None = None,
+) -> torch.Tensor:
+    return token_topk.choose(score, topk, row_starts, lengths if row_starts is None else row_starts + lengths)
+
+
+def _slots(
+    original: Callable[..., Any],
+    backend: Any,
+    logits: torch.Tensor,
+    lengths: torch.Tensor,
+    topk: int,
+    topk_transform_method: Any,
+    attn_metadata: Any,
+    cu_seqlens_q_topk: torch.Tensor | None = None,
+    topk_indices_offset: torch.Tensor | None = None,
+    row_starts: torch.Tensor | None = None,
+    batch_idx_list: Sequence[int] | torch.Tensor | None = None,
+    force_unfused_topk: bool = False,
+    packed_extend_topk: bool = False,
+) -> torch.Tensor:
+    """`packed_extend_topk` only picks among SGLang's kernels."""
+    ids = _positions(original, backend, logits, lengths, topk, row_starts)
+    if force_unfused_topk or not names.FUSES_TOPK.get().get():
+        return ids
+    if topk_transform_method == names.RAGGED.get():
+        if topk_indices_offset is None:
+            raise ValueError("a ragged top-k needs topk_indices_offset")
+        return torch.where(ids < 0, ids, ids + topk_indices_offset[:, None]).int()
+    pages, page_size, slots = names.page_tables(attn_metadata)
+    places = ids.clamp(min=0).long()
+    if row_starts is None and batch_idx_list is None and len(pages) == len(ids):
+        # Decode. Its graphs hold no table of single slots.
+        found = pages.gather(1, places // page_size) * page_size + ids % page_size
+    elif cu_seqlens_q_topk is None:
+        raise ValueError("a paged top-k over several rows a request needs cu_seqlens_q_topk")
+    else:
+        found = slots[_requests(len(ids), cu_seqlens_q_topk, batch_idx_list)[:, None], places]
+    return torch.where(ids < 0, ids, found).int()
+
+
+def _requests(rows: int, starts: torch.Tensor, chosen: Sequence[int] | torch.Tensor | None) -> torch.Tensor:
+    """Each row's request. `starts` cuts the rows into runs, and `chosen` names each run's request."""
+    counting = torch.arange(rows, dtype=starts.dtype, device=starts.device)
+    runs = torch.searchsorted(starts[1:-1], counting, right=True)
+    if chosen is None:
+        return runs
+    if not isinstance(chosen, torch.Tensor):
+        chosen = torch.tensor(chosen, device="cpu", pin_memory=starts.is_cuda).to(
+            starts.device, non_blocking=True
+        )
+    return chosen[runs]

@@ -1,0 +1,292 @@
+"""SGLang's real MoE layers and quant methods: each path that loses SwiGLU-OAI is repaired or refused."""
+
+import logging
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.environ import envs
+from sglang.srt.layers.moe import utils as moe
+from sglang.srt.layers.moe.fused_moe_triton import fused_marlin_moe as marlin
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as triton_moe
+from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.quantization import marlin_utils, marlin_utils_fp4
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+
+from minimax_plugin import SwigluParams, reference
+from minimax_plugin.engines import guard
+from minimax_plugin.engines.hooks import PluginError, Target
+from minimax_plugin.engines.report import Report
+from minimax_plugin.engines.sglang import experts, names, paths, swiglu
+from minimax_plugin.engines.switch import Choice
+from minimax_plugin.tools.tiny import formats
+
+M3 = SwigluParams(1.702, 1.0, 7.0)
+QUANT = "sglang.srt.layers.quantization"
+SCHEMES = f"{QUANT}.compressed_tensors.schemes"
+RANKS = {f"{group}_rank": 0 for group in ("tp", "moe_ep", "moe_tp", "attn_tp")}
+
+
+@pytest.fixture(autouse=True)
+def one_rank():
+    with (
+        runtime_context.get_context().override_server_args(device="cpu"),
+        runtime_context.get_parallel().override(**RANKS, tp_group=SimpleNamespace(world_size=1)),
+    ):
+        yield
+
+
+def backends(runner="auto", all_to_all="none", deepep_mode="auto"):
+    return runtime_context.get_flags().moe.override(
+        runner_backend=moe.MoeRunnerBackend(runner),
+        a2a_backend=moe.MoeA2ABackend(all_to_all),
+        deepep_mode=moe.DeepEPMode(deepep_mode),
+    )
+
+
+def quant_config(name):
+    if name == "block fp8":
+        return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+    if name == "bf16":
+        return None
+    return CompressedTensorsConfig.from_config(formats.quantize(name, {}, {})[0]["quantization_config"])
+
+
+def model(name="bf16"):
+    """One layer, with the arguments that M3 gives its experts."""
+    root = torch.nn.Module()
+    block = torch.nn.Module()
+    root.layers = torch.nn.ModuleDict({"3": block})
+    block.experts = names.EXPERTS.get()(
+        *(8, 128, 128, 3),
+        top_k=2,
+        params_dtype=torch.bfloat16,
+        quant_config=quant_config(name),
+        prefix="layers.3.mlp.experts",
+        gemm1_alpha=M3.alpha,
+        gemm1_beta=M3.beta,
+        gemm1_clamp_limit=M3.clamp,
+        gate_up_interleaved=False,
+    )
+    block.topk = TopK(top_k=2, layer_id=3)
+    return root
+
+
+def layer_in(root):
+    return root.layers["3"].experts
+
+
+def verdict(root, params=M3, repaired=True):
+    report = Report(names.SGLANG, Choice(), "m3")
+    if repaired:
+        swiglu.confirm(root, M3, report)
+    runner = SimpleNamespace(model=root, device="cpu", model_config=SimpleNamespace(hf_config={}))
+    guard.examine(experts.describe(runner, params), report, False, logging.getLogger("test"))
+    return report.rows()[-1]
+
+
+def torch_experts(tokens, alpha, clamp):
+    """Stands in for a CUDA kernel, with the activation that the kernel has for these arguments."""
+    first, second = torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0)) / 10
+    inner = tokens.float() @ first
+    if alpha is None:
+        return (torch.nn.functional.silu(inner[:, :128]) * inner[:, 128:]) @ second[:, :128]
+    return reference.swiglu_oai(inner, SwigluParams(alpha, 1.0, clamp)) @ second[:, :128]
+
+
+@pytest.fixture
+def marlin_calls(monkeypatch):
+    calls = []
+
+    def kernel(hidden_states, *args, gemm1_alpha=None, clamp_limit=None, **others):
+        calls.append(others)
+        return torch_experts(hidden_states, gemm1_alpha, clamp_limit)
+
+    monkeypatch.setattr(marlin, "fused_marlin_moe", kernel)
+    monkeypatch.setattr(marlin_utils, "marlin_make_workspace", mock.Mock())
+    return calls
+
+
+def test_wna16_marlin_computes_plain_silu_until_it_is_repaired(marlin_calls):
+    with backends():
+        root = model("int4")
+        layer_in(root).workspace = None
+        with pytest.raises(
+            PluginError, match=r"layer 3, on marlin \(CompressedTensorsWNA16MoE\).* beta is dropped"
+        ):
+            verdict(root, repaired=False)
+        assert verdict(root).runs == "confirmed"
+
+
+def test_the_repaired_marlin_keeps_its_expert_map(marlin_calls):
+    with backends():
+        root = model("int4")
+        places = layer_in(root).dispatcher.local_expert_mapping = torch.arange(8, dtype=torch.int32)
+        assert verdict(root).runs == "confirmed"
+    assert (marlin_calls[-1]["expert_map"] is places, marlin_calls[-1]["global_num_experts"]) == (True, 8)
+
+
+@pytest.mark.parametrize("name", ["fp8", "block fp8"])
+def test_the_triton_runner_is_confirmed(name, monkeypatch):
+    def kernel(hidden_states, moe_runner_config, **_):
+        return torch_experts(
+            hidden_states, moe_runner_config.gemm1_alpha, moe_runner_config.gemm1_clamp_limit
+        )
+
+    monkeypatch.setattr(triton_moe, "fused_experts", kernel)
+    with backends("triton"):
+        row = verdict(model(name))
+    assert (row.runs, row.layers) == ("confirmed", "3")
+
+
+def test_torch_compile_keeps_the_kernel_at_one_token():
+    def under_compile(method):
+        method.enter_torch_compile(num_tokens=1)
+        chosen = method._forward_method.__name__
+        method.leave_torch_compile()
+        return chosen
+
+    with backends("triton"):
+        layer = layer_in(model())
+    assert under_compile(layer.quant_method) == "fused_moe_forward_native"
+    paths.repair(layer)
+    assert under_compile(layer.quant_method) != "fused_moe_forward_native"
+
+
+def test_mxfp4_marlin_leaves_the_halves_alone():
+    def loaded(interleaved):
+        layer = torch.nn.Module()
+        layer.moe_runner_config = SimpleNamespace(gate_up_interleaved=interleaved)
+        for name in ("w13_weight", "w13_weight_scale"):
+            setattr(layer, name, torch.nn.Parameter(torch.arange(4.0).view(1, 4, 1), requires_grad=False))
+        marlin_utils_fp4.deinterleave_moe_mxfp4_w13_for_marlin(layer)
+        return layer.w13_weight.flatten().tolist()
+
+    assert loaded(False) == [0, 2, 1, 3]
+    with names.DEINTERLEAVE.wrapped(lambda original, layer: original(layer)):  # To undo the next line.
+        paths.before_loading()
+        assert (loaded(False), loaded(True)) == ([0, 1, 2, 3], [0, 2, 1, 3])
+
+
+def with_method(path, runner):
+    """Its constructor needs a GPU or its library, so the class stands in a layer built for another."""
+    with backends("triton"):
+        root = model()
+    kind, layer = Target(path).get(), layer_in(root)
+    if "schemes" in path:
+        layer.scheme = kind.__new__(kind)
+    elif "unquant" not in path:
+        del layer.quant_method
+        layer.quant_method = kind.__new__(kind)
+    layer.runner_backend = runner and moe.MoeRunnerBackend(runner)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("path", "runner", "words"),
+    [
+        (
+            f"{QUANT}.unquant:UnquantizedFusedMoEMethod",
+            "deep_gemm",
+            "for bf16 weights it computes plain SiLU",
+        ),
+        (f"{QUANT}.unquant:UnquantizedFusedMoEMethod", "flashinfer_trtllm", "plain SiLU"),
+        (f"{QUANT}.unquant:UnquantizedFusedMoEMethod", "flashinfer_trtllm_routed", "plain SiLU"),
+        (f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm", "contiguous layout"),
+        (f"{QUANT}.fp8:Fp8MoEMethod", "cutlass", "plain SiLU"),
+        (f"{QUANT}.fp8:Fp8MoEMethod", "flashinfer_megamoe", "plain SiLU"),
+        (f"{QUANT}.w4afp8:W4AFp8MoEMethod", None, "plain SiLU"),
+        (f"{QUANT}.humming:HummingMoEMethod", "humming", "plain SiLU"),
+        (f"{QUANT}.mxfp4_humming_moe:Mxfp4HummingMoEMethod", "humming", "plain SiLU"),
+        (f"{QUANT}.modelopt_quant:ModelOptFp8MoEMethod", "flashinfer_trtllm", "plain SiLU"),
+        (
+            f"{QUANT}.mxfp4_flashinfer_trtllm_moe:Mxfp4FlashinferTrtllmMoEMethod",
+            "flashinfer_mxfp4",
+            "plain SiLU",
+        ),
+        (
+            f"{QUANT}.mxfp4_flashinfer_cutlass_moe:Mxfp4FlashinferCutlassMoEMethod",
+            "flashinfer_mxfp4",
+            "drops alpha",
+        ),
+        (f"{SCHEMES}:CompressedTensorsW4AFP8MoE", None, "plain SiLU"),
+        (f"{SCHEMES}:CompressedTensorsW4A4Nvfp4MoE", "flashinfer_trtllm", "plain SiLU"),
+        (f"{SCHEMES}:CompressedTensorsW8A8Fp8MoE", "flashinfer_trtllm", "plain SiLU"),
+        (f"{SCHEMES}:CompressedTensorsMxInt4MoE", "flashinfer_trtllm", "drops beta"),
+    ],
+)
+def test_a_path_that_ignores_the_values_is_refused(path, runner, words):
+    root = with_method(path, runner)
+    named = f"layer 3, on .*{path.partition(':')[2]}.*{words}.* Pass --moe-runner-backend triton"
+    with backends(), pytest.raises(PluginError, match=named):
+        verdict(root)
+
+
+@pytest.mark.parametrize(
+    ("path", "runner"),
+    [
+        (f"{QUANT}.unquant:UnquantizedFusedMoEMethod", "flashinfer_cutlass"),
+        (f"{QUANT}.fp8:Fp8MoEMethod", "flashinfer_trtllm"),
+        (f"{QUANT}.modelopt_quant:ModelOptNvFp4FusedMoEMethod", "flashinfer_trtllm_routed"),
+        (f"{QUANT}.minimax_m3_nvfp4:MiniMaxM3Nvfp4MoE", "flashinfer_trtllm_routed"),
+        (f"{QUANT}.mxfp4:Mxfp4MoEMethod", "flashinfer_mxfp4"),
+        (f"{QUANT}.mxfp4_marlin_moe:Mxfp4MarlinMoEMethod", "marlin"),
+        (f"{SCHEMES}:CompressedTensorsW4A4Nvfp4MoE", "flashinfer_cutlass"),
+    ],
+)
+def test_a_path_that_takes_the_values_is_not(path, runner):
+    root = with_method(path, runner)
+    with backends():
+        assert paths.fault(layer_in(root), M3, under_lora=False) is None
+
+
+def test_deep_gemm_is_taken_only_in_its_masked_layout():
+    layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm"))
+
+    def taken(*flags):
+        with backends("deep_gemm", *flags):
+            return paths.fault(layer, M3, under_lora=False) is None
+
+    assert [taken("none"), taken("deepep"), taken("deepep", "low_latency")] == [False, False, True]
+    with envs.SGLANG_DEEPGEMM_STANDARD_LAYOUT.override("masked"):
+        assert [taken("none"), taken("deepep", "normal")] == [True, False]
+        with envs.SGLANG_OPT_DG_COMPACT_EAGER.override(True):
+            assert not taken("none")
+
+
+def test_lora_on_the_experts_is_refused():
+    from sglang.srt.lora.layers import FusedMoEWithLoRA
+
+    with backends("triton"):
+        root = model()
+        root.layers["3"].experts = FusedMoEWithLoRA(layer_in(root), mock.Mock())
+        with pytest.raises(PluginError, match=r"under LoRA .* --lora-target-modules"):
+            verdict(root)
+
+
+def test_the_triton_runner_outside_its_fused_path_is_refused(monkeypatch):
+    monkeypatch.setenv(names.NO_FUSED_PATH, "1")
+    with backends("triton"), pytest.raises(PluginError, match="halves for interleaved"):
+        verdict(model())
+
+
+def test_mega_moe_is_refused_where_it_is_wrong_and_never_probed():
+    root = with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm")
+    with backends("deep_gemm", "megamoe"):
+        with runtime_context.override_platform(is_sm90=False):
+            assert "exchanges tokens with other ranks" in verdict(root).detail
+            with pytest.raises(PluginError, match="not given alpha"):
+                verdict(root, SwigluParams(1.5, 1.0, 7.0))
+        with runtime_context.override_platform(is_sm90=True), pytest.raises(PluginError, match="on Hopper"):
+            verdict(root)
+
+
+def test_a_rank_probes_the_experts_that_it_holds():
+    layer = SimpleNamespace(num_experts=8, num_fused_shared_experts=0, num_local_experts=2, moe_ep_rank=2)
+    vars(layer).update(hidden_size=128, top_k=2, moe_runner_config=SimpleNamespace(params_dtype=None))
+    assert names.expert_shape(layer)["held"] == [4, 5]
+    vars(layer).update(num_experts=9, num_fused_shared_experts=1, num_local_experts=9, moe_ep_rank=0)
+    assert names.expert_shape(layer)["held"] == list(range(9))

@@ -1,0 +1,29 @@
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints")
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory, checkpoints):
+    folder = Path(os.environ.get("MINIMAX_TEST_RECORDS") or tmp_path_factory.mktemp("records"))
+
+    def read(case):
+        file = folder / f"{case.name}.json"
+        if not file.exists():
+            if not (torch.cuda.is_available() and importlib.util.find_spec(case.engine)):
+                pytest.skip(f"needs a CUDA GPU and {case.engine}")
+            from .record import record
+
+            record(case, folder, checkpoints)
+        return json.loads(file.read_text())
+
+    return read
