@@ -46,7 +46,9 @@ def _positions(
     topk: int,
     row_starts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    return token_topk.choose(score, topk, row_starts, lengths if row_starts is None else row_starts + lengths)
+    if row_starts is None:
+        return token_topk.choose(score, topk, None, lengths.int())
+    return token_topk.choose(score, topk, row_starts.int(), (row_starts + lengths).int())
 
 
 def _slots(

@@ -85,8 +85,8 @@ def test_it_is_off_unless_named(start, other_model, monkeypatch):
 @pytest.mark.parametrize("backend", THEIRS)
 @pytest.mark.parametrize(("next_n", "each_row"), [(1, True), (3, False), (3, True)])
 def test_decode_selects_what_vllm_does(start, backend, next_n, each_row):
-    lengths = ints(LENGTHS)[:, None]
-    ends = (lengths - torch.arange(next_n - 1, -1, -1).to(lengths)).clamp(min=0)
+    lengths = ints(LENGTHS).clamp(min=next_n - 1)
+    ends = lengths[:, None] - torch.arange(next_n - 1, -1, -1).to(lengths)
     logits, rows = scores(ends.numel()), ends.numel()
     ours, theirs = buffer(rows), buffer(rows)[:rows, :K].contiguous()
     start()(logits, ends if each_row else lengths, next_n, ours[:rows, :K], K, WIDTH)
@@ -95,6 +95,12 @@ def test_decode_selects_what_vllm_does(start, backend, next_n, each_row):
     assert (ours[:, K:] == 7).all()
     STOCK_DECODE(SparseIndexerTopk(backend), logits, ends if each_row else lengths, next_n, theirs, K, WIDTH)
     assert values(logits, ours[:rows, :K]) == values(logits, theirs)
+
+
+def test_a_padding_request_chooses_nothing(start):
+    out = buffer(3)[:, :K]
+    start()(scores(4), ints([[0], [1]]), 2, out, K, WIDTH)
+    assert out.tolist() == [[-1] * K] * 3 + [[0] + [-1] * (K - 1)]
 
 
 @pytest.mark.parametrize("windows", [False, True])
