@@ -160,7 +160,7 @@ def block_scores(
     device = describe(query.device)
     depth = max(32, triton.next_power_of_2(dim))
     pipelined = local_blocks > 0 and hopper_prefill.takes(device, query, key_pages)
-    tiling = tiling_for(device, max_query_len * heads, depth, query.itemsize, pipelined)
+    tiling = tiling_for(device, max_query_len * heads, max_blocks, depth, query.itemsize, pipelined)
     shares, programs = plan(device, tiling, requests, len(tokens) * heads, max_query_len, max_blocks)
     common = (
         len(key_pages),
@@ -184,8 +184,8 @@ def block_scores(
         shares,
     )
     options = {"HEADS": heads, "ENTRIES_PER_PAGE": entries_per_page, **device.launch_options}
-    options |= {"ROWS": tiling.rows, "FLUSH": tiling.flush, "num_warps": tiling.num_warps}
-    if tiling.in_flight:
+    options |= {"FLUSH": tiling.flush, "num_warps": tiling.num_warps}
+    if tiling.any_rows:
         hopper_prefill.launch(programs, tiling, query, key_pages, common, options)
         return
     _block_scores[(programs,)](
@@ -199,6 +199,7 @@ def block_scores(
         *extent(key_pages, requests),
         DIM=dim,
         DEPTH=depth,
+        ROWS=tiling.rows,
         CAUSAL=local_blocks == 0,
         num_stages=tiling.num_stages,
         **options,

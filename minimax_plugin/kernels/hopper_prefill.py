@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .device import Device, register_limit, wait_for_inputs
+from .device import Device, wait_for_inputs
 from .shares import ANY_VALUE, BLOCK, LANES, find_request, find_run, request_tokens
 from .tiling import Tiling
 
@@ -69,25 +69,102 @@ def _now(best: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def _best_products(
-    queries: tl.tuple, page_keys: tl.tensor, PRODUCTS: tl.constexpr, IN_FLIGHT: tl.constexpr
-) -> tl.tuple:
-    """For each slice, each query's largest product."""
+def _best_products(queries: tl.tuple, page_keys: tl.tensor, PRODUCTS: tl.constexpr) -> tl.tuple:
+    """For each slice, each query's largest product. Two slices are under way at a time."""
     SLICES: tl.constexpr = len(queries)
     unset = gl.zeros([queries[0].shape[0], BLOCK], tl.float32, PRODUCTS)
     started: tl.tuple = ()
     best: tl.tuple = ()
-    for step in gl.static_range(SLICES + IN_FLIGHT - 1):
+    for step in gl.static_range(SLICES + 1):
         if step < SLICES:
             started += (hopper.warpgroup_mma(queries[step], page_keys, unset, use_acc=False, is_async=True),)
-        if step >= IN_FLIGHT - 1:
-            products = hopper.warpgroup_mma_wait(len(started) - len(best) - 1, deps=[started[len(best)]])
+        if step > 0:
+            products = hopper.warpgroup_mma_wait(len(started) - step, deps=[started[step - 1]])
             maxima = gl.max(products, axis=1)
-            best += (_now(maxima) if IN_FLIGHT > 1 and step + 1 < SLICES else maxima,)
+            best += (_now(maxima) if step + 1 < SLICES else maxima,)
     return best
 
 
-@gluon.jit(do_not_specialize=[*ANY_VALUE, "page_rows"])
+@gluon.jit
+def _score_run(
+    batch: tl.tuple,
+    choice: tl.tuple,
+    query_source: tl.tuple,
+    pipeline: tl.tuple,
+    table_source: tl.tuple,
+    table_rows: tl.tensor,
+    scores: tl.tensor,
+    scores_row: tl.tensor,
+    shares: tl.tensor,
+    HEADS: tl.constexpr,
+    ENTRIES_PER_PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    FLUSH: tl.constexpr,
+) -> None:
+    table, table_row, table_column, table_rows_stride = table_source
+    _, _, _, buffers, arrived = pipeline
+    _, _, _, _, requests, first_token, _ = batch
+    STAGES: tl.constexpr = buffers.shape[0]
+    WARPS: tl.constexpr = gl.num_warps()
+    SLICE: tl.constexpr = 16 * WARPS
+    BITS: tl.constexpr = buffers.dtype.primitive_bitwidth
+    PRODUCTS: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK, 256 // BITS])
+    PENDING: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, 8, 256 // BITS])
+
+    lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    request, number, run = find_request(batch, choice, lanes, requests, shares, HEADS, ROWS, FLUSH)
+    if request >= requests:
+        return
+    begin, end, to_position = request_tokens(batch, request)
+    first_row, first_block, end_block = find_run(
+        begin, end, to_position, choice, lanes, number, run, HEADS, ROWS, FLUSH
+    )
+    if first_block >= end_block:
+        return
+
+    if table_rows is not None:
+        request = gl.load(table_rows + request * table_rows_stride).to(tl.int32)
+    table += request.to(tl.int64) * table_row
+    entries: tl.tuple = ()
+    for stage in gl.static_range(STAGES):
+        entries += (gl.load(table + gl.minimum(first_block + stage, end_block - 1) * table_column),)
+    loaded: tl.tuple = ()
+    for index in gl.static_range(ROWS // SLICE):
+        loaded += (_load_queries(query_source, first_row + index * SLICE, end * HEADS, HEADS),)
+
+    for stage in gl.static_range(STAGES):
+        _fetch(pipeline, entries[stage], stage, first_block + stage < end_block, ENTRIES_PER_PAGE)
+
+    queries: tl.tuple = ()
+    pending: tl.tuple = ()
+    for index in gl.static_range(ROWS // SLICE):
+        queries += (gl.convert_layout(loaded[index], gl.DotOperandLayout(0, PRODUCTS, 32 // BITS)),)
+        pending += (gl.zeros([SLICE, FLUSH], tl.float32, PENDING),)
+    row = first_row + gl.arange(0, SLICE, gl.SliceLayout(1, PENDING))[:, None]
+    lane = gl.arange(0, FLUSH, gl.SliceLayout(0, PENDING))[None, :]
+    scores += (row - first_token * HEADS) * scores_row + lane
+
+    for turn in range(end_block - first_block):
+        block = first_block + turn
+        entry = gl.load(table + gl.minimum(block + STAGES, end_block - 1) * table_column)
+        buffer = turn % STAGES
+        mbarrier.wait(arrived.index(buffer), turn // STAGES & 1)
+        best = _best_products(queries, buffers.index(buffer).permute((1, 0)), PRODUCTS)
+        _barrier()  # Every warp is done with this buffer.
+        _fetch(pipeline, entry, buffer, block + STAGES < end_block, ENTRIES_PER_PAGE)
+
+        updated: tl.tuple = ()
+        for index in gl.static_range(ROWS // SLICE):
+            column = gl.convert_layout(best[index], gl.SliceLayout(1, PENDING), assert_trivial=True)[:, None]
+            updated += (gl.where(lane == (block & (FLUSH - 1)), column, pending[index]),)
+        pending = updated
+        if ((block + 1) & (FLUSH - 1) == 0) | (block + 1 == end_block):
+            for index in gl.static_range(ROWS // SLICE):
+                place = index * SLICE * scores_row + block // FLUSH * FLUSH
+                gl.store(scores + place, pending[index], mask=row + index * SLICE < end * HEADS)
+
+
+@gluon.jit(do_not_specialize=[*ANY_VALUE, "page_rows", "rows"])
 def _block_scores_hopper(
     query: tl.tensor,
     query_token: tl.tensor,
@@ -114,81 +191,43 @@ def _block_scores_hopper(
     scores: tl.tensor,
     scores_row: tl.tensor,
     shares: tl.tensor,
+    rows: tl.tensor,
     HEADS: tl.constexpr,
     ENTRIES_PER_PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     FLUSH: tl.constexpr,
     STAGES: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    WARPS: tl.constexpr = gl.num_warps()
-    SLICE: tl.constexpr = 16 * WARPS
-    BITS: tl.constexpr = keys.dtype.primitive_bitwidth
-    PRODUCTS: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK, 256 // BITS])
-    PENDING: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, 8, 256 // BITS])
     batch = (query_start, start_stride, seq_lens, lens_stride, requests, first_token, end_token)
     choice = (top_k, local_blocks, max_blocks)
-    wait_for_inputs(OVERLAP)
-
-    lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    request, number, run = find_request(batch, choice, lanes, requests, shares, HEADS, ROWS, FLUSH)
-    if request >= requests:
-        return
-    begin, end, to_position = request_tokens(batch, request)
-    first_row, first_block, end_block = find_run(
-        begin, end, to_position, choice, lanes, number, run, HEADS, ROWS, FLUSH
-    )
-    if first_block >= end_block:
-        return
-
-    if table_rows is not None:
-        request = gl.load(table_rows + request * table_rows_stride).to(tl.int32)
-    table += request.to(tl.int64) * table_row
-    entries: tl.tuple = ()
-    for stage in gl.static_range(STAGES):
-        entries += (gl.load(table + gl.minimum(first_block + stage, end_block - 1) * table_column),)
-    loaded: tl.tuple = ()
-    for index in gl.static_range(ROWS // SLICE):
-        query_source = (query, query_token, query_head, query_dim)
-        loaded += (_load_queries(query_source, first_row + index * SLICE, end * HEADS, HEADS),)
-
+    query_source = (query, query_token, query_head, query_dim)
+    table_source = (table, table_row, table_column, table_rows_stride)
     buffers = gl.allocate_shared_memory(keys.dtype, [STAGES, BLOCK, DIM], keys.layout)
     arrived = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     pipeline = (keys, page_rows, pages, buffers, arrived)
     for stage in gl.static_range(STAGES):
         mbarrier.init(arrived.index(stage), count=1)
     hopper.fence_async_shared()
-    for stage in gl.static_range(STAGES):
-        _fetch(pipeline, entries[stage], stage, first_block + stage < end_block, ENTRIES_PER_PAGE)
-
-    queries: tl.tuple = ()
-    pending: tl.tuple = ()
-    for index in gl.static_range(ROWS // SLICE):
-        queries += (gl.convert_layout(loaded[index], gl.DotOperandLayout(0, PRODUCTS, 32 // BITS)),)
-        pending += (gl.zeros([SLICE, FLUSH], tl.float32, PENDING),)
-    row = first_row + gl.arange(0, SLICE, gl.SliceLayout(1, PENDING))[:, None]
-    lane = gl.arange(0, FLUSH, gl.SliceLayout(0, PENDING))[None, :]
-    scores += (row - first_token * HEADS) * scores_row + lane
-
-    for turn in range(end_block - first_block):
-        block = first_block + turn
-        entry = gl.load(table + gl.minimum(block + STAGES, end_block - 1) * table_column)
-        buffer = turn % STAGES
-        mbarrier.wait(arrived.index(buffer), turn // STAGES & 1)
-        best = _best_products(queries, buffers.index(buffer).permute((1, 0)), PRODUCTS, IN_FLIGHT)
-        _barrier()  # Every warp is done with this buffer.
-        _fetch(pipeline, entry, buffer, block + STAGES < end_block, ENTRIES_PER_PAGE)
-
-        updated: tl.tuple = ()
-        for index in gl.static_range(ROWS // SLICE):
-            column = gl.convert_layout(best[index], gl.SliceLayout(1, PENDING), assert_trivial=True)[:, None]
-            updated += (gl.where(lane == (block & (FLUSH - 1)), column, pending[index]),)
-        pending = updated
-        if ((block + 1) & (FLUSH - 1) == 0) | (block + 1 == end_block):
-            for index in gl.static_range(ROWS // SLICE):
-                place = index * SLICE * scores_row + block // FLUSH * FLUSH
-                gl.store(scores + place, pending[index], mask=row + index * SLICE < end * HEADS)
+    wait_for_inputs(OVERLAP)
+    # Every size of tile is compiled in, so that a larger batch compiles nothing.
+    for size in gl.static_range(len(ROWS)):
+        if rows == ROWS[size]:
+            _score_run(
+                batch,
+                choice,
+                query_source,
+                pipeline,
+                table_source,
+                table_rows,
+                scores,
+                scores_row,
+                shares,
+                HEADS,
+                ENTRIES_PER_PAGE,
+                ROWS[size],
+                FLUSH,
+            )
     for stage in gl.static_range(STAGES):
         mbarrier.invalidate(arrived.index(stage))
 
@@ -220,8 +259,8 @@ def launch(
         TensorDescriptor(key_pages, shape, [slot_stride, 1], [BLOCK.value, DIM.value], layout),
         page_rows,
         *common,
+        tiling.rows,
+        ROWS=tiling.any_rows,
         STAGES=tiling.num_stages,
-        IN_FLIGHT=tiling.in_flight,
         **options,
-        **register_limit(tiling.num_warps * tiling.resident),
     )

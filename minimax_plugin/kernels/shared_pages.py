@@ -38,20 +38,24 @@ def any_shared(batch: tl.tuple, choice: tl.tuple, table_source: tl.tuple, table_
 
 
 @triton.jit
-def _pages_to_score(
-    holding: tl.tuple, pair: tl.tensor, first_turn: tl.tensor, ENTRIES_PER_PAGE: tl.constexpr
-) -> tl.tuple:
-    """For each pair: its turn (-1 to skip it), its block, its page, and a bit for each holder of that."""
+def _held(holding: tl.tuple, pair: tl.tensor, ENTRIES_PER_PAGE: tl.constexpr) -> tl.tuple:
+    """For each pair and each request: whether it scores the pair's block, and its page for that."""
     rows, blocks, column_stride, requests = holding
-    lane = tl.arange(0, LANES)
     block = pair // requests
     scored = block[:, None] < blocks[None, :]
     entries = tl.load(rows[None, :] + block[:, None] * column_stride, mask=scored, other=0)
-    held = (entries // ENTRIES_PER_PAGE).to(tl.int32)
+    return scored, (entries // ENTRIES_PER_PAGE).to(tl.int32)
+
+
+@triton.jit
+def _pages_to_score(pages: tl.tuple, pair: tl.tensor, requests: tl.tensor, first_turn: tl.tensor) -> tl.tuple:
+    """For each pair: its turn (-1 to skip it), its block, its page, and a bit for each holder of that."""
+    scored, held = pages
+    lane = tl.arange(0, LANES)
     page = tl.sum(tl.where(lane[None, :] == (pair % requests)[:, None], held, 0), axis=1)
     holders = tl.sum((scored & (held == page[:, None])).to(tl.int32) << lane[None, :], axis=1)
     ours = (holders & -holders) == tl.full([LANES], 1, tl.int32) << pair % requests  # The lowest bit.
-    return tl.where(ours, first_turn + tl.cumsum(ours.to(tl.int32)) - 1, -1), block, page, holders
+    return tl.where(ours, first_turn + tl.cumsum(ours.to(tl.int32)) - 1, -1), pair // requests, page, holders
 
 
 @triton.jit
@@ -94,8 +98,10 @@ def score_shared(
     for first in range(tl.program_id(0), tl.max(blocks) * requests, 2 * programs * LANES):
         pair = first + lane * programs
         holding = (rows, blocks, table_source[2], requests)
-        early = _pages_to_score(holding, pair, 0, ENTRIES_PER_PAGE)
-        late = _pages_to_score(holding, pair + programs * LANES, tl.max(early[0]) + 1, ENTRIES_PER_PAGE)
+        later = pair + programs * LANES
+        held, held_later = _held(holding, pair, ENTRIES_PER_PAGE), _held(holding, later, ENTRIES_PER_PAGE)
+        early = _pages_to_score(held, pair, requests, 0)
+        late = _pages_to_score(held_later, later, requests, tl.max(early[0]) + 1)
         for turn in range(tl.max(tl.maximum(early[0], late[0])) + 1):
             block = _at_turn(turn, early, late, 1)
             page = _at_turn(turn, early, late, 2)

@@ -18,29 +18,35 @@ class Tiling(NamedTuple):
     """Programs that a processor runs at once."""
     num_warps: int
     num_stages: int
-    in_flight: int = 0
-    """Matrix products that `hopper_prefill` runs at once. 0 for the plain kernel."""
+    any_rows: tuple[int, ...] = ()
+    """For `hopper_prefill` alone: the values of `rows` that one kernel serves."""
 
 
 DECODE = Tiling(rows=64, flush=1, resident=2, num_warps=4, num_stages=3)
 PREFILL_16_BIT = Tiling(rows=256, flush=8, resident=1, num_warps=8, num_stages=3)
 PREFILL_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3)
-HOPPER_16_BIT = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3, in_flight=2)
-HOPPER_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=4, in_flight=2)
+HOPPER_16_BIT = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=3, any_rows=(128,))
+HOPPER_FP8 = Tiling(rows=128, flush=8, resident=2, num_warps=4, num_stages=4, any_rows=(128, 256))
 SMALLEST = Tiling(rows=64, flush=8, resident=1, num_warps=4, num_stages=2)
 """For wide keys, and for GPUs with little shared memory."""
 
+LARGE_PREFILL = 2**21
+"""Queries times blocks. From here on, fewer reads of the keys matter more than an even spread of the work."""
 PREFILL_RUN = 96
 """Blocks in a run, where there is work enough. Shorter runs balance better, and each costs a start."""
 MOST_WAVES = 16
 
 
-def tiling_for(device: Device, most_rows: int, depth: int, itemsize: int, pipelined: bool) -> Tiling:
+def tiling_for(
+    device: Device, most_rows: int, max_blocks: int, depth: int, itemsize: int, pipelined: bool
+) -> Tiling:
     """For requests of up to `most_rows` queries."""
     if most_rows <= DECODE.rows:
         tiling = DECODE
     elif pipelined:
         tiling = HOPPER_FP8 if itemsize == 1 else HOPPER_16_BIT
+        if most_rows * max_blocks >= LARGE_PREFILL:
+            tiling = tiling._replace(rows=tiling.any_rows[-1])
     else:
         tiling = PREFILL_FP8 if itemsize == 1 else PREFILL_16_BIT
     fits = (tiling.rows + tiling.num_stages * BLOCK_SIZE) * depth * itemsize <= device.shared_bytes

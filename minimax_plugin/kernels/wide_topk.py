@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..limits import SCRATCH_BYTES
 from .device import describe, register_limit, wait_for_inputs
-from .order import key_of
+from .order import NAN_KEY, key_of
 from .pyramid import build, entries, read, stored_size, top_level
 from .threshold import search
 from .winners import write_winners
@@ -45,6 +45,9 @@ SPREAD_PROGRAMS_PER_PROCESSOR = 16
 TOP_HINT = tl.constexpr(0.4)
 LOWER_HINT = tl.constexpr(0.03)
 """Few members beat the key that chose their groups, beside the groups' own maxima."""
+BET_DIVISOR = tl.constexpr(4)
+BET_MARGIN = tl.constexpr(10)
+"""Of `k` groups chosen from `n`, some `3 * k * k / (8 * n)` hold a second winner, if scores are random."""
 
 _WINDOW_ARGUMENTS = ["scores", "row_stride", "column_stride", "columns", "k"]
 _WINDOW_ARGUMENTS += ["starts", "starts_stride", "has_starts", "ends", "ends_stride", "has_ends"]
@@ -117,30 +120,41 @@ def _walk(
     SPLIT: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> None:
-    """From the top level down. `chosen` holds the groups that the last level kept."""
+    """From the top level down. `chosen` holds the groups that the last level kept.
+
+    A search is far quicker if it need not hit its count exactly, and there may be no room above `k`. So a
+    level may keep a few groups less, since some hold two winners. If a lower level then finds too few
+    scores that reach the same key, the walk starts again without that bet.
+    """
     QUADS: tl.constexpr = 1 << (SPLIT - 2)
     quad = tl.arange(0, KEPT * QUADS)
     column = quad * 4
-    floor, ceiling = tl.full([], 0, tl.int32), tl.full([], 0, tl.int32)
-    for done in range(top + 1):
-        level = top - done
-        scores = read(
-            pyramid, level, tl.multiple_of(column, 4)[:, None] + tl.arange(0, 4)[None, :], SPLIT, PACKED
-        )
-        if done == 0:
+    level, count, betting = top + 0, k + 0, tl.cast(1, tl.int32)
+    floor, ceiling = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    while level >= 0:
+        members = tl.multiple_of(column, 4)[:, None] + tl.arange(0, 4)[None, :]
+        scores = read(pyramid, level, members, SPLIT, PACKED)
+        if level == top:
             floor, ceiling = key_of(tl.min(scores)), key_of(tl.max(scores)) + 1
-        most = tl.where(level == 0, k, KEPT)
-        bracket = search(scores, k, most, floor, ceiling, tl.where(done == 0, TOP_HINT, LOWER_HINT))
+        groups = entries(pyramid[3], level, SPLIT)
+        doubles = tl.maximum(k * k // (BET_DIVISOR * groups) - BET_MARGIN, 0) * betting
+        least, most = tl.where(level == 0, k, k - doubles), tl.where(level == 0, k, KEPT)
+        bracket = search(scores, least, most, floor, ceiling, tl.where(level == top, TOP_HINT, LOWER_HINT))
         floor = bracket[0]
-        count = tl.where(bracket[1] <= most, bracket[1], k)
-        begin = tl.where(level == 0, pyramid[2], 0)
-        write_winners(scores, column - begin, bracket, count, tl.where(level == 0, out, chosen))
-        tl.debug_barrier()
-        if level > 0:
-            past = entries(pyramid[3], level, SPLIT)
-            # Read in vectors, these would take a layout of their own, and every step would convert it.
-            places = tl.max_contiguous(chosen + quad // QUADS, 1)
-            column = (tl.load(places, mask=quad // QUADS < count, other=past) << SPLIT) + quad % QUADS * 4
+        if (floor == NAN_KEY) & (count < k):
+            level, count, betting = top + 0, k + 0, betting * 0
+            column = quad * 4
+        else:
+            count = tl.where(bracket[1] <= most, bracket[1], k)
+            begin = tl.where(level == 0, pyramid[2], 0)
+            write_winners(scores, column - begin, bracket, count, tl.where(level == 0, out, chosen))
+            tl.debug_barrier()
+            if level > 0:
+                # Read in vectors, these would take a layout of their own, and every step would convert it.
+                places = tl.max_contiguous(chosen + quad // QUADS, 1)
+                group = tl.load(places, mask=quad // QUADS < count, other=groups)
+                column = (group << SPLIT) + quad % QUADS * 4
+            level -= 1
 
 
 @triton.jit(do_not_specialize=[*_WINDOW_ARGUMENTS, "rows", "built", "out", "out_row"])

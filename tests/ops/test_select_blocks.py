@@ -250,9 +250,11 @@ def test_prefill_from_pages_inside_a_larger_cache(kernel_device, dtype, slots, w
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
-def test_prefill_ignores_nan_products_and_replays_in_a_graph(dtype):
+@pytest.mark.parametrize("room", [80, 8192])
+def test_prefill_ignores_nan_products_and_replays_in_a_graph(dtype, room):
+    """The room decides the size of the tile."""
     seeded(0)
-    batch = make_batch([(300, 9000), (200, 2500)], "cuda", heads=3, dtype=dtype, room=8192)
+    batch = make_batch([(300, 9000), (200, 2500)], "cuda", heads=3, dtype=dtype, room=room)
     keys = batch.key_pages.float()
     keys[::2, ::3, 5], keys[::5] = NAN, NAN
     batch = batch.but(key_pages=keys.to(dtype))

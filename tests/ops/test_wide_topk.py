@@ -67,6 +67,15 @@ def test_about_k_numbers_among_ties_in_an_unaligned_window(kernel_device, filler
     assert torch.equal(found.cpu(), reference.topk(scores, 256, **window))
 
 
+@pytest.mark.parametrize("every", [4, 16])
+def test_winners_that_never_share_a_group(kernel_device, every):
+    """The walk bets on groups with two winners, and must recover."""
+    seeded(every)
+    scores = torch.rand(3, 8192 * every, device=kernel_device)
+    scores[:, 1::every] += 2
+    assert torch.equal(topk(scores, 2048), reference.topk(scores, 2048))
+
+
 def test_out_may_have_any_strides(kernel_device):
     seeded(0)
     scores = torch.randn(3, 500, device=kernel_device)

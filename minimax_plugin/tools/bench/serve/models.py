@@ -6,6 +6,7 @@ from typing import Any
 from ....config import Family
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, write_settings
+from ..problems import LONGEST_CONTEXT
 
 LAYERS = 4
 CONTEXTS = {"vllm": (2**13, 2**17, 2**19), "sglang": (2**17,)}
@@ -28,10 +29,12 @@ def _config(family: Family) -> dict[str, Any]:
 
 
 def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
-    """The tiny model's recipe, with room for this one. Its config goes into `work`."""
+    """The tiny model's recipe, with room for this one. Its config goes into `work`.
+
+    An M3 is served at its published context length, as it is by default. That sizes the engine's graphs.
+    """
     (work / family).mkdir()
     write_settings(_config(family), work / family)
-    longest = max(CONTEXTS[engine]) + SPARE_TOKENS
     flags: dict[str, Any]
     if family == "m2":
         flags = {"max-model-len": 2048, "max-num-seqs": max(CONCURRENCY), "kv-cache-memory-bytes": 2**29}
@@ -45,16 +48,16 @@ def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
             "ignore_frontend": True,
         }
         flags = {
-            "max-model-len": longest,
+            "max-model-len": LONGEST_CONTEXT,
             "max-num-batched-tokens": 8192,
-            "kv-cache-memory-bytes": (longest + SPARE_TOKENS) * CACHE_BYTES_PER_TOKEN,
+            "kv-cache-memory-bytes": (LONGEST_CONTEXT + SPARE_TOKENS) * CACHE_BYTES_PER_TOKEN,
             "profiler-config": profiler,
         }
     else:
         flags = {
-            "context-length": longest,
+            "context-length": LONGEST_CONTEXT,
             "chunked-prefill-size": 8192,
-            "max-total-tokens": longest + SPARE_TOKENS,
+            "max-total-tokens": LONGEST_CONTEXT + SPARE_TOKENS,
             "mem-fraction-static": 0.97,
         }
     tiny = load_recipe(f"tiny-{family}-{engine}")
