@@ -43,10 +43,11 @@ class Server(Tree):
         self.port, self.url = port, f"http://{HOST}:{port}"
         super().__init__("the server", command, log, environment)
 
-    def request(self, path: str, body: object = None, seconds: float = 600) -> str:
+    def request(self, path: str, body: object = None, seconds: float = 600, key: str | None = None) -> str:
         """A GET, or with a body a POST, past any proxy."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        request = urllib.request.Request(self.url + path, data, headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             request, None, seconds
         ) as page:

@@ -41,7 +41,7 @@ class Side:
 
     def gpu_time(self, prompt: list[int], tokens: int = 1) -> float:
         work = partial(self.generate, prompt, tokens)
-        return gpu_microseconds(self.server, self.recipe.engine, self.work / "traces", work)
+        return gpu_microseconds(self.server, self.recipe, self.work / "traces", work)
 
     def warm(self) -> None:
         """So that the engine's own kernels have compiled and tuned themselves."""

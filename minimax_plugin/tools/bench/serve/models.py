@@ -1,5 +1,6 @@
 """The served models: four layers at the widths of one rank of four, with dummy weights."""
 
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from ....config import Family
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, write_settings
 from ..problems import LONGEST_CONTEXT
+from .trace import ADMIN_KEY_FLAG
 
 LAYERS = 4
 CONTEXTS = {"vllm": (2**13, 2**17, 2**19), "sglang": (2**17,)}
@@ -59,6 +61,7 @@ def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
             "chunked-prefill-size": 8192,
             "max-total-tokens": LONGEST_CONTEXT + SPARE_TOKENS,
             "mem-fraction-static": 0.97,
+            ADMIN_KEY_FLAG: secrets.token_hex(16),
         }
     tiny = load_recipe(f"tiny-{family}-{engine}")
     return tiny.but(model=str(work / family), flags={**tiny.flags, **flags, "load-format": "dummy"})

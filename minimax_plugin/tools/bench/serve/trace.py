@@ -6,18 +6,22 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from ...smoke.recipe import Recipe
 from ...smoke.server import Server
 
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 WRITE_SECONDS = 60
+ADMIN_KEY_FLAG = "admin-api-key"
+"""SGLang profiles only for the holder of this key."""
 
 
-def gpu_microseconds(server: Server, engine: str, folder: Path, work: Callable[[], object]) -> float:
+def gpu_microseconds(server: Server, recipe: Recipe, folder: Path, work: Callable[[], object]) -> float:
     """vLLM was told `folder` as it started."""
     settings = {"output_dir": str(folder), "activities": ["GPU"], "with_stack": False}
-    server.request("/start_profile", settings if engine == "sglang" else {})
+    key = recipe.flags.get(ADMIN_KEY_FLAG)
+    server.request("/start_profile", settings if recipe.engine == "sglang" else {}, key=key)
     work()
-    server.request("/stop_profile", {})
+    server.request("/stop_profile", {}, key=key)
     deadline = time.monotonic() + WRITE_SECONDS
     while time.monotonic() < deadline:
         for file in folder.glob("*.trace.json.gz"):
