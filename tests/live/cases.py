@@ -4,9 +4,10 @@ import dataclasses
 import json
 import random
 
+import torch
 from safetensors.torch import load_file, save_file
 
-from minimax_plugin.tools.tiny import tokenizer, write_tiny
+from minimax_plugin.tools.tiny import formats, tokenizer, write_tiny
 
 NEW_TOKENS = 96
 TIE_PROMPTS = 45
@@ -57,6 +58,7 @@ FLAGS = {
     ("vllm", "fp8"): ["--kv-cache-dtype", "fp8", "--attention-config", '{"indexer_kv_dtype": "fp8"}'],
     ("sglang", "fp8"): ["--kv-cache-dtype", "fp8_e4m3"],
     ("vllm", "ngram"): ["--speculative-config", json.dumps(_NGRAM)],
+    ("sglang", "dummy"): ["--load-format", "dummy"],
     ("vllm", "m3_int4"): ["--moe-backend", "marlin"],
 }
 ENGINES = ("vllm", "sglang")
@@ -75,6 +77,9 @@ TIES = [Case(engine, "m3_tied", True, start) for engine in ENGINES for start in 
 FORMATS = {"m3_bf16": "bf16", "m3_fp8": "fp8", "m3_int4": "int4"}
 GUARDED = [Case(engine, checkpoint, True) for engine in ENGINES for checkpoint in FORMATS]
 SABOTAGED = [dataclasses.replace(case, variant="silu") for case in GUARDED]
+STATIC = [Case(engine, "m3_static", True) for engine in ENGINES]
+STATIC_SABOTAGED = Case("vllm", "m3_static", True, "silu")
+DUMMY = Case("sglang", "m3_int4", True, "dummy")
 OVERRIDDEN = [Case(engine, "m3_fp8", True, "silu-allowed") for engine in ENGINES]
 _WITH_STOCK = [*COMPARED, *GUARDED]
 CASES = {
@@ -86,6 +91,9 @@ CASES = {
         NO_BETA,
         *TIES,
         *SABOTAGED,
+        *STATIC,
+        STATIC_SABOTAGED,
+        DUMMY,
         *OVERRIDDEN,
     ]
 }
@@ -94,6 +102,8 @@ CASES = {
 def write_checkpoint(name, folder):
     heads = 1 if name == "m3_one_head" else 4
     write_tiny(name[:2], folder, index_heads=heads, experts=FORMATS.get(name, "bf16"))
+    if name == "m3_static":
+        _fix_the_scales(folder)
     if name == "m3_no_beta":
         config = json.loads((folder / "config.json").read_text())
         config["text_config"]["swiglu_beta"] = 0.0
@@ -104,3 +114,24 @@ def write_checkpoint(name, folder):
             key: value * 0 if "index_q_proj" in key else value.clone() for key, value in weights.items()
         }
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _fix_the_scales(folder):
+    """FP8 experts with one scale for each weight, and a calibrated one for each input."""
+    config, weights = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
+    config, _ = formats.quantize("fp8", config, {})
+    scheme = config["quantization_config"]["config_groups"]["group_0"]
+    scheme["weights"] = scheme["input_activations"] = {**scheme["weights"], "strategy": "tensor"}
+    weights = {key: value.clone() for key, value in weights.items()}
+    for key in list(filter(formats.EXPERT.search, weights)):
+        module, scale = key.removesuffix(".weight"), weights[key].float().abs().max() / 448
+        weights[key] = (weights[key].float() / scale).to(torch.float8_e4m3fn)
+        weights[f"{module}.weight_scale"] = scale[None]
+        weights[f"{module}.input_scale"] = (
+            torch.tensor([56.0 if module.endswith(("w2", "down_proj")) else 8.0]) / 448
+        )
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

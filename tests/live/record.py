@@ -6,6 +6,7 @@ records several side by side. With MINIMAX_TEST_RECORDS=FOLDER, the tests use th
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import re
@@ -23,7 +24,7 @@ from minimax_plugin.tools.smoke.checks import run_checks
 from minimax_plugin.tools.smoke.launch import Placement, launch
 from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import subject_of
-from minimax_plugin.tools.smoke.server import running
+from minimax_plugin.tools.smoke.server import running, started
 
 from . import cases, faulty_vllm, plain_silu
 
@@ -83,13 +84,14 @@ def counters(server):
     return {found[1]: float(line.split()[-1]) for line in lines if (found := wanted.match(line))}
 
 
-def refusal(command, port, log, environment):
-    try:
-        with running(command, port, log, environment, READY_SECONDS):
-            started = True
-    except CannotRun:
-        started = False
-    return {"started": started, "log": log.read_text(errors="replace")}
+def table(command, port, log, environment):
+    """The start-up table, or nothing if the start is refused. It does not wait for the server to be ready."""
+    folder, deadline = Path(environment[STATUS_VARIABLE]), time.monotonic() + READY_SECONDS
+    with contextlib.suppress(CannotRun), started(command, port, log, environment) as server:
+        while not any(folder.glob("*.json")) and time.monotonic() < deadline:
+            server.require_alive(within=0.5)
+    status = [json.loads(file.read_text()) for file in folder.glob("*.json")]
+    return {"started": bool(status), "status": status, "log": log.read_text(errors="replace")}
 
 
 def record(case, folder, checkpoints):
@@ -100,7 +102,7 @@ def record(case, folder, checkpoints):
     command = plan.command
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
-    if case in (*cases.SABOTAGED, *cases.OVERRIDDEN):
+    if case.variant.startswith("silu"):
         command[1:3] = ["-m", plain_silu.__name__]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -113,10 +115,8 @@ def record(case, folder, checkpoints):
             OVERRIDE_VARIABLE: str(int(case in cases.OVERRIDDEN)),
             "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
-        if case in cases.SABOTAGED:
-            (folder / f"{case.name}.json").write_text(
-                json.dumps(refusal(command, plan.port, log, environment))
-            )
+        if case.variant == "silu" or case in (*cases.STATIC, cases.DUMMY):
+            (folder / f"{case.name}.json").write_text(json.dumps(table(command, plan.port, log, environment)))
             return
         with running(command, plan.port, log, environment, READY_SECONDS) as server:
             found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]

@@ -67,6 +67,22 @@ def test_plain_silu_stops_the_start(recorded, case):
     assert re.search(named, record["log"], re.IGNORECASE)
 
 
+@each(cases.STATIC)
+def test_fixed_scales_pass_neither_for_a_clamp_nor_for_a_fault(recorded, case):
+    row = probe_row(recorded(case))
+    assert row["runs"] == "inconclusive"
+    assert "beta is present, the clamp is hidden" in row["detail"]
+
+
+def test_plain_silu_is_caught_behind_fixed_scales(recorded):
+    record = recorded(cases.STATIC_SABOTAGED)
+    assert (record["started"], "beta is dropped. Pass --moe-backend" in record["log"]) == (False, True)
+
+
+def test_quantised_dummy_weights_start(recorded):
+    assert probe_row(recorded(cases.DUMMY))["runs"] in ("confirmed", "inconclusive")
+
+
 @each(cases.OVERRIDDEN)
 def test_the_override_starts_it_loudly_and_the_comparison_sees_the_fault(recorded, judged, case):
     assert probe_row(recorded(case))["runs"] == "wrong"

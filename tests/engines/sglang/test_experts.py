@@ -83,7 +83,8 @@ def verdict(root, params=M3, repaired=True):
     report = Report(names.SGLANG, Choice(), "m3")
     if repaired:
         swiglu.confirm(root, M3, report)
-    runner = SimpleNamespace(model=root, device="cpu", model_config=SimpleNamespace(hf_config={}))
+    device = next(root.parameters()).device.type
+    runner = SimpleNamespace(model=root, device=device, model_config=SimpleNamespace(hf_config={}))
     guard.examine(experts.describe(runner, params), report, False, logging.getLogger("test"))
     return report.rows()[-1]
 
@@ -142,18 +143,22 @@ def test_the_triton_runner_is_confirmed(name, monkeypatch):
     assert (row.runs, row.layers) == ("confirmed", "3")
 
 
-def test_torch_compile_keeps_the_kernel_at_one_token():
-    def under_compile(method):
-        method.enter_torch_compile(num_tokens=1)
-        chosen = method._forward_method.__name__
-        method.leave_torch_compile()
-        return chosen
-
+def test_torch_compile_at_one_token_computes_plain_silu_until_it_is_repaired(kernel_device):
     with backends("triton"):
-        layer = layer_in(model())
-    assert under_compile(layer.quant_method) == "fused_moe_forward_native"
-    paths.repair(layer)
-    assert under_compile(layer.quant_method) != "fused_moe_forward_native"
+        with torch.device(kernel_device):
+            root = model()
+        layer = layer_in(root)
+        for weight in layer.parameters():
+            weight.data.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 10)
+        layer.quant_method.enter_torch_compile(num_tokens=1)
+        with pytest.raises(PluginError, match="beta is dropped, the clamp is dropped"):
+            verdict(root, repaired=False)
+        layer.quant_method.leave_torch_compile()
+        paths.repair(layer)
+        layer.quant_method.enter_torch_compile(num_tokens=1)
+        assert layer.quant_method._forward_method.__name__ != "fused_moe_forward_native"
+        if kernel_device == "cuda":
+            assert verdict(root).runs == "confirmed"
 
 
 def test_mxfp4_marlin_leaves_the_halves_alone():
