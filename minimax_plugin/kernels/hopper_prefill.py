@@ -1,4 +1,4 @@
-"""The prefill scorer for Hopper, in Gluon. It writes the same scores as `block_scores.py`, which see.
+"""The prefill scorer for Hopper, in Gluon. It writes the same scores as `block_scores.py`.
 
 Left to itself, Triton waits for each matrix product before taking its maximum, and reads the queries from
 shared memory for every page. Here the queries stay in registers, in slices; one slice is multiplied while

@@ -1,4 +1,4 @@
-"""The one order of scores, and the one top-k loop. The router, the indexer and `topk` all choose here.
+"""The one order of scores, which the router, the indexer and `topk` share, and the loop for a small k.
 
 Higher score first, then lower index. `-0.0` equals `0.0`, and all NaNs tie below `-inf`. A score
 becomes an int32 key in that order, which leaves room below for "no score here".

@@ -81,5 +81,7 @@ def build(
             # Groups from `stop` on are another program's, which may be writing them.
             ours = tl.minimum(start + group, stop - 1)
             scores = read(pyramid, level, ours[:, None] * (1 << SPLIT) + member[None, :], SPLIT, PACKED)
-            tl.store(above + start + group, tl.max(scores, axis=1), mask=start + group < stop)
+            # Stored in vectors, these would spread their layout to the walk.
+            places = tl.max_contiguous(above + start + group, 1)
+            tl.store(places, tl.max(scores, axis=1), mask=start + group < stop)
         tl.debug_barrier()

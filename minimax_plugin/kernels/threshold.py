@@ -66,9 +66,10 @@ def search(
 ) -> tl.tuple:
     """A bracket whose `low` from `k` to `most` scores reach, or else that holds only the `k`-th best key.
 
-    If `k` numbers are in the tile, `k` must reach `floor`. None may reach `ceiling`. `hint` is the share
-    of the way from one to the other where the answer is expected.
+    No score may reach `ceiling`. If fewer than `k` reach `floor`, `low` is NaN's key, and the bracket is
+    right only if no number lies below `floor`. `hint` is how far up from there the answer is expected.
     """
+    # Adding 0 makes a copy. Triton miscompiles a loop in which two changing names share a value.
     low, reach_low = tl.full([], NAN_KEY, tl.int32), tl.full([], HALF, tl.int32)
     high, reach_high = ceiling + 0, tl.full([], 0, tl.int32)
     first = tl.maximum(floor, NAN_KEY + 1)

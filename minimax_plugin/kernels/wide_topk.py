@@ -1,8 +1,8 @@
 """Top-k for a large `k` or a few long rows: build a pyramid of maxima, then walk down it.
 
 The best `k` scores lie in the best `k` groups, ties included. So each level's choice is made among the
-members of the groups that the level above chose, and those always fit in one tile. The row is read once,
-and the time hardly depends on what it holds.
+members of the groups that the level above chose, and those always fit in one tile. Only those are read twice,
+and the time hardly depends on what the row holds.
 
 With many rows, a program builds and walks each of its rows in turn, in its own piece of scratch memory.
 With few, an earlier launch builds all the pyramids, on the whole GPU.

@@ -32,9 +32,7 @@ def topk(
     check_int("k", k, 1)
     if k > MAX_K:
         raise ValueError(f"k must be at most {MAX_K}, got {k}")
-    rows, columns = scores.shape
-    if columns > MAX_COLUMNS:
-        raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {columns}")
+    rows = scores.shape[0]
     for name, bound in (("starts", starts), ("ends", ends)):
         if bound is not None:
             check_tensor(name, bound, INTEGERS, scores.device, rows=rows)
@@ -51,7 +49,9 @@ def topk(
 def _topk(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    k = out.shape[1]
+    k, columns = out.shape[1], scores.shape[1]
+    if columns > MAX_COLUMNS:  # Here, since `torch.compile` may not know the size while it traces.
+        raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {columns}")
     if runs_kernels(scores) and scores.numel() > 0:
         from ..kernels.topk import topk as kernel
 
