@@ -107,7 +107,7 @@ def _activation_on_sglang(text: Config, settings: ModelSettings) -> Iterator[Tra
             "on Blackwell the default for these experts is DeepGEMM, which computes plain SiLU for large "
             "batches, so the plugin stops the start"
         )
-        yield Trap("sglang", problem, f"There: {cures.cure('sglang', 'mxfp8', 'deep_gemm', blackwell=True)}")
+        yield Trap("sglang", problem, cures.cure("sglang", "mxfp8", "deep_gemm", blackwell=True))
     elif formats:
         problem = "some of SGLang's DeepGEMM, CUTLASS, Humming and TRT-LLM kernels drop SwiGLU's values"
         yield Trap("sglang", problem, "On those the plugin stops the start, and names a flag that works.")
