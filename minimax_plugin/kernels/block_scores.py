@@ -14,14 +14,16 @@ import triton.language as tl
 
 from . import hopper_prefill
 from .device import describe, provided, wait_for_inputs
-from .prefetch import extent, prefetch_first_pages
+from .prefetch import extent, guess, prefetch
 from .products import best_products, load_queries
 from .shared_pages import any_shared, score_shared
-from .shares import ANY_VALUE, BLOCK, LANES, find_request, find_run, request_tokens
+from .shares import ANY_VALUE, BLOCK, LANES, find_request, find_run, request_tokens, work_is
 from .tiling import plan, sharing_programs, tiling_for
 
 
-@triton.jit(do_not_specialize=[*ANY_VALUE, "sharers", "table_height", "page_bytes", "pages_ahead"])
+@triton.jit(
+    do_not_specialize=[*ANY_VALUE, "sharers", "table_height", "page_bytes", "pages_ahead", "pages_next"]
+)
 def _block_scores(
     query: tl.tensor,
     query_token: tl.tensor,
@@ -54,10 +56,12 @@ def _block_scores(
     table_height: tl.tensor,
     page_bytes: tl.tensor,
     pages_ahead: tl.tensor,
+    pages_next: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DEPTH: tl.constexpr,
     ENTRIES_PER_PAGE: tl.constexpr,
+    DENSE: tl.constexpr,
     CAUSAL: tl.constexpr,
     ROWS: tl.constexpr,
     FLUSH: tl.constexpr,
@@ -66,10 +70,12 @@ def _block_scores(
     batch = (query_start, start_stride, seq_lens, lens_stride, requests, first_token, end_token)
     choice = (top_k, local_blocks, max_blocks)
     query_source = (query, query_token, query_head, query_dim)
-    key_source = (keys, key_page, key_slot, key_dim, pages)
+    # With a known stride, most of a page's addresses are constants.
+    key_source = (keys, key_page, DIM if DENSE else key_slot, key_dim, pages)
     table_source = (table, table_row, table_column, table_rows_stride)
-    if OVERLAP and FLUSH == 1 and pages_ahead > 0:
-        prefetch_first_pages(
+    GUESS: tl.constexpr = OVERLAP and FLUSH == 1
+    if GUESS:
+        blocks, guessed, first_pages = guess(
             batch,
             choice,
             key_source,
@@ -82,7 +88,10 @@ def _block_scores(
             pages_ahead,
             ENTRIES_PER_PAGE,
         )
+        prefetch(first_pages, 0, pages_ahead)
     wait_for_inputs(OVERLAP)
+    if GUESS:
+        prefetch(first_pages, pages_ahead, pages_next)
     if FLUSH == 1 and sharers > 0:
         if any_shared(batch, choice, table_source, table_rows):
             if tl.program_id(0) < sharers:
@@ -106,7 +115,10 @@ def _block_scores(
             return
 
     lanes = tl.arange(0, LANES)
-    request, number, run = find_request(batch, choice, lanes, requests, shares, HEADS, ROWS, FLUSH)
+    if GUESS and (pages_ahead > 0) & work_is(blocks, batch, choice, HEADS, ROWS):
+        request, number, run = guessed
+    else:
+        request, number, run = find_request(batch, choice, lanes, requests, shares, HEADS, ROWS, FLUSH)
     if request >= requests:
         return
     begin, end, to_position = request_tokens(batch, request)
@@ -200,6 +212,7 @@ def block_scores(
         DIM=dim,
         DEPTH=depth,
         ROWS=tiling.rows,
+        DENSE=key_pages.stride(1) == dim,
         CAUSAL=local_blocks == 0,
         num_stages=tiling.num_stages,
         **options,

@@ -1,4 +1,4 @@
-"""Start a decode step's first pages on their way to L2 while the kernel before it still runs.
+"""Plan a decode step, and start its first pages on their way to L2, while the kernel before it still runs.
 
 That kernel may yet write the lengths and the table, so this is a guess. It is read past L1, which must
 keep nothing stale, and held in bounds. A wrong guess costs a read and changes no result.
@@ -13,7 +13,9 @@ from .shared_pages import PROBED_BLOCK
 from .shares import LANES, count_off, scored_blocks
 
 AHEAD_BYTES = 2**15
-"""For each program. Measured on an H100."""
+"""For each program. More would hold up the kernel before. Measured on an H100, like the next."""
+NEXT_BYTES = 2**15
+"""What follows once that kernel is done, to keep the memory busy while the guess is checked."""
 
 _FIRST_WARP_PREFETCHES = tl.constexpr(
     """{
@@ -26,16 +28,27 @@ _FIRST_WARP_PREFETCHES = tl.constexpr(
 )
 
 
-def extent(key_pages: torch.Tensor, requests: int) -> tuple[int, int]:
-    """A page's bytes and the pages for each program: none unless a page is one aligned piece of memory."""
+def extent(key_pages: torch.Tensor, requests: int) -> tuple[int, int, int]:
+    """A page's bytes, and a program's pages ahead and next: none unless a page is one aligned piece."""
     size = key_pages.itemsize * key_pages.shape[1] * key_pages.shape[2]
     whole = key_pages.stride()[1:] == (key_pages.shape[2], 1)
     aligned = key_pages.data_ptr() % 16 == 0 and key_pages.stride(0) * key_pages.itemsize % 16 == 0
-    return size, AHEAD_BYTES // size if whole and aligned and requests <= LANES.value else 0
+    if not (whole and aligned and requests <= LANES.value):
+        return size, 0, 0
+    return size, AHEAD_BYTES // size, NEXT_BYTES // size
 
 
 @triton.jit
-def prefetch_first_pages(
+def prefetch(pages: tl.tuple, first: tl.tensor, count: tl.tensor) -> None:
+    """Some of the pages from `guess`."""
+    address, size = pages
+    lane = tl.arange(0, LANES)
+    arguments = [address, tl.where((lane >= first) & (lane < first + count), size, 0)]
+    tl.inline_asm_elementwise(_FIRST_WARP_PREFETCHES, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def guess(
     batch: tl.tuple,
     choice: tl.tuple,
     key_source: tl.tuple,
@@ -47,16 +60,16 @@ def prefetch_first_pages(
     page_bytes: tl.tensor,
     pages_ahead: tl.tensor,
     ENTRIES_PER_PAGE: tl.constexpr,
-) -> None:
-    """The pages that `find_request` will give this program, if each request has one tile of queries.
+) -> tl.tuple:
+    """Each request's scored blocks, what `find_request` would make of those, and this program's first pages.
 
-    Where others share the first request's pages, its first ones are wanted first.
+    It assumes one tile of queries a request. Where others share the first request's pages, those come first.
     """
     _, _, seq_lens, lens_stride, requests, _, _ = batch
     keys, page_stride, _, _, pages = key_source
     table, row_stride, column_stride, rows_stride = table_source
     lane = tl.arange(0, LANES)
-    real = lane < requests
+    real = provided(lane < requests, pages_ahead > 0)
     length = tl.load(seq_lens + lane * lens_stride, mask=real, other=0, cache_modifier=".cg")
     rows = lane.to(tl.int64)
     if table_rows is not None:
@@ -66,19 +79,18 @@ def prefetch_first_pages(
     probed = tl.load(probes, mask=provided(real, sharers > 0), other=0, cache_modifier=".cg").to(tl.int32)
 
     blocks = scored_blocks(length.to(tl.int32) - 1, choice)
-    if tl.sum(blocks) == 0:
-        return
-    run = tl.cdiv(tl.sum(blocks), shares)
-    request, number = count_off(tl.cdiv(blocks, run), tl.program_id(0))
-    alike = (probed == tl.sum(tl.where(lane == 0, probed, 0))) & (blocks > PROBED_BLOCK)
-    if (sharers > 0) & (tl.sum(alike.to(tl.int32)) > 1):
-        request, number, run = request * 0, tl.program_id(0), pages_ahead + 0
-
-    block = number * run + lane
-    wanted = (lane < tl.minimum(run, pages_ahead)) & (block < tl.sum(tl.where(lane == request, blocks, 0)))
-    row = tl.sum(tl.where(lane == request, rows.to(tl.int32), 0)).to(tl.int64)
-    entry = tl.load(table + row * row_stride + block * column_stride, mask=wanted, cache_modifier=".cg")
-    page = (entry // ENTRIES_PER_PAGE).to(tl.int64)
-    size = tl.where(wanted & (page >= 0) & (page < pages), page_bytes, 0)
-    arguments = [keys + page * page_stride, size]
-    tl.inline_asm_elementwise(_FIRST_WARP_PREFETCHES, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+    request, number, run = tl.cast(LANES, tl.int32), tl.cast(0, tl.int32), tl.cast(1, tl.int32)
+    page, size = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    if tl.sum(blocks) > 0:
+        run = tl.cdiv(tl.sum(blocks), shares)
+        request, number = count_off(tl.cdiv(blocks, run), tl.program_id(0))
+        alike = (probed == tl.sum(tl.where(lane == 0, probed, 0))) & (blocks > PROBED_BLOCK)
+        shared = (sharers > 0) & (tl.sum(alike.to(tl.int32)) > 1)
+        owner = lane == tl.where(shared, 0, request)
+        block = tl.where(shared, tl.program_id(0) * pages_ahead, number * run) + lane
+        wanted = (lane < tl.where(shared, pages_ahead, run)) & (block < tl.sum(tl.where(owner, blocks, 0)))
+        row = tl.sum(tl.where(owner, rows.to(tl.int32), 0)).to(tl.int64)
+        entry = tl.load(table + row * row_stride + block * column_stride, mask=wanted, cache_modifier=".cg")
+        page = (entry // ENTRIES_PER_PAGE).to(tl.int32)
+        size = tl.where(wanted & (page >= 0) & (page < pages), page_bytes, 0)
+    return blocks, (request, number, run), (keys + page.to(tl.int64) * page_stride, size)

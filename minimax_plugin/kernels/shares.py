@@ -63,6 +63,15 @@ def _work(
 
 
 @triton.jit
+def work_is(
+    blocks: tl.tensor, batch: tl.tuple, choice: tl.tuple, HEADS: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Whether each of the first `LANES` requests scores this many blocks, for one tile of queries."""
+    tiles, scored = _work(batch, choice, tl.arange(0, LANES), HEADS, ROWS, 1)
+    return tl.sum(((tiles > 1) | (tiles * scored != blocks)).to(tl.int32)) == 0
+
+
+@triton.jit
 def count_off(programs: tl.tensor, number: tl.tensor) -> tl.tuple:
     """How many owners of these programs come wholly before program `number`, and its number after them."""
     earlier = tl.cumsum(programs) <= number

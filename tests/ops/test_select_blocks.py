@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from minimax_plugin import Layout, reference, select_blocks
+from minimax_plugin import Layout, reference, select_blocks, topk
 from minimax_plugin.ops.select_blocks import scratch_bytes
 
 from ..inputs import BLOCK, FP8, INF, NAN, SEEDS, Batch, make_batch, padded, seeded
@@ -268,6 +268,25 @@ def test_prefill_ignores_nan_products_and_replays_in_a_graph(dtype, room):
         for _ in range(500):
             graph.replay()
             assert torch.equal(ids, expected)
+
+
+@pytest.mark.gpu
+def test_decode_sees_lengths_that_the_kernel_before_writes():
+    """Decode plans its work while that kernel runs. Here it is `topk`, whose ids serve as the lengths."""
+    seeded(0)
+    batch = make_batch([(1, 400_000)] * 3, "cuda")
+    scores = torch.zeros(3, 400_000, device="cuda")
+    ids = batch.ids(max_query_len=1)
+    graph = torch.cuda.CUDAGraph()
+    topk(scores, 1)
+    with torch.cuda.graph(graph):
+        topk(scores, 1, out=batch.seq_lens[:, None])
+        batch.ids(max_query_len=1, out=ids)
+    for lengths in ([399_000, 5000, 0], [100, 100, 100], [2500, 70_000, 300_000]):
+        scores.zero_()[range(3), lengths] = 1
+        graph.replay()
+        assert batch.seq_lens.tolist() == lengths
+        assert torch.equal(ids, batch.expected())
 
 
 def test_a_table_of_slots_is_read_in_place(device):
