@@ -14,8 +14,9 @@ _VLLM = {
     "int4": ("marlin", "triton"),
     "int8": ("marlin", "triton"),
 }
-_SGLANG = {**_VLLM, "fp8": ("triton",), "mxfp8": ("triton",), "nvfp4": ("marlin",), "int8": ("marlin",)}
+_SGLANG = {**_VLLM, "fp8": ("triton",), "mxfp8": (), "nvfp4": ("marlin",), "int8": ("marlin",)}
 _SGLANG_ON_BLACKWELL = {**_SGLANG, "mxfp8": ("flashinfer_trtllm",), "nvfp4": ("flashinfer_cutlass",)}
+"""The sm_100 family only: TRT-LLM's kernels do not run on sm_110 or sm_120."""
 
 
 def format_of(config: object) -> str:

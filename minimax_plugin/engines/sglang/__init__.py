@@ -46,6 +46,7 @@ def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Name
             raise PluginError(
                 "SGLang's Ray workers load no plugins; start without --use-ray, or without the plugin"
             )
+        switch.allows_wrong_swiglu()  # A typing mistake shows now, and not after the weights have loaded.
         os.environ[switch.VARIABLE] = str(choice)
         _hook_workers()  # A mismatch shows now, and not after the workers have started.
     return server_args

@@ -13,7 +13,7 @@ from . import names, paths
 
 def describe(runner: Any, params: SwigluParams) -> Iterator[guard.Layer]:
     experts_format = cures.format_of(runner.model_config.hf_config)
-    blackwell = runner.device == "cuda" and torch.cuda.get_device_capability()[0] >= 10
+    blackwell = runner.device == "cuda" and torch.cuda.get_device_capability()[0] == 10
     for name, block in runner.model.named_modules():
         experts, under_lora = names.experts_of(block)
         if experts is None:

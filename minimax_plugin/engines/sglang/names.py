@@ -108,9 +108,10 @@ SILU_ON_TRTLLM = (
     "CompressedTensorsW8A8Fp8MoE",
     "ModelOptFp8MoEMethod",
 )
+SILU_ON_CUTEDSL = ("ModelOptNvFp4FusedMoEMethod", "ModelOptNvFp4OnlineFusedMoEMethod")
 DROPS_VALUES = {"Mxfp4FlashinferCutlassMoEMethod": "alpha and beta", "CompressedTensorsMxInt4MoE": "beta"}
 _MOVE_WEIGHTS = ("KTEPWrapperMethod", "PagedExpertsMoEMethod")
-TRITON, DEEP_GEMM, MEGA_MOE = "triton", "deep_gemm", "megamoe"
+TRITON, DEEP_GEMM, MEGA_MOE, CUTEDSL = "triton", "deep_gemm", "megamoe", "flashinfer_cutedsl"
 SILU_RUNNERS = ("cutlass", "humming", "flashinfer_megamoe")
 TRTLLM_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimental_sgl_trtllm")
 NO_FUSED_PATH = "SGLANG_CI_DISABLE_MOE_FUSED_FUNC"
@@ -219,6 +220,10 @@ def runner_name(experts: Any) -> str:
     return str(getattr(SGLANG.read(experts, "runner_backend"), "value", "its own kernel"))
 
 
+def is_per_tensor_fp8(experts: Any) -> bool:
+    return method_name(experts) == "Fp8MoEMethod" and not getattr(method_of(experts), "block_quant", True)
+
+
 def has_fused_path(experts: Any) -> bool:
     runner = getattr(method_of(experts), "runner", None)
     return runner is None or SGLANG.read(runner, "fused_func") is not None
@@ -247,10 +252,19 @@ def on_hopper() -> bool:
     return bool(SGLANG.read(_PLATFORM.get()(), "is_sm90"))
 
 
+def layout_follows_variable() -> bool:
+    """Whether `LAYOUT_VARIABLE` picks DeepGEMM's layout. The other all-to-alls bring their own."""
+    return all_to_all() in ("none", "flashinfer")
+
+
+def has_masked_layout() -> bool:
+    return not SGLANG.read(_PLATFORM.get()(), "is_sm120")
+
+
 def always_masked() -> bool:
-    """Whether DeepGEMM keeps to its masked layout when there is no all-to-all. On sm_120 it has none."""
+    """Whether DeepGEMM keeps to its masked layout, where that follows the variable."""
     asked = _LAYOUT.get().get().lower() == "masked" and not _COMPACT.get().get()
-    return bool(asked and not SGLANG.read(_PLATFORM.get()(), "is_sm120"))
+    return bool(asked and has_masked_layout())
 
 
 def only_low_latency() -> bool:

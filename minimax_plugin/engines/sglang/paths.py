@@ -68,6 +68,10 @@ def fault(experts: Any, params: SwigluParams, under_lora: bool) -> Fault | None:
         return Fault(SILU)
     if runner in names.TRTLLM_RUNNERS and method in names.SILU_ON_TRTLLM:
         return Fault(SILU)
+    if runner in names.TRTLLM_RUNNERS and names.is_per_tensor_fp8(experts):
+        return Fault(f"for per-tensor FP8 {SILU}")
+    if runner == names.CUTEDSL and method in names.SILU_ON_CUTEDSL:
+        return Fault(SILU)
     if method in names.DROPS_VALUES:
         return Fault(f"it drops {names.DROPS_VALUES[method]}")
     if runner == names.DEEP_GEMM:
@@ -83,9 +87,11 @@ def _deep_gemm(experts: Any) -> Fault | None:
     if names.method_name(experts) == names.UNQUANTIZED:
         return Fault(f"for bf16 weights {SILU}")
     what = f"in its contiguous layout, which large batches take, {SILU}"
+    if names.layout_follows_variable() and names.always_masked():
+        return None
     if names.all_to_all() == "none":
         masked = f"{names.LAYOUT_VARIABLE}=masked, without {names.COMPACT_VARIABLE}, which takes more memory"
-        return None if names.always_masked() else Fault(what, f"{{backend}} Or set {masked}.")
+        return Fault(what, f"{{backend}} Or set {masked}.") if names.has_masked_layout() else Fault(what)
     if names.only_low_latency():
         return None
     return Fault(

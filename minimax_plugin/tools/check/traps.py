@@ -104,8 +104,8 @@ def _activation_on_sglang(text: Config, settings: ModelSettings) -> Iterator[Tra
         yield Trap("sglang", problem, "Use vLLM, or another format.", fatal=True)
     elif "mxfp8" in formats:
         problem = (
-            "on Blackwell the default for these experts is DeepGEMM, which computes plain SiLU for large "
-            "batches, so the plugin stops the start"
+            "it loads an MXFP8 checkpoint only on Blackwell. There its default is DeepGEMM, which computes "
+            "plain SiLU for large batches, so the plugin stops the start"
         )
         yield Trap("sglang", problem, cures.cure("sglang", "mxfp8", "deep_gemm", blackwell=True))
     elif formats:

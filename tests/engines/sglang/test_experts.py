@@ -207,6 +207,8 @@ def with_method(path, runner):
         (f"{QUANT}.humming:HummingMoEMethod", "humming", "plain SiLU"),
         (f"{QUANT}.mxfp4_humming_moe:Mxfp4HummingMoEMethod", "humming", "plain SiLU"),
         (f"{QUANT}.modelopt_quant:ModelOptFp8MoEMethod", "flashinfer_trtllm", "plain SiLU"),
+        (f"{QUANT}.modelopt_quant:ModelOptNvFp4FusedMoEMethod", "flashinfer_cutedsl", "plain SiLU"),
+        (f"{QUANT}.nvfp4_online:ModelOptNvFp4OnlineFusedMoEMethod", "flashinfer_cutedsl", "plain SiLU"),
         (
             f"{QUANT}.mxfp4_flashinfer_trtllm_moe:Mxfp4FlashinferTrtllmMoEMethod",
             "flashinfer_mxfp4",
@@ -237,6 +239,7 @@ def test_a_path_that_ignores_the_values_is_refused(path, runner, words):
         (f"{QUANT}.fp8:Fp8MoEMethod", "flashinfer_trtllm"),
         (f"{QUANT}.modelopt_quant:ModelOptNvFp4FusedMoEMethod", "flashinfer_trtllm_routed"),
         (f"{QUANT}.minimax_m3_nvfp4:MiniMaxM3Nvfp4MoE", "flashinfer_trtllm_routed"),
+        (f"{QUANT}.minimax_m3_nvfp4:MiniMaxM3Nvfp4MoE", "flashinfer_cutedsl"),
         (f"{QUANT}.mxfp4:Mxfp4MoEMethod", "flashinfer_mxfp4"),
         (f"{QUANT}.mxfp4_marlin_moe:Mxfp4MarlinMoEMethod", "marlin"),
         (f"{SCHEMES}:CompressedTensorsW4A4Nvfp4MoE", "flashinfer_cutlass"),
@@ -248,6 +251,25 @@ def test_a_path_that_takes_the_values_is_not(path, runner):
         assert paths.fault(layer_in(root), M3, under_lora=False) is None
 
 
+def test_trtllm_is_taken_for_fp8_only_in_blocks():
+    layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "flashinfer_trtllm"))
+    with backends():
+        layer.quant_method.block_quant = True
+        assert paths.fault(layer, M3, under_lora=False) is None
+        layer.quant_method.block_quant = False
+        assert "plain SiLU" in paths.fault(layer, M3, under_lora=False).what
+
+
+@pytest.mark.parametrize(("major", "words"), [(9, "use vLLM"), (10, "flashinfer_trtllm"), (12, "use vLLM")])
+def test_the_cure_for_mxfp8_runs_on_the_gpu(major, words, monkeypatch):
+    root = with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm")
+    config = SimpleNamespace(hf_config={"quantization_config": {"quant_method": "mxfp8"}})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    with backends("deep_gemm"):
+        (layer,) = experts.describe(SimpleNamespace(model=root, device="cuda", model_config=config), M3)
+    assert words in layer.cure
+
+
 def test_deep_gemm_is_taken_only_in_its_masked_layout():
     layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm"))
 
@@ -256,10 +278,19 @@ def test_deep_gemm_is_taken_only_in_its_masked_layout():
             return paths.fault(layer, M3, under_lora=False) is None
 
     assert [taken("none"), taken("deepep"), taken("deepep", "low_latency")] == [False, False, True]
+    assert not taken("flashinfer")
     with envs.SGLANG_DEEPGEMM_STANDARD_LAYOUT.override("masked"):
         assert [taken("none"), taken("deepep", "normal")] == [True, False]
+        assert taken("flashinfer")
         with envs.SGLANG_OPT_DG_COMPACT_EAGER.override(True):
             assert not taken("none")
+
+
+@pytest.mark.parametrize("sm120", [False, True])
+def test_the_masked_layout_is_advised_only_where_there_is_one(sm120):
+    layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm"))
+    with backends("deep_gemm"), runtime_context.override_platform(is_sm120=sm120):
+        assert (names.LAYOUT_VARIABLE in paths.fault(layer, M3, under_lora=False).advice) != sm120
 
 
 def test_lora_on_the_experts_is_refused():

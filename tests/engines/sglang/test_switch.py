@@ -71,6 +71,14 @@ def test_every_recipe_parses(name, tmp_path, load_plugins):
         assert args.tool_call_parser in (None, *FunctionCallParser.ToolCallParserEnum)
 
 
+def test_the_mxfp8_recipe_picks_a_runner_that_is_not_refused(tmp_path, load_plugins):
+    load_plugins()
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    (plan,) = recipes.launches("m3-mxfp8-sglang", tmp_path)
+    assert parser.parse_args(plan.arguments[1:]).moe_runner_backend in names.TRTLLM_RUNNERS
+
+
 def test_sglang_serve_lists_the_right_names(tiny):
     command = launch(Recipe("sglang", str(tiny["m2"]), plugin="minimax:rooter")).command
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
@@ -100,6 +108,13 @@ def test_a_renamed_parser_stops_only_a_server_that_asked(load_plugins, monkeypat
     monkeypatch.setattr(sys, "argv", ["sglang", "serve", "--plugin", "minimax"])
     with pytest.raises(SystemExit, match="from_cli_args is missing"):
         load_plugins()
+
+
+def test_a_mistyped_override_shows_before_any_weights_load(parse, monkeypatch):
+    monkeypatch.setenv("MINIMAX_PLUGIN_ALLOW_WRONG_SWIGLU", "ja")
+    parse()
+    with pytest.raises(ValueError, match="MINIMAX_PLUGIN_ALLOW_WRONG_SWIGLU must be 1 or 0"):
+        parse("--plugin", "minimax")
 
 
 def test_a_mistyped_variable_is_not_swallowed(load_plugins, monkeypatch):
