@@ -14,16 +14,14 @@ import triton.language as tl
 
 from . import hopper_prefill
 from .device import describe, provided, wait_for_inputs
-from .prefetch import extent, guess, prefetch
+from .prefetch import extent, guess
 from .products import best_products, load_queries
 from .shared_pages import any_shared, score_shared
 from .shares import ANY_VALUE, BLOCK, LANES, find_request, find_run, request_tokens, work_is
 from .tiling import plan, sharing_programs, tiling_for
 
 
-@triton.jit(
-    do_not_specialize=[*ANY_VALUE, "sharers", "table_height", "page_bytes", "pages_ahead", "pages_next"]
-)
+@triton.jit(do_not_specialize=[*ANY_VALUE, "sharers", "table_height", "page_bytes", "pages_ahead"])
 def _block_scores(
     query: tl.tensor,
     query_token: tl.tensor,
@@ -56,7 +54,6 @@ def _block_scores(
     table_height: tl.tensor,
     page_bytes: tl.tensor,
     pages_ahead: tl.tensor,
-    pages_next: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -75,7 +72,7 @@ def _block_scores(
     table_source = (table, table_row, table_column, table_rows_stride)
     GUESS: tl.constexpr = OVERLAP and FLUSH == 1
     if GUESS:
-        blocks, guessed, first_pages = guess(
+        blocks, guessed = guess(
             batch,
             choice,
             key_source,
@@ -88,10 +85,7 @@ def _block_scores(
             pages_ahead,
             ENTRIES_PER_PAGE,
         )
-        prefetch(first_pages, 0, pages_ahead)
     wait_for_inputs(OVERLAP)
-    if GUESS:
-        prefetch(first_pages, pages_ahead, pages_next)
     if FLUSH == 1 and sharers > 0:
         if any_shared(batch, choice, table_source, table_rows):
             if tl.program_id(0) < sharers:

@@ -13,9 +13,7 @@ from .shared_pages import PROBED_BLOCK
 from .shares import LANES, count_off, scored_blocks
 
 AHEAD_BYTES = 2**15
-"""For each program. More would hold up the kernel before. Measured on an H100, like the next."""
-NEXT_BYTES = 2**15
-"""What follows once that kernel is done, to keep the memory busy while the guess is checked."""
+"""For each program. More would hold up the kernel before. Measured on an H100."""
 
 _FIRST_WARP_PREFETCHES = tl.constexpr(
     """{
@@ -28,23 +26,12 @@ _FIRST_WARP_PREFETCHES = tl.constexpr(
 )
 
 
-def extent(key_pages: torch.Tensor, requests: int) -> tuple[int, int, int]:
-    """A page's bytes, and a program's pages ahead and next: none unless a page is one aligned piece."""
+def extent(key_pages: torch.Tensor, requests: int) -> tuple[int, int]:
+    """A page's bytes and the pages for each program: none unless a page is one aligned piece of memory."""
     size = key_pages.itemsize * key_pages.shape[1] * key_pages.shape[2]
     whole = key_pages.stride()[1:] == (key_pages.shape[2], 1)
     aligned = key_pages.data_ptr() % 16 == 0 and key_pages.stride(0) * key_pages.itemsize % 16 == 0
-    if not (whole and aligned and requests <= LANES.value):
-        return size, 0, 0
-    return size, AHEAD_BYTES // size, NEXT_BYTES // size
-
-
-@triton.jit
-def prefetch(pages: tl.tuple, first: tl.tensor, count: tl.tensor) -> None:
-    """Some of the pages from `guess`."""
-    address, size = pages
-    lane = tl.arange(0, LANES)
-    arguments = [address, tl.where((lane >= first) & (lane < first + count), size, 0)]
-    tl.inline_asm_elementwise(_FIRST_WARP_PREFETCHES, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+    return size, AHEAD_BYTES // size if whole and aligned and requests <= LANES.value else 0
 
 
 @triton.jit
@@ -61,9 +48,9 @@ def guess(
     pages_ahead: tl.tensor,
     ENTRIES_PER_PAGE: tl.constexpr,
 ) -> tl.tuple:
-    """Each request's scored blocks, what `find_request` would make of those, and this program's first pages.
+    """Each request's scored blocks, and what `find_request` would make of them with one tile a request.
 
-    It assumes one tile of queries a request. Where others share the first request's pages, those come first.
+    It prefetches this program's first pages, or the first request's where others share those.
     """
     _, _, seq_lens, lens_stride, requests, _, _ = batch
     keys, page_stride, _, _, pages = key_source
@@ -80,7 +67,6 @@ def guess(
 
     blocks = scored_blocks(length.to(tl.int32) - 1, choice)
     request, number, run = tl.cast(LANES, tl.int32), tl.cast(0, tl.int32), tl.cast(1, tl.int32)
-    page, size = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
     if tl.sum(blocks) > 0:
         run = tl.cdiv(tl.sum(blocks), shares)
         request, number = count_off(tl.cdiv(blocks, run), tl.program_id(0))
@@ -88,9 +74,12 @@ def guess(
         shared = (sharers > 0) & (tl.sum(alike.to(tl.int32)) > 1)
         owner = lane == tl.where(shared, 0, request)
         block = tl.where(shared, tl.program_id(0) * pages_ahead, number * run) + lane
-        wanted = (lane < tl.where(shared, pages_ahead, run)) & (block < tl.sum(tl.where(owner, blocks, 0)))
+        wanted = lane < tl.where(shared, pages_ahead, tl.minimum(run, pages_ahead))
+        wanted &= block < tl.sum(tl.where(owner, blocks, 0))
         row = tl.sum(tl.where(owner, rows.to(tl.int32), 0)).to(tl.int64)
         entry = tl.load(table + row * row_stride + block * column_stride, mask=wanted, cache_modifier=".cg")
-        page = (entry // ENTRIES_PER_PAGE).to(tl.int32)
+        page = (entry // ENTRIES_PER_PAGE).to(tl.int64)
         size = tl.where(wanted & (page >= 0) & (page < pages), page_bytes, 0)
-    return blocks, (request, number, run), (keys + page.to(tl.int64) * page_stride, size)
+        pieces = [keys + page * page_stride, size]
+        tl.inline_asm_elementwise(_FIRST_WARP_PREFETCHES, "=&r,l,r", pieces, tl.int32, is_pure=False, pack=1)
+    return blocks, (request, number, run)

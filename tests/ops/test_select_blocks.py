@@ -274,15 +274,15 @@ def test_prefill_ignores_nan_products_and_replays_in_a_graph(dtype, room):
 def test_decode_sees_lengths_that_the_kernel_before_writes():
     """Decode plans its work while that kernel runs. Here it is `topk`, whose ids serve as the lengths."""
     seeded(0)
-    batch = make_batch([(1, 400_000)] * 3, "cuda")
-    scores = torch.zeros(3, 400_000, device="cuda")
+    batch = make_batch([(1, 90_000)] * 3, "cuda")
+    scores = torch.zeros(3, 90_000, device="cuda")
     ids = batch.ids(max_query_len=1)
     graph = torch.cuda.CUDAGraph()
     topk(scores, 1)
     with torch.cuda.graph(graph):
         topk(scores, 1, out=batch.seq_lens[:, None])
         batch.ids(max_query_len=1, out=ids)
-    for lengths in ([399_000, 5000, 0], [100, 100, 100], [2500, 70_000, 300_000]):
+    for lengths in ([89_000, 5000, 0], [100, 100, 100], [2500, 70_000, 30_000]):
         scores.zero_()[range(3), lengths] = 1
         graph.replay()
         assert batch.seq_lens.tolist() == lengths

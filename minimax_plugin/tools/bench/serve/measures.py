@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ...smoke.recipe import Recipe
 from ...smoke.server import Server
@@ -25,6 +26,8 @@ REPEATS = 9
 LOAD = {"random-input-len": 1024, "random-output-len": 128}
 WAVES = 4
 """Requests for each one in flight."""
+REHEARSAL_WAVES = 2
+"""Unreported, since the engine compiles for some mixed batches only when it meets them."""
 
 
 @dataclass(frozen=True)
@@ -82,30 +85,35 @@ def append_and_decode(side: Side) -> Figures:
     yield from _decode(side, cached)
 
 
-def under_load(side: Side) -> Figures:
+def _load(side: Side, concurrency: int, waves: int) -> dict[str, Any]:
     """`vllm bench serve`, called in this process so that it is imported once."""
     from vllm.benchmarks import serve
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser()
     serve.add_cli_args(parser)
+    flags = {
+        **LOAD,
+        "base-url": side.server.url,
+        "model": side.recipe.model,
+        "dataset-name": "random",
+        "temperature": 0,
+        "max-concurrency": concurrency,
+        "num-prompts": waves * concurrency,
+        "seed": 1000 * waves + concurrency,  # Or the prefix cache would hold the prompts.
+    }
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    with contextlib.redirect_stdout(io.StringIO()):
+        found: dict[str, Any] = serve.main(parser.parse_args([*words, "--disable-tqdm"]))
+    if found["completed"] != waves * concurrency:
+        raise side.server.failure(f"only {found['completed']} of the load's requests were answered")
+    return found
+
+
+def under_load(side: Side) -> Figures:
     for concurrency in models.CONCURRENCY:
-        flags = {
-            **LOAD,
-            "base-url": side.server.url,
-            "model": side.recipe.model,
-            "dataset-name": "random",
-            "temperature": 0,
-            "max-concurrency": concurrency,
-            "num-warmups": concurrency,
-            "num-prompts": WAVES * concurrency,
-            "seed": concurrency,  # Or the prefix cache would hold the prompts.
-        }
-        words = [f"--{name}={value}" for name, value in flags.items()]
-        with contextlib.redirect_stdout(io.StringIO()):
-            found = serve.main(parser.parse_args([*words, "--disable-tqdm"]))
-        if found["completed"] != WAVES * concurrency:
-            raise side.server.failure(f"only {found['completed']} of the load's requests were answered")
+        _load(side, concurrency, REHEARSAL_WAVES)
+        found = _load(side, concurrency, WAVES)
         name = f"{concurrency} at once"
         yield name, "tokens a second", float(found["output_throughput"])
         yield name, "ms to first token", float(found["median_ttft_ms"])
