@@ -54,7 +54,8 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     assert counters.get("prefix_cache_hits", counters.get("cached_tokens")) > 16_384
     if case.variant == "ngram":
         assert counters["spec_decode_num_draft_tokens"] > 0
-    for kernel in ("_route", "_block_scores", "_block_choice"):  # Both engines report late compiles.
+    # Both engines report late compiles.
+    for kernel in ("_route", "_block_scores", "_block_scores_hopper", "_block_choice"):
         assert f"during inference: {kernel}." not in record["log"]
         assert f"'{kernel}' device-loaded after serving started" not in record["log"]
 
