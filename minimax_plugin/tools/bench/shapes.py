@@ -54,12 +54,12 @@ def topk() -> Iterator[Problem]:
     """Named by rows, columns and k."""
     for rows, columns in ((8, K), (64, 8 * K), (128 * K, K), (32 * K, 4 * K)):
         yield Selection(rows, columns, 16)
-    long = [(1, 128 * K, 2048), (1, M, 2048), (16, 32 * K, 2048), (64, 128 * K, 2048), (4 * K, 32 * K, 2048)]
-    for rows, columns, k in (*long, (2 * K, 128 * K, 512)):
-        yield Selection(rows, columns, k)
-    for rows, columns, k in long[1::3]:
+    for rows, columns in ((1, 128 * K), (1, M), (16, 32 * K), (64, 128 * K), (4 * K, 32 * K)):
+        yield Selection(rows, columns, 2048)
+    yield Selection(2 * K, 128 * K, 512)
+    for rows, columns in ((1, M), (4 * K, 32 * K)):
         for kind in ("equal", "close"):
-            yield Selection(rows, columns, k, kind)
+            yield Selection(rows, columns, 2048, kind)
 
 
 SUITES: dict[str, Callable[[], Iterator[Problem]]] = {

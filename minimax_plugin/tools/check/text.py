@@ -3,6 +3,8 @@
 import textwrap
 from typing import Any
 
+from ...swiglu import SwigluParams
+
 NAMES = {"vllm": "vLLM", "sglang": "SGLang", None: "Both engines"}
 
 
@@ -40,7 +42,7 @@ def _routing(routing: dict[str, Any]) -> list[str]:
 def _swiglu(swiglu: dict[str, Any] | None) -> list[str]:
     if swiglu is None:
         return ["none: plain SiLU"]
-    return [", ".join(f"{name} {swiglu[name]:g} ({source})" for name, source in swiglu["source"].items())]
+    return [str(SwigluParams(swiglu["alpha"], swiglu["beta"], swiglu["clamp"], swiglu["source"]))]
 
 
 def _indexer(indexer: dict[str, Any] | None) -> list[str]:
