@@ -1,4 +1,4 @@
-"""A tile of queries against one page of keys. Every score is computed here, so all have the same bits.
+"""A tile of queries against one page of keys. `hopper_prefill.py` must give the same bits.
 
 `query_source` and `key_source` are bundles of the scorer's arguments: a pointer and its strides.
 """
