@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import ModelSettings, load_config
-    from .layout import BlockIds, Layout
-    from .ops.route import route
-    from .ops.select_blocks import select_blocks
-    from .ops.swiglu_oai import swiglu_oai
-    from .ops.topk import topk
-    from .swiglu import SwigluParams, resolve_swiglu
+    from .config import ModelSettings as ModelSettings, load_config as load_config
+    from .layout import BlockIds as BlockIds, Layout as Layout
+    from .ops.route import route as route
+    from .ops.select_blocks import select_blocks as select_blocks
+    from .ops.swiglu_oai import swiglu_oai as swiglu_oai
+    from .ops.topk import topk as topk
+    from .swiglu import SwigluParams as SwigluParams, resolve_swiglu as resolve_swiglu
 
 _HOMES = {
     "BlockIds": "layout",
@@ -28,18 +28,7 @@ _HOMES = {
     "topk": "ops.topk",
 }
 
-__all__ = [
-    "BlockIds",
-    "Layout",
-    "ModelSettings",
-    "SwigluParams",
-    "load_config",
-    "resolve_swiglu",
-    "route",
-    "select_blocks",
-    "swiglu_oai",
-    "topk",
-]
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,8 @@ MAX_EXPERTS = 1024
 
 MAX_INDEX_DIM = 256
 
+INDEX_DTYPES = ("bfloat16", "float16", "float8_e4m3fn")
+
 SCRATCH_BYTES = 256 * 2**20
 """The default limit on the block scores that `select_blocks` holds at one time, and `topk`'s limit."""
 

@@ -9,6 +9,24 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when first imported.
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """It patches all of Triton's language again on every call of a helper, which takes half its time."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    first_call, called = InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):
+        if self.fn in called:
+            return self.rewrite()(*args, **kwargs)
+        called.add(self.fn)
+        return first_call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from ..batch import Requests
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
 
@@ -29,6 +31,20 @@ def check_tensor(
     ):
         wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise ValueError(f"{name} must have shape [{wanted}], got {list(value.shape)}")
+
+
+def check_requests(requests: Requests, device: torch.device) -> None:
+    check_tensor("seq_lens", requests.seq_lens, INTEGERS, device, requests=None)
+    count = requests.seq_lens.shape[0]
+    check_tensor("query_start", requests.query_start, INTEGERS, device, requests_plus_one=count + 1)
+    if requests.table_rows is None:
+        check_tensor("block_table", requests.block_table, INTEGERS, device, requests=count, max_blocks=None)
+    else:
+        check_tensor("block_table", requests.block_table, INTEGERS, device, rows=None, max_blocks=None)
+        check_tensor("table_rows", requests.table_rows, INTEGERS, device, requests=count)
+    for name, bound in (("max_seq_len", requests.max_seq_len), ("max_query_len", requests.max_query_len)):
+        if bound is not None:
+            check_int(name, bound, 0)
 
 
 def check_writable(name: str, value: torch.Tensor) -> None:

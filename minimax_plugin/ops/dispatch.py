@@ -14,7 +14,7 @@ def runs_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")
 
 
-def opaque(name: str, *, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
+def custom_op(name: str, *, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Make a function that fills its outputs a single node to `torch.compile`, and run it on their device.
 
     Eager calls go round torch's dispatcher, which takes longer than these kernels run.

@@ -5,7 +5,7 @@ import torch
 from .. import reference
 from ..limits import MAX_EXPERTS, SCORING_FUNCS
 from .checks import FLOATS, INTEGERS, check_finite, check_int, check_tensor
-from .dispatch import opaque, runs_kernels
+from .dispatch import custom_op, runs_kernels
 
 
 def route(
@@ -71,7 +71,7 @@ def route(
     return weights, ids
 
 
-@opaque("route", writes=("weights", "ids"))
+@custom_op("route", writes=("weights", "ids"))
 def _route(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -88,21 +88,10 @@ def _route(
     if len(logits) == 0:
         return
     if runs_kernels(logits):
-        from ..kernels.route import route as kernel
+        from ..kernels.router import route as kernel
 
-        kernel(
-            logits,
-            bias,
-            padding,
-            real_rows,
-            top_k,
-            scoring_func,
-            renormalize,
-            scale,
-            shared_weight,
-            weights,
-            ids,
-        )
+        settings = (top_k, scoring_func, renormalize, scale, shared_weight)
+        kernel(logits, bias, padding, real_rows, *settings, weights, ids)
     else:
         weights[:], ids[:] = reference.route(
             logits,

@@ -1,15 +1,20 @@
 """The indexer: which key blocks a token attends to."""
 
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
 from .. import reference
+from ..batch import Requests, even_starts
 from ..layout import BlockIds, Layout, check_layout
-from ..limits import BLOCK_SIZE, MAX_INDEX_DIM, MAX_TOP_K, SCRATCH_BYTES
-from .checks import INTEGERS, check_int, check_tensor, check_writable
-from .dispatch import opaque, runs_kernels
+from ..limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K, SCRATCH_BYTES
+from .checks import check_int, check_requests, check_tensor, check_writable
+from .dispatch import custom_op, runs_kernels
 
 FP8 = torch.float8_e4m3fn
-QUERY_DTYPES = (torch.bfloat16, torch.float16, FP8)
+QUERY_DTYPES = tuple(getattr(torch, name) for name in INDEX_DTYPES)
 MOST_SCRATCH_BYTES = 2**32
 """More than this goes unused, so that the kernels can count scores in 32 bits."""
 
@@ -57,7 +62,10 @@ def select_blocks(
         int32 ids, ascending and then -1.
     """
     check_layout(layout)
-    _check_tensors(query, key_pages, block_table, seq_lens, query_start, table_rows)
+    requests = Requests(
+        block_table, seq_lens, query_start, table_rows, bool(slot_table), max_query_len, max_seq_len
+    )
+    _check_tensors(query, key_pages, requests)
     check_int("top_k", top_k, 1, MAX_TOP_K)
     check_int("init_blocks", init_blocks, 0)
     check_int("local_blocks", local_blocks, 0)
@@ -66,23 +74,15 @@ def select_blocks(
             f"init_blocks + local_blocks must be at most top_k, got {init_blocks} + {local_blocks} > {top_k}"
         )
     tokens, heads, _ = query.shape
-    capacity = block_table.shape[1] * (1 if slot_table else BLOCK_SIZE)
-    max_blocks = _blocks(_bound("max_seq_len", max_seq_len, capacity))
-    max_query_len = _bound("max_query_len", max_query_len, tokens)
     ids = _output(out, layout, query, top_k)
+    scores = _scores(scratch, tokens, heads, requests.max_blocks, query.device)
     _select_blocks(
         query.detach(),
         key_pages.detach(),
-        block_table,
-        table_rows,
-        bool(slot_table),
-        seq_lens,
-        query_start,
+        *requests,
         init_blocks,
         local_blocks,
-        max_blocks,
-        max_query_len,
-        _scores(scratch, tokens, heads, max_blocks, query.device),
+        scores,
         ids.view(Layout.TOKEN_MAJOR),
     )
     return ids
@@ -90,11 +90,7 @@ def select_blocks(
 
 def scratch_bytes(tokens: int, heads: int, max_seq_len: int, limit: int = SCRATCH_BYTES) -> int:
     """The most scratch that `select_blocks` uses, under `limit`, for any call within these bounds."""
-    return min(tokens * heads * _columns(_blocks(max_seq_len)) * 4, limit)
-
-
-def _blocks(length: int) -> int:
-    return (length + BLOCK_SIZE - 1) // BLOCK_SIZE
+    return min(tokens * heads * _columns(-(-max_seq_len // BLOCK_SIZE)) * 4, limit)
 
 
 def _columns(blocks: int) -> int:
@@ -102,21 +98,7 @@ def _columns(blocks: int) -> int:
     return (max(blocks, 1) + 15) // 16 * 16
 
 
-def _bound(name: str, given: int | None, most: int) -> int:
-    if given is None:
-        return most
-    check_int(name, given, 0)
-    return min(given, most)
-
-
-def _check_tensors(
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    block_table: torch.Tensor,
-    seq_lens: torch.Tensor,
-    query_start: torch.Tensor,
-    table_rows: torch.Tensor | None,
-) -> None:
+def _check_tensors(query: torch.Tensor, key_pages: torch.Tensor, requests: Requests) -> None:
     check_tensor("query", query, QUERY_DTYPES, tokens=None, heads=None, dim=None)
     _, heads, dim = query.shape
     check_int("the number of heads in query", heads, 1)
@@ -124,15 +106,8 @@ def _check_tensors(
     device = query.device
     key_dtypes = (FP8,) if query.dtype == FP8 else (query.dtype, FP8)
     check_tensor("key_pages", key_pages, key_dtypes, device, pages=None, page_size=BLOCK_SIZE, dim=dim)
-    check_tensor("seq_lens", seq_lens, INTEGERS, device, requests=None)
-    requests = seq_lens.shape[0]
-    check_tensor("query_start", query_start, INTEGERS, device, requests_plus_one=requests + 1)
-    if table_rows is None:
-        check_tensor("block_table", block_table, INTEGERS, device, requests=requests, max_blocks=None)
-    else:
-        check_tensor("block_table", block_table, INTEGERS, device, rows=None, max_blocks=None)
-        check_tensor("table_rows", table_rows, INTEGERS, device, requests=requests)
-    if key_pages.shape[0] == 0 and block_table.numel() > 0:
+    check_requests(requests, device)
+    if key_pages.shape[0] == 0 and requests.block_table.numel() > 0:
         raise ValueError("key_pages must have at least one page for block_table to point to, got none")
 
 
@@ -181,59 +156,70 @@ def _scores(
     return torch.empty((rows, columns), dtype=torch.float32, device=device)
 
 
-@opaque("select_blocks", writes=("scores", "out"))
+@custom_op("select_blocks", writes=("scores", "out"))
 def _select_blocks(
     query: torch.Tensor,
     key_pages: torch.Tensor,
     block_table: torch.Tensor,
-    table_rows: torch.Tensor | None,
-    slot_table: bool,
     seq_lens: torch.Tensor,
     query_start: torch.Tensor,
+    table_rows: torch.Tensor | None,
+    slot_table: bool,
+    max_query_len: int | None,
+    max_seq_len: int | None,
     init_blocks: int,
     local_blocks: int,
-    max_blocks: int,
-    max_query_len: int,
     scores: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
+    requests = Requests(
+        block_table, seq_lens, query_start, table_rows, slot_table, max_query_len, max_seq_len
+    )
     if len(query) == 0:
         return
-    if seq_lens.is_cpu and len(seq_lens) and int(seq_lens.max()) > max_blocks * BLOCK_SIZE:
+    if seq_lens.is_cpu and len(seq_lens) and int(seq_lens.max()) > requests.max_blocks * BLOCK_SIZE:
         raise ValueError(
-            f"seq_lens must be within max_seq_len and the width of block_table ({max_blocks} blocks), "
-            f"got {int(seq_lens.max())}"
+            "seq_lens must be within max_seq_len and the width of block_table "
+            f"({requests.max_blocks} blocks), got {int(seq_lens.max())}"
         )
     if runs_kernels(query):
-        from ..kernels.select_blocks import select_blocks as kernels
+        from ..kernels.indexer.launch import select_blocks as kernels
 
-        kernels(
-            query,
-            key_pages,
-            block_table,
-            table_rows,
-            BLOCK_SIZE if slot_table else 1,
-            seq_lens,
-            query_start,
-            init_blocks,
-            local_blocks,
-            max_blocks,
-            max_query_len,
-            scores,
-            out,
-        )
+        kernels(query, key_pages, requests, (init_blocks, local_blocks), scores, out)
     else:
+        choice: dict[str, Any] = {
+            "top_k": out.shape[2],
+            "init_blocks": init_blocks,
+            "local_blocks": local_blocks,
+        }
         reference.select_blocks(
-            query,
-            key_pages,
-            block_table,
-            seq_lens,
-            query_start,
-            layout=Layout.TOKEN_MAJOR,
-            top_k=out.shape[2],
-            init_blocks=init_blocks,
-            local_blocks=local_blocks,
-            out=out,
-            table_rows=table_rows,
-            slot_table=slot_table,
+            query, key_pages, layout=Layout.TOKEN_MAJOR, out=out, **choice, **requests._asdict()
         )
+
+
+def warm_select_blocks(
+    query: torch.Tensor,
+    key_dtype: torch.dtype,
+    max_seq_len: int,
+    length_dtypes: Iterable[torch.dtype],
+    **options: Any,
+) -> None:
+    """Compile every variant that a server can reach, for tokens like this one. `options` are the call's."""
+    if not query.is_cuda:
+        return
+    from ..kernels.common.device import describe
+    from ..kernels.topk.row import many_rows_from
+
+    keys = query.new_zeros((1, BLOCK_SIZE, query.shape[2]), dtype=key_dtype)
+    entries = max_seq_len if options.get("slot_table") else -(-max_seq_len // BLOCK_SIZE)
+    table = query.new_zeros((1, entries), dtype=torch.int32)
+    for dtype, tokens in itertools.product(length_dtypes, (1, many_rows_from(describe(query.device)))):
+        batch = (
+            query.repeat(tokens, 1, 1),
+            keys,
+            table,
+            query.new_zeros(1, dtype=dtype),
+            even_starts(1, tokens, query.device),
+        )
+        for bound in (1, max_seq_len):  # Short and long rows of scores have different variants.
+            select_blocks(*batch, layout=Layout.TOKEN_MAJOR, max_seq_len=bound, **options)

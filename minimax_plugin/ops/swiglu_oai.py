@@ -5,7 +5,7 @@ import torch
 from .. import reference
 from ..swiglu import SwigluParams
 from .checks import FLOATS, check_tensor
-from .dispatch import opaque, runs_kernels
+from .dispatch import custom_op, runs_kernels
 
 
 def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = False) -> torch.Tensor:
@@ -28,12 +28,12 @@ def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = Fal
     return out
 
 
-@opaque("swiglu_oai", writes=("out",))
+@custom_op("swiglu_oai", writes=("out",))
 def _swiglu_oai(
     x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool, out: torch.Tensor
 ) -> None:
     if runs_kernels(x) and x.numel() > 0:
-        from ..kernels.swiglu_oai import swiglu_oai as kernel
+        from ..kernels.swiglu import swiglu_oai as kernel
 
         kernel(x.reshape(-1, x.shape[-1]), alpha, beta, clamp, interleaved, out.view(-1, out.shape[-1]))
     else:

@@ -5,7 +5,7 @@ import torch
 from .. import reference
 from ..limits import MAX_COLUMNS, MAX_K
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
-from .dispatch import opaque, runs_kernels
+from .dispatch import custom_op, runs_kernels
 
 
 def topk(
@@ -45,7 +45,7 @@ def topk(
     return out
 
 
-@opaque("topk", writes=("out",))
+@custom_op("topk", writes=("out",))
 def _topk(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> None:
@@ -53,7 +53,7 @@ def _topk(
     if columns > MAX_COLUMNS:  # Here, since `torch.compile` may not know the size while it traces.
         raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {columns}")
     if runs_kernels(scores) and scores.numel() > 0:
-        from ..kernels.topk import topk as kernel
+        from ..kernels.topk.launch import topk as kernel
 
         kernel(scores, starts, ends, out)
     else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..config_file import ConfigError
-from ..engines import switch
+from ..engines.core import options
 from . import signals
 from .errors import CannotRun, require
 
@@ -101,7 +101,7 @@ def _smoke_arguments(smoke: argparse.ArgumentParser) -> None:
     add("--head", metavar="ADDRESS", help="the first node, for a recipe with several")
     add("--node-rank", type=_at_least(0), default=0, metavar="N", help="this node's number, from 0")
     add("--dry-run", action="store_true", help="print the command and start nothing")
-    switch.add_flag(smoke)
+    options.add_flag(smoke)
     add = smoke.add_argument_group("a server that is already up").add_argument
     add("--url", help="such as http://127.0.0.1:8000; a key goes in OPENAI_API_KEY")
     add("--status-dir", metavar="DIR", help="where its workers wrote their status")

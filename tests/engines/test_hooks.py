@@ -1,6 +1,6 @@
 import pytest
 
-from minimax_plugin.engines.hooks import Engine, PluginError, Target
+from minimax_plugin.engines.core.patching import Engine, PluginError, Target
 
 
 class Layer:

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from minimax_plugin import SwigluParams
-from minimax_plugin.engines import cures, guard, probe, switch
-from minimax_plugin.engines.hooks import Engine, PluginError
-from minimax_plugin.engines.report import Report
+from minimax_plugin.engines.core import options
+from minimax_plugin.engines.core.patching import Engine, PluginError
+from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.swiglu_guard import advice, guard, probe
 
 M3, HIDDEN, WIDTH, CPU = SwigluParams(1.702, 1.0, 7.0), 128, 256, torch.device("cpu")
 INF = float("inf")
@@ -146,7 +147,7 @@ def layer(number, run):
 
 
 def examine(*layers, override=False):
-    report = Report(Engine("Pytest", "pytest", ()), switch.Choice(), "m3")
+    report = Report(Engine("Pytest", "pytest", ()), options.Choice(), "m3")
     guard.examine(layers, report, override, logging.getLogger("test"))
     return [(row.runs, row.layers, row.detail) for row in report.rows() if row.part == "probe"]
 
@@ -167,10 +168,10 @@ def test_the_override_is_loud_and_stays_in_the_table(caplog):
 
 
 def test_the_override_takes_no_typing_mistake(monkeypatch):
-    assert not switch.allows_wrong_swiglu()
-    monkeypatch.setenv(switch.OVERRIDE_VARIABLE, "ja")
+    assert not options.allows_wrong_swiglu()
+    monkeypatch.setenv(options.OVERRIDE_VARIABLE, "ja")
     with pytest.raises(ValueError, match="must be 1 or 0"):
-        switch.allows_wrong_swiglu()
+        options.allows_wrong_swiglu()
 
 
 def test_a_backend_that_raises_is_not_refused(caplog):
@@ -205,11 +206,11 @@ def test_offloaded_weights_and_input_scales_are_noticed():
     assert guard.local(module, None, shape, CPU) == guard.unprobed("the weights are offloaded")
 
 
-def test_the_cure_is_never_the_backend_that_failed():
-    assert cures.cure("vllm", "fp8", "DeepGemmExperts") == "Pass --moe-backend triton."
-    assert cures.cure("vllm", "fp8", "TritonExperts") == "Pass --moe-backend marlin."
+def test_the_advice_is_never_the_backend_that_failed():
+    assert advice.advise("vllm", "fp8", "DeepGemmExperts") == "Pass --moe-backend triton."
+    assert advice.advise("vllm", "fp8", "TritonExperts") == "Pass --moe-backend marlin."
     assert (
-        cures.cure("sglang", "mxfp8", "deep_gemm", blackwell=True)
+        advice.advise("sglang", "mxfp8", "deep_gemm", blackwell=True)
         == "Pass --moe-runner-backend flashinfer_trtllm."
     )
-    assert "use vLLM" in cures.cure("sglang", "w4a8", "cutlass")
+    assert "use vLLM" in advice.advise("sglang", "w4a8", "cutlass")

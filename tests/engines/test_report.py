@@ -2,9 +2,9 @@ import logging
 
 import pytest
 
-from minimax_plugin.engines.hooks import Engine, PluginError
-from minimax_plugin.engines.report import Report
-from minimax_plugin.engines.switch import Choice
+from minimax_plugin.engines.core.options import Choice
+from minimax_plugin.engines.core.patching import Engine, PluginError
+from minimax_plugin.engines.core.report import Report
 
 ENGINE = Engine("Pytest", "pytest", ("1.0",))
 

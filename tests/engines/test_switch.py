@@ -1,6 +1,6 @@
 import pytest
 
-from minimax_plugin.engines import switch
+from minimax_plugin.engines.core import options
 
 
 @pytest.mark.parametrize(
@@ -12,9 +12,9 @@ from minimax_plugin.engines import switch
     ],
 )
 def test_parse(text, parts, named):
-    choice = switch.parse(text)
+    choice = options.parse(text)
     assert (choice.parts, bool(choice.named)) == (parts, named)
-    assert switch.parse(str(choice)) == choice
+    assert options.parse(str(choice)) == choice
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_parse(text, parts, named):
 )
 def test_unknown_names_list_the_right_ones(text, words):
     with pytest.raises(ValueError, match=words):
-        switch.parse(text)
+        options.parse(text)
 
 
 @pytest.mark.parametrize(
@@ -36,13 +36,13 @@ def test_unknown_names_list_the_right_ones(text, words):
 )
 def test_the_variable(monkeypatch, value, expected):
     monkeypatch.setenv("MINIMAX_PLUGIN", value)
-    assert switch.from_environment() == (None if expected is None else switch.Choice(expected))
+    assert options.from_environment() == (None if expected is None else options.Choice(expected))
 
 
 def test_the_scratch_limit(monkeypatch):
-    assert switch.scratch_limit() == 256 * 2**20
+    assert options.scratch_limit() == 256 * 2**20
     monkeypatch.setenv("MINIMAX_PLUGIN_SCRATCH_MIB", "64")
-    assert switch.scratch_limit() == 64 * 2**20
+    assert options.scratch_limit() == 64 * 2**20
     monkeypatch.setenv("MINIMAX_PLUGIN_SCRATCH_MIB", "1G")
     with pytest.raises(ValueError, match="MINIMAX_PLUGIN_SCRATCH_MIB must be a number"):
-        switch.scratch_limit()
+        options.scratch_limit()

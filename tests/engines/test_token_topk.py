@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from minimax_plugin import reference
-from minimax_plugin.engines import token_topk
-from minimax_plugin.engines.hooks import Engine, PluginError
-from minimax_plugin.engines.report import Report
-from minimax_plugin.engines.switch import Choice
+from minimax_plugin.engines.core import token_topk
+from minimax_plugin.engines.core.options import Choice
+from minimax_plugin.engines.core.patching import Engine, PluginError
+from minimax_plugin.engines.core.report import Report
 
 
 def accept(indexers, context=1000):

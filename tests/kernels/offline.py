@@ -16,7 +16,7 @@ from minimax_plugin.ops.topk import warm_topk
 
 from ..inputs import FP8, make_batch
 
-SHARED_KIB = {86: 99, 90: 227}
+SHARED_KIB = {86: 99, 90: 227, 100: 227, 120: 99}
 
 
 @contextlib.contextmanager
@@ -88,7 +88,11 @@ def main(capability):
         late = len(kernels) - warm
         other_variants(capability)
     built = [
-        {"name": k.name, "shared": k.metadata.shared, "wgmma": "wgmma" in k.asm["ptx"]}
+        {
+            "name": k.name,
+            "shared": k.metadata.shared,
+            **{word: word in k.asm["ptx"] for word in ("wgmma", "prefetch")},
+        }
         for k in kernels.values()
     ]
     print(json.dumps({"late": late, "kernels": built}))

@@ -31,12 +31,14 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_route",
         "_swiglu_oai",
         "_block_scores",
-        "_block_choice",
+        "_block_select",
     } <= names
-    assert ("_block_scores_hopper" in names) == (capability == 90)
+    assert ("_block_scores_sm90" in names) == (capability == 90)
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
     # A stray layout in the walk shows as conversions through shared memory.
     assert min(kernel["shared"] for kernel in report["kernels"] if kernel["name"] == "_topk_wide") <= 1024
     # Prefill and decode agree to the bit only while they use the same matrix instruction.
     scorers = [kernel for kernel in report["kernels"] if kernel["name"].startswith("_block_scores")]
     assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}
+    # Little shared memory costs decode a stage of its pipeline, and nothing else.
+    assert any(kernel["prefetch"] for kernel in scorers) == (capability >= 90)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from minimax_plugin import SwigluParams, reference
-from minimax_plugin.engines.transformers import names
+from minimax_plugin.engines.transformers import targets
 
 from ..dequantize import dequantize
 from . import cases
@@ -40,13 +40,13 @@ class Activations:
         )
         self.model = AutoModelForImageTextToText.from_pretrained(scratch, dtype=torch.float32).to(DEVICE)
         self.right, self.wrong = self._of_texts(), {}
-        experts = [module for module in self.model.modules() if type(module).__name__ == names.EXPERTS]
+        experts = [module for module in self.model.modules() if type(module).__name__ == targets.EXPERTS]
         for fault, params in FAULTS.items():
             for module in experts:
-                vars(module)[names.EXPERT_ACTIVATION] = partial(reference.swiglu_oai, params=params)
+                vars(module)[targets.EXPERT_ACTIVATION] = partial(reference.swiglu_oai, params=params)
             self.wrong[fault] = self._of_texts()
         for module in experts:
-            del vars(module)[names.EXPERT_ACTIVATION]
+            del vars(module)[targets.EXPERT_ACTIVATION]
 
     @torch.no_grad()
     def _logprobs(self, tokens):

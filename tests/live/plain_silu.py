@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from minimax_plugin.engines import guard
-from minimax_plugin.engines.hooks import Target
+from minimax_plugin.engines.core.patching import Target
+from minimax_plugin.engines.swiglu_guard import guard
 
 VARIABLE = "MINIMAX_TEST_ENGINE"
 MOE = "sglang.srt.layers.moe"

@@ -17,16 +17,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minimax_plugin.engines.status import STATUS_VARIABLE
-from minimax_plugin.engines.switch import OVERRIDE_VARIABLE
+from minimax_plugin.engines.core.options import OVERRIDE_VARIABLE
+from minimax_plugin.engines.core.status import STATUS_VARIABLE
 from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.smoke.checks import run_checks
 from minimax_plugin.tools.smoke.launch import Placement, launch
 from minimax_plugin.tools.smoke.recipe import load_recipe
-from minimax_plugin.tools.smoke.runs import subject_of
+from minimax_plugin.tools.smoke.runs import under_test
 from minimax_plugin.tools.smoke.server import running, started
 
-from . import cases, faulty_vllm, plain_silu
+from . import cases, faulty_vllm, plain_silu, unwarmed
 
 READY_SECONDS = 900
 _writing = threading.Lock()
@@ -39,42 +39,42 @@ def checkpoint(name, root):
     return root / name
 
 
-def text_logprobs(subject, text=cases.TEXT):
-    answer = subject.client.completions.create(
-        model=subject.model, prompt=text, max_tokens=1, temperature=0, echo=True, logprobs=1
+def text_logprobs(tested, text=cases.TEXT):
+    answer = tested.client.completions.create(
+        model=tested.model, prompt=text, max_tokens=1, temperature=0, echo=True, logprobs=1
     )
     return answer.choices[0].logprobs.token_logprobs[1 : len(text)]
 
 
-def continuation(subject, prompt, count=cases.NEW_TOKENS):
-    answer = subject.client.completions.create(
-        model=subject.model, prompt=prompt, max_tokens=count, temperature=0, logprobs=1
+def continuation(tested, prompt, count=cases.NEW_TOKENS):
+    answer = tested.client.completions.create(
+        model=tested.model, prompt=prompt, max_tokens=count, temperature=0, logprobs=1
     )
     said = answer.choices[0].logprobs
     return {"tokens": said.tokens, "logprobs": said.token_logprobs}
 
 
-def ask(case, subject, work, found):
+def ask(case, tested, work, found):
     if case.checkpoint in cases.FORMATS:
-        found["short"] = [text_logprobs(subject, text) for text in cases.SHORT_TEXTS]
-        found["decoded"] = continuation(subject, cases.SHORT_PROMPT, cases.DECODED_TOKENS)
+        found["short"] = [text_logprobs(tested, text) for text in cases.SHORT_TEXTS]
+        found["decoded"] = continuation(tested, cases.SHORT_PROMPT, cases.DECODED_TOKENS)
         return
     if case.checkpoint == "m3_tied":
-        found["tied"] = [continuation(subject, prompt, 16) for prompt in cases.TIED]
-    found["text"] = text_logprobs(subject)
-    if case == cases.NO_BETA:
+        found["tied"] = [continuation(tested, prompt, 16) for prompt in cases.TIED]
+    found["text"] = text_logprobs(tested)
+    if case in (cases.NO_BETA, *cases.UNWARMED):
         return
     if case == cases.FAULTY:
         for fault in faulty_vllm.FAULTS:
             (work / "fault").write_text(fault)
-            found[fault] = text_logprobs(subject)
+            found[fault] = text_logprobs(tested)
         return
     if case in cases.COMPARED:
-        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(subject)]
+        found["smoke"] = [dataclasses.asdict(result) for result in run_checks(tested)]
     with ThreadPoolExecutor(len(cases.PROMPTS)) as pool:
-        found["continuations"] = list(pool.map(lambda prompt: continuation(subject, prompt), cases.PROMPTS))
+        found["continuations"] = list(pool.map(lambda prompt: continuation(tested, prompt), cases.PROMPTS))
         if case in cases.COMPARED:
-            list(pool.map(lambda request: continuation(subject, *request), cases.RAGGED))
+            list(pool.map(lambda request: continuation(tested, *request), cases.RAGGED))
 
 
 def counters(server):
@@ -104,6 +104,8 @@ def record(case, folder, checkpoints):
         command[1:3] = ["-m", faulty_vllm.__name__]
     if case.variant.startswith("silu"):
         command[1:3] = ["-m", plain_silu.__name__]
+    if case in cases.UNWARMED:
+        command[1:3] = ["-m", unwarmed.__name__]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -121,7 +123,7 @@ def record(case, folder, checkpoints):
         with running(command, plan.port, log, environment, READY_SECONDS) as server:
             found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]
             try:
-                ask(case, subject_of(recipe, server, work / "status", 180), work, found)
+                ask(case, under_test(recipe, server, work / "status", 180), work, found)
                 found["counters"] = counters(server)
             finally:
                 found["log"] = log.read_text(errors="replace")

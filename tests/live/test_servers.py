@@ -9,6 +9,7 @@ from . import cases
 AT_MOST = 1.5
 """Times the stock engine's error."""
 FAULT_AT_LEAST = 3
+KERNELS = ("_route", "_block_scores", "_block_scores_sm90", "_block_select")
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +55,18 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     assert counters.get("prefix_cache_hits", counters.get("cached_tokens")) > 16_384
     if case.variant == "ngram":
         assert counters["spec_decode_num_draft_tokens"] > 0
-    # Both engines report late compiles.
-    for kernel in ("_route", "_block_scores", "_block_scores_hopper", "_block_choice"):
-        assert f"during inference: {kernel}." not in record["log"]
-        assert f"'{kernel}' device-loaded after serving started" not in record["log"]
+    assert late_kernels(record["log"]) == []
+
+
+def late_kernels(log):
+    """Those of ours that an engine reported compiling or loading after it was ready."""
+    reports = ("during inference: {}.", "'{}' device-loaded after serving started")
+    return [kernel for kernel in KERNELS if any(report.format(kernel) in log for report in reports)]
+
+
+@pytest.mark.parametrize("case", cases.UNWARMED, ids=lambda case: case.name)
+def test_a_late_compile_would_be_seen(recorded, case):
+    assert late_kernels(recorded(case)["log"])
 
 
 @each_case

@@ -1,7 +1,10 @@
 """Every operation works under `torch.compile` and in a CUDA graph, and no size compiles a new kernel."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from minimax_plugin import Layout, SwigluParams, route, select_blocks, swiglu_oai, topk
 
@@ -91,3 +94,22 @@ def test_new_sizes_compile_nothing(monkeypatch):
             *arguments([(rng.choice([1, 16, 77]), rng.randint(0, 9000)) for _ in range(count)], "cuda")
         )
     assert compiled == []
+
+
+def test_each_custom_op_passes_opcheck(device):
+    seeded(0)
+    inputs, calls = arguments([(3, 900)], device), {}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "minimax_plugin":
+                calls[op] = args
+            return op(*args, **kwargs or {})
+
+    with Recorder(), mock.patch("torch.compiler.is_compiling", return_value=True):
+        everything(*inputs)
+    assert len(calls) == 4
+    for op, args in calls.items():
+        # Garbage would not compare equal to itself.
+        args = [arg.nan_to_num() if torch.is_tensor(arg) else arg for arg in args]
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

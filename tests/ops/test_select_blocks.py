@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from minimax_plugin import Layout, reference, select_blocks, topk
+from minimax_plugin.batch import Requests
 from minimax_plugin.ops.select_blocks import scratch_bytes
 
 from ..inputs import BLOCK, FP8, INF, NAN, SEEDS, Batch, make_batch, padded, seeded
@@ -54,6 +55,13 @@ def test_padding_gets_no_stale_ids(device):
     out = torch.full((9, 1, 16), 5, dtype=torch.int32, device=device)
     expected = [[], [0], [0], [0, 1], [], [0], [0], [], []]
     assert batch.ids(out=out)[:, 0].tolist() == [padded(row) for row in expected]
+
+
+def test_a_padding_requests_row_of_the_table_may_be_garbage(device):
+    seeded(0)
+    batch = make_batch([(1, 2500), (1, 0)], device)
+    rows = ints([0, 2_000_000_000], device)
+    assert torch.equal(batch.but(block_table=batch.block_table[:1]).ids(table_rows=rows), batch.expected())
 
 
 def test_no_tokens_and_no_requests(device):
@@ -112,26 +120,23 @@ def test_kernel_equals_reference(kernel_device, seed):
     assert torch.equal(batch.ids(**choice, **bounds), batch.expected(**choice))
 
 
-@pytest.mark.parametrize(
-    ("processors", "dim"), [(1, 128), (7, 32), pytest.param(7, 128, marks=pytest.mark.gpu)]
-)
-def test_whole_prompts_over_many_tiles(kernel_device, processors, dim, monkeypatch):
-    from minimax_plugin.kernels import block_scores, device
+@pytest.mark.parametrize(("num_sms", "dim"), [(1, 128), (7, 32), pytest.param(7, 128, marks=pytest.mark.gpu)])
+def test_whole_prompts_over_many_tiles(kernel_device, num_sms, dim, monkeypatch):
+    from minimax_plugin.kernels.common import device
+    from minimax_plugin.kernels.indexer import launch
 
     if kernel_device == "cpu":
-        card = device.describe(kernel_device)._replace(processors=processors)
-        monkeypatch.setattr(block_scores, "describe", lambda _: card)
+        card = device.describe(kernel_device)._replace(num_sms=num_sms)
+        monkeypatch.setattr(launch, "describe", lambda _: card)
     seeded(0)
     requests = (
-        [(1700, 1700), (900, 2500)] if kernel_device == "cpu" else [(6000 * processors,) * 2, (900, 25000)]
+        [(1700, 1700), (900, 2500)] if kernel_device == "cpu" else [(6000 * num_sms,) * 2, (900, 25000)]
     )
     batch = make_batch(requests, kernel_device, dim=dim)
     scores = torch.full((len(batch.query), 32 if kernel_device == "cpu" else 336), NAN, device=kernel_device)
-    tokens, blocks = range(len(batch.query)), batch.block_table.shape[1]
+    tokens = range(len(batch.query))
     query, keys, table, lengths, starts = batch
-    block_scores.block_scores(
-        query, keys, table, None, 1, lengths, starts, tokens, 4, 1, blocks, 9999, scores
-    )
+    launch.score_blocks(query, keys, Requests(table, lengths, starts), tokens, 4, 1, scores)
     for request, (new, length) in enumerate(requests):
         some, positions = slice(*starts[request : request + 2]), torch.arange(length - new, length).to(starts)
         expected = reference.block_scores(
@@ -240,7 +245,7 @@ def test_any_strides_and_unchanged_inputs(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
 @pytest.mark.parametrize(("slots", "width", "gap"), [(256, 128, 0), (128, 384, 0), (128, 128, 48)])
 def test_prefill_from_pages_inside_a_larger_cache(kernel_device, dtype, slots, width, gap):
-    """Hopper's copy engine reads the first two of these, and not the last."""
+    """TMA reads the first two of these, and not the last."""
     seeded(0)
     batch = make_batch([(70, 2305)], kernel_device, dtype=dtype)
     cache = torch.full((len(batch.key_pages), slots * width + gap), 400.0, device=kernel_device).to(dtype)

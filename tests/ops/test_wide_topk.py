@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minimax_plugin import reference, topk
-from minimax_plugin.kernels import threshold, wide_topk
+from minimax_plugin.kernels.topk.large_k import launch, threshold
 from minimax_plugin.limits import MAX_COLUMNS, MAX_K, SCRATCH_BYTES
 
 from ..inputs import INF, NAN, SCORE_KINDS, SEEDS, scores_of, seeded
@@ -52,7 +52,7 @@ def test_a_small_k_gets_the_same_ids_from_every_method(kernel_device, k, monkeyp
     starts = torch.tensor([0, 77, 16_001], device=kernel_device)
     expected = reference.topk(scores, k, starts=starts)
     assert torch.equal(topk(scores, k, starts=starts), expected)
-    monkeypatch.setattr("minimax_plugin.kernels.window.FEW_ROWS_PER_PROCESSOR", 0)
+    monkeypatch.setattr("minimax_plugin.kernels.topk.row.FEW_ROWS_PER_SM", 0)
     assert torch.equal(topk(scores, k, starts=starts), expected)
 
 
@@ -89,7 +89,7 @@ def test_out_may_have_any_strides(kernel_device):
 def test_little_scratch_changes_nothing(kernel_device, monkeypatch):
     seeded(0)
     scores = torch.randn(3, 9000, device=kernel_device)
-    monkeypatch.setattr(wide_topk, "SCRATCH_BYTES", 8000)  # Room for one row at a time.
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", 8000)  # Room for one row at a time.
     assert torch.equal(topk(scores, 100), reference.topk(scores, 100))
 
 

@@ -16,7 +16,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from minimax_plugin.engines.status import write_status
+from minimax_plugin.engines.core.status import write_status
 
 FACTS = {"France": "Paris", "plus": "19", "planet": "Earth"}
 WEATHER = {"type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}

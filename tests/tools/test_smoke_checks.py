@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from minimax_plugin.engines.status import write_status
+from minimax_plugin.engines.core.status import write_status
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.smoke.answers import Answer, Wrong, sane
 from minimax_plugin.tools.smoke.server import free_port
@@ -104,7 +104,7 @@ def test_what_cannot_apply_is_skipped_with_its_reason(smoke):
 def test_only_a_living_worker_shows_that_the_plugin_ran(smoke, tmp_path, monkeypatch):
     status = {"parts": [{"part": "router", "runs": "plugin", "detail": ""}]}
     monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path))
-    ended = f"from minimax_plugin.engines.status import write_status; write_status('old', {status})"
+    ended = f"from minimax_plugin.engines.core.status import write_status; write_status('old', {status})"
     subprocess.run([sys.executable, "-c", ended], check=True)
     for number, other in enumerate(["[", "[" * 10**5, '{"parts": null}', json.dumps(status)]):
         (tmp_path / f"{number}.json").write_text(other)

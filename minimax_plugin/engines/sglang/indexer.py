@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from ...batch import even_starts
 from ...layout import Layout
 from ...limits import BLOCK_SIZE
-from ...ops.select_blocks import scratch_bytes, select_blocks
-from .. import indexing, switch
-from ..report import Report
-from . import names
+from ...ops.select_blocks import scratch_bytes, select_blocks, warm_select_blocks
+from ..core import indexing, options
+from ..core.install import BaseInstaller
+from . import compat, targets
+from .compat import SGLANG
 
 LAYOUT = Layout.HEAD_MAJOR
 """How SGLang's attention reads the ids."""
@@ -22,49 +24,54 @@ RESERVED_TOKENS = 16384
 _rows_per_request: ContextVar[int] = ContextVar("rows_per_request", default=1)
 
 
-def reserve(runner: Any) -> torch.Tensor:
-    """Memory to hold while SGLang sizes its caches from what is free.
+class Installer(BaseInstaller):
+    TARGETS = targets.INDEXER
 
-    It is let go afterwards, and each call takes its own scratch: prefill and decode may run on two streams.
-    """
-    heads = names.index_heads_of(runner)
-    size = scratch_bytes(RESERVED_TOKENS, heads, runner.model_config.context_len, switch.scratch_limit())
-    return torch.empty(size, dtype=torch.uint8, device=runner.device)
+    def after_load(self) -> None:
+        """Hold memory while SGLang sizes its caches from what is free.
 
+        It is let go afterwards, and each call takes its own: prefill and decode may run on two streams.
+        """
+        runner, limit = self.worker, options.scratch_limit()
+        size = scratch_bytes(RESERVED_TOKENS, index_heads_of(runner), runner.model_config.context_len, limit)
+        self._reserved: torch.Tensor | None = torch.empty(size, dtype=torch.uint8, device=runner.device)
 
-def install(runner: Any, report: Report) -> None:
-    backend = names.sparse_backend(runner)
-    read = names.SGLANG.read
-    layers = names.sparse_layers_of(runner)
-    reason = _uncovered(backend, layers) if layers else None
-    served = []
-    for layer in layers:
-        if reason:
-            report.left("indexer", layer, reason)
-        elif layer not in read(backend, "disable_value_layer_ids"):
-            report.left("indexer", layer, "the layer's index has values as well as keys")
-        else:
-            served.append(layer)
-            key_dtype = _keys(backend, layer).dtype
-            report.installed("indexer", layer, indexing.describe(LAYOUT, backend.topk_blocks, key_dtype))
-    if served:
-        hook()
-        _warm(runner, backend, _keys(backend, served[0]))
+    def finish(self) -> None:
+        runner, self._reserved = self.worker, None
+        backend = sparse_backend(runner)
+        read = SGLANG.read
+        layers = sparse_layers_of(runner)
+        reason = _uncovered(backend, layers) if layers else None
+        served = []
+        for layer in layers:
+            if reason:
+                self.report.left("indexer", layer, reason)
+            elif layer not in read(backend, "disable_value_layer_ids"):
+                self.report.left("indexer", layer, "the layer's index has values as well as keys")
+            else:
+                served.append(layer)
+                key_dtype = _keys(backend, layer).dtype
+                self.report.installed(
+                    "indexer", layer, indexing.describe(LAYOUT.value, backend.topk_blocks, key_dtype)
+                )
+        if served:
+            hook()
+            _warm(runner, backend, _keys(backend, served[0]))
 
 
 def hook() -> None:
-    names.PREFILL.wrap(_prefill)
-    names.DECODE.wrap(_decode)
-    names.DECODE_STEP.wrap(_decode_step)
+    targets.PREFILL.wrap(_prefill)
+    targets.DECODE.wrap(_decode)
+    targets.DECODE_STEP.wrap(_decode_step)
 
 
 def _keys(backend: Any, layer: int) -> Any:
-    return names.SGLANG.read(backend, "kv_pool.get_index_k_buffer")(layer)
+    return SGLANG.read(backend, "kv_pool.get_index_k_buffer")(layer)
 
 
 def _uncovered(backend: Any, layers: list[int]) -> str | None:
-    read = names.SGLANG.read
-    if type(backend).__name__ not in names.HOOKED_BACKENDS:
+    read = SGLANG.read
+    if type(backend).__name__ not in compat.HOOKED_BACKENDS:
         return f"{type(backend).__name__} has its own"
     if read(backend, "page_size") % BLOCK_SIZE:
         return f"the page size is {backend.page_size}; pass --page-size {BLOCK_SIZE}"
@@ -85,20 +92,18 @@ def _uncovered(backend: Any, layers: list[int]) -> str | None:
 
 
 def _warm(runner: Any, backend: Any, keys: torch.Tensor) -> None:
-    indexing.warm(
-        keys.device,
-        names.index_heads_of(runner),
-        keys.shape[-1],
-        keys.dtype if getattr(backend, "fp8_attn_gemm", False) else runner.model_config.dtype,
+    dtype = keys.dtype if getattr(backend, "fp8_attn_gemm", False) else runner.model_config.dtype
+    warm_select_blocks(
+        keys.new_zeros((1, index_heads_of(runner), keys.shape[-1]), dtype=dtype),
         keys.dtype,
         backend.req_to_token.shape[1],
-        length_dtypes=(torch.int32, torch.int64),
+        (torch.int32, torch.int64),
         top_k=backend.topk_blocks,
         init_blocks=backend.init_blocks,
         local_blocks=backend.local_blocks,
         table_rows=torch.zeros(1, dtype=torch.int64, device=keys.device),
         slot_table=True,
-        scratch=switch.scratch_limit(),
+        scratch=options.scratch_limit(),
     )
 
 
@@ -127,7 +132,7 @@ def _decode(original: Callable[..., Any], **call: Any) -> Any:
         return original(**call)
     tokens, each = len(call["q"]), _rows_per_request.get()
     last = slice(each - 1, None, each)
-    starts = indexing.even_starts(tokens // each, each, call["q"].device)
+    starts = even_starts(tokens // each, each, call["q"].device)
     return None, _select(call, call["slot_ids"][last], call["seq_lens"][last], starts, each, None), None
 
 
@@ -154,7 +159,23 @@ def _select(
         local_blocks=call["local_blocks"],
         max_query_len=max_query_len,
         max_seq_len=max_seq_len,
-        scratch=switch.scratch_limit(),
+        scratch=options.scratch_limit(),
         table_rows=rows,
         slot_table=True,
     ).tensor
+
+
+def sparse_backend(runner: Any) -> Any:
+    backend = SGLANG.read(runner, "attn_backend")
+    backend = getattr(backend, "primary", backend)  # Two-batch overlap wraps it.
+    return getattr(backend, "sparse", backend)
+
+
+def sparse_layers_of(runner: Any) -> list[int]:
+    """The sparse layers that this worker holds."""
+    return list(getattr(SGLANG.read(runner, "token_to_kv_pool"), "sparse_layer_id_mapping", ()))
+
+
+def index_heads_of(runner: Any) -> int:
+    """This worker's share of the index heads."""
+    return max((getattr(module, "num_idx_heads", 0) for module in runner.model.modules()), default=0)

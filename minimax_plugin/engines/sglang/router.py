@@ -13,42 +13,46 @@ import torch
 
 from ...limits import MAX_EXPERTS
 from ...ops.route import route
-from ..hooks import layer_of
-from ..report import Report
-from . import names
+from ..core.install import BaseInstaller
+from ..core.patching import layer_of
+from . import targets
+from .compat import SGLANG
 
 MARK = "routed_by_minimax_plugin"
 
 
-def install(runner: Any, report: Report) -> None:
-    experts = runner.model_config.hf_text_config.num_local_experts
-    for name, block in runner.model.named_modules():
-        if not isinstance(getattr(block, "topk", None), names.ROUTER_MODULE.get()):
-            continue
-        config = names.SGLANG.read(block, "topk.topk_config")
-        if reason := _uncovered(block, config, experts):
-            report.left("router", layer_of(name), reason)
-            continue
-        through_gate = config.scoring_func in names.GATE_SCORING_FUNCS and not names.uses_torch_compile(
-            runner
-        )
-        if runner.device == "cuda" and through_gate:
-            if config.correction_bias is None:
-                config.correction_bias = torch.zeros(experts, dtype=torch.float32, device=runner.device)
-            setattr(config.correction_bias, MARK, True)
-            names.GATE.wrap(gate)
-        else:
-            config.custom_routing_function = partial(_custom_routing, config)
-        top_k = config.top_k - config.num_shared_topk_slots
-        shared = ", shared expert fused" if config.num_shared_topk_slots else ""
-        report.installed("router", layer_of(name), f"{config.scoring_func}, top {top_k}{shared}")
+class Installer(BaseInstaller):
+    TARGETS = targets.ROUTER
+
+    def after_load(self) -> None:
+        runner = self.worker
+        experts = runner.model_config.hf_text_config.num_local_experts
+        compiles = getattr(runner.server_args, "enable_torch_compile", False)
+        for name, block in runner.model.named_modules():
+            if not isinstance(getattr(block, "topk", None), targets.ROUTER_MODULE.get()):
+                continue
+            config = SGLANG.read(block, "topk.topk_config")
+            if reason := _uncovered(block, config, experts):
+                self.report.left("router", layer_of(name), reason)
+                continue
+            through_gate = config.scoring_func in targets.GATE_SCORING_FUNCS and not compiles
+            if runner.device == "cuda" and through_gate:
+                if config.correction_bias is None:
+                    config.correction_bias = torch.zeros(experts, dtype=torch.float32, device=runner.device)
+                setattr(config.correction_bias, MARK, True)
+                targets.GATE.wrap(gate)
+            else:
+                config.custom_routing_function = partial(_custom_routing, config)
+            top_k = config.top_k - config.num_shared_topk_slots
+            shared = ", shared expert fused" if config.num_shared_topk_slots else ""
+            self.report.installed("router", layer_of(name), f"{config.scoring_func}, top {top_k}{shared}")
 
 
 def _uncovered(block: Any, config: Any, experts: int) -> str | None:
     standard = (
-        config.output_format in (None, names.STANDARD_OUTPUT.get()) and not config.fused_gate_packed_ids
+        config.output_format in (None, targets.STANDARD_OUTPUT.get()) and not config.fused_gate_packed_ids
     )
-    if not standard or names.stages_its_own_routing(block):
+    if not standard or getattr(block, "mega_moe_fused_routing", False) is not False:
         return "the MoE kernel routes for itself"
     if config.use_grouped_topk or config.custom_routing_function is not None:
         return "the layer has a routing function of its own"

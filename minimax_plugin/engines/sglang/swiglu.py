@@ -4,9 +4,32 @@ from typing import Any
 
 from ...config import quant_config_of
 from ...swiglu import DEFAULT_BETA, SwigluParams, resolve_swiglu
-from ..hooks import PluginError, layer_of
-from ..report import Report
-from . import names, paths
+from ..core import options
+from ..core.install import BaseInstaller, Hooks
+from ..core.patching import PluginError, layer_of
+from ..core.report import Report
+from ..swiglu_guard import guard
+from . import experts, logger, moe, targets, workarounds
+from .compat import SGLANG, model_scope
+
+
+class Installer(BaseInstaller):
+    TARGETS = targets.SWIGLU
+
+    def before_load(self) -> Hooks:
+        self.params = configure(self.worker.model_config.hf_config, self.worker.model_config.hf_text_config)
+        workarounds.before_loading()
+        return {}
+
+    def after_load(self) -> None:
+        confirm(self.worker.model, self.params, self.report)
+
+    def finish(self) -> None:
+        """Only now has LoRA wrapped the layers."""
+        with model_scope(self.worker):
+            guard.examine(
+                experts.describe(self.worker, self.params), self.report, options.allows_wrong_swiglu(), logger
+            )
 
 
 def configure(config: Any, text_config: Any) -> SwigluParams:
@@ -26,13 +49,13 @@ def configure(config: Any, text_config: Any) -> SwigluParams:
 def confirm(model: Any, params: SwigluParams, report: Report) -> None:
     """See that every layer got the values, and repair the paths that would lose them from there."""
     for name, module in model.named_modules():
-        if isinstance(module, names.EXPERTS.get()):
-            values = names.expert_values(module)
-            paths.repair(module)
-        elif isinstance(module, names.MLP.get()):
-            values = names.mlp_values(module)
+        if isinstance(module, targets.EXPERTS.get()):
+            values = moe.expert_values(module)
+            workarounds.repair(module)
+        elif isinstance(module, targets.MLP.get()):
+            values = moe.mlp_values(module)
         else:
             continue
         if values != (params.alpha, params.clamp):
-            raise names.SGLANG.mismatch(f"{name} was built with alpha and clamp {values}, not with {params}")
+            raise SGLANG.mismatch(f"{name} was built with alpha and clamp {values}, not with {params}")
         report.installed("swiglu", layer_of(name), str(params))

@@ -5,36 +5,41 @@ from typing import Any
 
 import torch
 
-from .. import token_topk
-from ..report import Report
-from . import names
+from ..core import token_topk
+from ..core.install import BaseInstaller
+from . import compat, targets
+from .compat import SGLANG
 
 
-def install(runner: Any, report: Report) -> None:
-    indexers = [
-        token_topk.Indexer(
-            module.layer_id, module.index_topk, names.scores_in_bf16(), _bypass(runner, module)
-        )
-        for module in runner.model.modules()
-        if isinstance(module, names.TOKEN_INDEXER.get())
-    ]
-    context = names.SGLANG.read(runner, "model_config.context_len")
-    token_topk.accept(indexers, "DSATopKBackend", context, torch.device(runner.device), report)
-    names.TOPK.wrap(_positions)
-    names.TOPK_TRANSFORM.wrap(_slots)
+class Installer(BaseInstaller):
+    TARGETS = targets.TOKEN_TOPK
+
+    def finish(self) -> None:
+        runner = self.worker
+        indexers = [
+            token_topk.Indexer(
+                module.layer_id, module.index_topk, compat.scores_in_bf16(), _bypass(runner, module)
+            )
+            for module in runner.model.modules()
+            if isinstance(module, targets.TOKEN_INDEXER.get())
+        ]
+        context = SGLANG.read(runner, "model_config.context_len")
+        token_topk.accept(indexers, "DSATopKBackend", context, torch.device(runner.device), self.report)
+        targets.TOPK.wrap(_positions)
+        targets.TOPK_TRANSFORM.wrap(_slots)
 
 
 def _bypass(runner: Any, indexer: Any) -> str | None:
-    if type(indexer).__name__ not in names.TOKEN_INDEXERS:
+    if type(indexer).__name__ not in targets.TOKEN_INDEXERS:
         return f"{type(indexer).__name__} has kernels of its own"
-    if not names.attends_sparsely(runner):
+    if not attends_sparsely(runner):
         return "the attention backend does not call the indexer; pass --attention-backend dsa"
-    if names.splits_context(runner):
+    if getattr(runner.server_args, "dcp_size", 1) > 1:
         return "decode context parallelism chooses with its own kernel"
-    if names.uses_megakernel():
+    if targets.MEGAKERNEL.get()():
         return "the megakernel has its own"
-    if names.samples_prefill_topk(indexer):
-        return f"a fused kernel scores and chooses in prefill; set {names.SAMPLED_TOPK_VARIABLE}=0"
+    if getattr(indexer, "sampled_prefill_topk", None) is not None:
+        return f"a fused kernel scores and chooses in prefill; set {targets.SAMPLED_TOPK_VARIABLE}=0"
     return None
 
 
@@ -68,13 +73,17 @@ def _slots(
 ) -> torch.Tensor:
     """`packed_extend_topk` only picks among SGLang's kernels."""
     ids = _positions(original, backend, logits, lengths, topk, row_starts)
-    if force_unfused_topk or not names.FUSES_TOPK.get().get():
+    if force_unfused_topk or not targets.FUSES_TOPK.get().get():
         return ids
-    if topk_transform_method == names.RAGGED.get():
+    if topk_transform_method == targets.RAGGED.get():
         if topk_indices_offset is None:
             raise ValueError("a ragged top-k needs topk_indices_offset")
         return torch.where(ids < 0, ids, ids + topk_indices_offset[:, None]).int()
-    pages, page_size, slots = names.page_tables(attn_metadata)
+    pages, page_size, slots = (
+        attn_metadata.real_page_table,
+        attn_metadata.page_size,
+        attn_metadata.page_table_1,
+    )
     places = ids.clamp(min=0).long()
     if row_starts is None and batch_idx_list is None and len(pages) == len(ids):
         # Decode. Its graphs hold no table of single slots.
@@ -97,3 +106,11 @@ def _requests(rows: int, starts: torch.Tensor, chosen: Sequence[int] | torch.Ten
             starts.device, non_blocking=True
         )
     return chosen[runs]
+
+
+def attends_sparsely(runner: Any) -> bool:
+    """Whether the attention backend, or one that it wraps, hands the indexers a `DSATopKBackend`."""
+    backends = [SGLANG.read(runner, "attn_backend")]
+    for wrapped in ("primary", "full_attn_backend", "decode_backend", "prefill_backend"):
+        backends += [getattr(backend, wrapped) for backend in backends if hasattr(backend, wrapped)]
+    return any(hasattr(backend, "dsa_topk_backend") for backend in backends)

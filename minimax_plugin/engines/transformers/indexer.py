@@ -1,6 +1,5 @@
 """Our indexer in transformers' M3. The projections and the cache stay the model's own."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,23 +9,29 @@ from torch.nn import functional
 from ...layout import Layout
 from ...limits import BLOCK_SIZE
 from ...ops.select_blocks import select_blocks
-from .. import indexing
-from ..report import Report
-from . import names
+from ..core import indexing
+from ..core.install import BaseInstaller
+from . import targets
 
 LAYOUT = Layout.HEAD_MAJOR
 Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
-def forward_for(module: Any, layer: int, report: Report) -> Callable[..., Any] | None:
-    dtype = _index_dtype(module.k_norm.weight.dtype)
-    if reason := indexing.uncovered(module.block_size, module.topk_blocks, module.head_dim, "max", dtype):
-        report.left("indexer", layer, reason)
-        return None
-    by_positions = names.INDEX_BY_POSITIONS.problem() is None
-    names.TRANSFORMERS.check([names.ROTATE] if by_positions else [names.ROTATE, names.INDEX_BY_MASK])
-    report.installed("indexer", layer, indexing.describe(LAYOUT, module.topk_blocks, dtype))
-    return partial(_by_positions if by_positions else _by_mask, module)
+class Installer(BaseInstaller):
+    def after_load(self) -> None:
+        for layer, module in targets.modules(self.worker, targets.INDEXER):
+            dtype = _index_dtype(module.k_norm.weight.dtype)
+            if reason := indexing.uncovered(
+                module.block_size, module.topk_blocks, module.head_dim, "max", dtype
+            ):
+                self.report.left("indexer", layer, reason)
+                continue
+            by_positions = targets.INDEX_BY_POSITIONS.problem() is None
+            self.report.engine.check([targets.ROTATE, *([] if by_positions else [targets.INDEX_BY_MASK])])
+            targets.replace(module, "forward", partial(_by_positions if by_positions else _by_mask, module))
+            self.report.installed(
+                "indexer", layer, indexing.describe(LAYOUT.value, module.topk_blocks, dtype)
+            )
 
 
 def _by_positions(
@@ -63,7 +68,7 @@ def _by_mask(
     real = steps.gather(1, (slot - offset).clamp(max=steps.shape[1] - 1)) > 0
     # The products of a NaN key are ignored, which is what padding needs.
     blocks = _select(module, query, keys.masked_fill(~real[..., None], torch.nan), slots_so_far[:, -1])
-    if module.config._attn_implementation not in names.DENSE_ATTENTION:
+    if module.config._attn_implementation not in targets.DENSE_ATTENTION:
         return blocks, None
 
     chosen = (blocks[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)).flatten(3)
@@ -85,7 +90,7 @@ def _project(
         norm(projection(hidden_states).unflatten(2, (-1, module.head_dim))).transpose(1, 2)
         for projection, norm in ((module.q_proj, module.q_norm), (module.k_proj, module.k_norm))
     )
-    query, keys = names.ROTATE.get()(query, keys, *(part[..., : module.head_dim] for part in rotation))
+    query, keys = targets.ROTATE.get()(query, keys, *(part[..., : module.head_dim] for part in rotation))
     return query.transpose(1, 2), keys[:, 0]
 
 

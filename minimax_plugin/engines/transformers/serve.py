@@ -9,12 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import switch
-from . import apply, logger, names
+from ..core import options
+from . import apply, logger, targets
 
 
 def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    choice = switch.from_environment() if switch.VARIABLE in os.environ else switch.Choice()
+    choice = options.from_environment() if options.VARIABLE in os.environ else options.Choice()
     model = original(*args, **kwargs)
     logger.setLevel(logging.INFO)
     return apply(model, str(choice)) if choice else model
@@ -22,9 +22,9 @@ def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 # The server may load the model in a spawned process, which imports this module under the second name.
 if __name__ in ("__main__", "__mp_main__"):
-    names.TRANSFORMERS.check([names.LOAD, names.COMMAND])
-    names.LOAD.wrap(_load)
+    targets.TRANSFORMERS.check([targets.LOAD, targets.COMMAND])
+    targets.LOAD.wrap(_load)
 
 if __name__ == "__main__":
     sys.argv.insert(1, "serve")
-    names.COMMAND.get()()
+    targets.COMMAND.get()()

@@ -9,9 +9,10 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from .. import switch
-from ..hooks import PluginError
-from . import names
+from ..core import options
+from ..core.patching import PluginError
+from . import targets
+from .compat import VLLM
 
 CONFIG_KEY = "minimax_plugin"
 OVERRIDE_KEY = "minimax_plugin_allow_wrong_swiglu"
@@ -20,36 +21,29 @@ logger = logging.getLogger("vllm.minimax_plugin")  # vLLM shows only the loggers
 
 def register() -> None:
     try:
-        names.VLLM.check(names.SWITCH)
+        VLLM.check(targets.SWITCH)
     except PluginError as error:
-        if switch.seems_asked_for():
+        if options.seems_asked_for():
             raise
-        logger.warning("%s is not available. %s", switch.FLAG, error)
+        logger.warning("%s is not available. %s", options.FLAG, error)
         return
-    names.ADD_ARGUMENTS.wrap(_add_arguments)
-    names.READ_ARGUMENTS.wrap(_read_arguments)
-    names.CREATE_CONFIG.wrap(_create_config)
-    names.CREATE_WORKER.wrap(_create_worker)
-
-
-def _add_arguments(
-    original: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any
-) -> Any:
-    switch.add_flag(parser)
-    return original(parser, *args, **kwargs)
+    targets.ADD_ARGUMENTS.wrap(options.with_flag)
+    targets.READ_ARGUMENTS.wrap(_read_arguments)
+    targets.CREATE_CONFIG.wrap(_create_config)
+    targets.CREATE_WORKER.wrap(_create_worker)
 
 
 def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     engine_args = original(cls, args)
-    if choice := switch.from_arguments(args):
+    if choice := options.from_arguments(args):
         engine_args.additional_config = {**engine_args.additional_config, CONFIG_KEY: str(choice)}
     return engine_args
 
 
 def _create_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
-    if choice := switch.from_environment():
+    if choice := options.from_environment():
         engine_args.additional_config = {CONFIG_KEY: str(choice), **engine_args.additional_config}
-    if choice_in(engine_args) and switch.allows_wrong_swiglu():  # Ray would not pass the variable on.
+    if choice_in(engine_args) and options.allows_wrong_swiglu():  # Ray would not pass the variable on.
         engine_args.additional_config = {**engine_args.additional_config, OVERRIDE_KEY: True}
     return original(engine_args, *args, **kwargs)
 
@@ -59,9 +53,9 @@ def _create_worker(original: Callable[..., None], worker: Any, *args: Any, **kwa
     if choice := choice_in(getattr(worker, "vllm_config", None) or kwargs.get("vllm_config")):
         from .worker import adopt
 
-        adopt(worker, choice, logger)
+        adopt(worker, choice)
 
 
-def choice_in(vllm_config: Any) -> switch.Choice | None:
+def choice_in(vllm_config: Any) -> options.Choice | None:
     extra = getattr(vllm_config, "additional_config", None)
-    return switch.parse(extra[CONFIG_KEY]) if isinstance(extra, dict) and CONFIG_KEY in extra else None
+    return options.parse(extra[CONFIG_KEY]) if isinstance(extra, dict) and CONFIG_KEY in extra else None

@@ -1,53 +1,48 @@
 """Our indexer in M3's sparse layers in vLLM. It keeps the Triton indexer's cache and metadata."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from ...batch import even_starts
 from ...layout import BlockIds, Layout
-from ...ops.select_blocks import scratch_bytes, select_blocks
-from .. import indexing, switch
-from ..hooks import layer_of
-from ..report import Report
-from . import names
+from ...ops.select_blocks import scratch_bytes, select_blocks, warm_select_blocks
+from ..core import indexing, options
+from ..core.install import BaseInstaller, Hooks
+from ..core.patching import layer_of
+from . import targets
 
 LAYOUT = Layout.TOKEN_MAJOR
 """How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
 
 
-def selector(vllm_config: Any, report: Report) -> Callable[..., Any]:
-    """The hook for the function with which vLLM picks an indexer's class."""
-    triton_indexer = names.TRITON_INDEXER.get()
-    ours = type("MiniMaxPluginIndexer", (Indexer, triton_indexer), {})
-    config = vllm_config.model_config.hf_text_config
+class Installer(BaseInstaller):
+    TARGETS = targets.INDEXER
 
-    def select(original: Callable[..., type], **choices: Any) -> Callable[..., Any]:
-        stock = original(**choices)
-        on_hopper = names.PLATFORM.get().is_device_capability(90)
-        if stock is triton_indexer or (stock.__name__ == names.FLASHINFER_INDEXER and on_hopper):
-            geometry = (config.index_block_size, choices["topk_blocks"], config.index_head_dim)
-            reason = indexing.uncovered(*geometry, "max", torch.bfloat16)
+    def before_load(self) -> Hooks:
+        self._ours = type("MiniMaxPluginIndexer", (Indexer, targets.TRITON_INDEXER.get()), {})
+        return {targets.SELECT_INDEXER: lambda original, **choices: partial(self._build, original(**choices))}
+
+    def _build(self, stock: type, **settings: Any) -> Any:
+        """Called in place of the class that vLLM picked."""
+        config, layer = self.worker.vllm_config, layer_of(settings["prefix"])
+        on_hopper = targets.PLATFORM.get().is_device_capability(90)
+        if stock is targets.TRITON_INDEXER.get() or (
+            stock.__name__ == targets.FLASHINFER_INDEXER and on_hopper
+        ):
+            geometry = (settings["sparse_block_size"], settings["topk_blocks"], settings["index_head_dim"])
+            reason = indexing.uncovered(*geometry, "max")
         else:
             reason = f"{stock.__name__} is built for this GPU"
-
-        def build(**settings: Any) -> Any:
-            layer = layer_of(settings["prefix"])
-            if reason:
-                report.left("indexer", layer, reason)
-                return stock(**settings)
-            indexer = ours(**settings)
-            indexer.prepare(
-                vllm_config.scheduler_config.max_num_batched_tokens, vllm_config.model_config.max_model_len
-            )
-            report.installed(
-                "indexer", layer, indexing.describe(LAYOUT, indexer.topk_blocks, indexer.index_cache.dtype)
-            )
-            return indexer
-
-        return build
-
-    return select
+        if reason:
+            self.report.left("indexer", layer, reason)
+            return stock(**settings)
+        indexer = self._ours(**settings)
+        indexer.prepare(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
+        detail = indexing.describe(LAYOUT.value, indexer.topk_blocks, indexer.index_cache.dtype)
+        self.report.installed("indexer", layer, detail)
+        return indexer
 
 
 class Indexer:
@@ -62,11 +57,11 @@ class Indexer:
     topk_indices_buffer: torch.Tensor
 
     def prepare(self, max_tokens: int, max_seq_len: int) -> None:
-        self._context = names.FORWARD_CONTEXT.get()
-        self._workspace = names.WORKSPACE.get()
+        self._context = targets.FORWARD_CONTEXT.get()
+        self._workspace = targets.WORKSPACE.get()
         self._max_seq_len = max_seq_len
         self._scratch_bytes = scratch_bytes(
-            max_tokens, self.num_index_heads, max_seq_len, switch.scratch_limit()
+            max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit()
         )
         self._choice: dict[str, Any] = {
             "top_k": self.topk_blocks,
@@ -77,8 +72,10 @@ class Indexer:
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, before it sizes the caches and captures any graph."""
         scratch, cache = self._scratch(), self.index_cache
-        shape = (self.num_index_heads, self.index_head_dim, cache.query_dtype, cache.dtype)
-        indexing.warm(scratch.device, *shape, self._max_seq_len, scratch=scratch, **self._choice)
+        token = scratch.new_zeros((1, self.num_index_heads, self.index_head_dim), dtype=cache.query_dtype)
+        warm_select_blocks(
+            token, cache.dtype, self._max_seq_len, [torch.int32], scratch=scratch, **self._choice
+        )
 
     def forward(self, index_query: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         layers = self._context().attn_metadata
@@ -93,7 +90,7 @@ class Indexer:
         if (decode := step.decode) is not None:
             starts, most = decode.query_start_loc, decode.decode_query_len or None
             if starts is None:
-                starts = indexing.even_starts(len(decode.seq_lens), decode.decode_query_len, query.device)
+                starts = even_starts(len(decode.seq_lens), decode.decode_query_len, query.device)
             decode_ids = self._select(query[:decoded], decode, starts, buffer, most, None)
         if (prefill := step.prefill) is not None:
             bounds = (prefill.max_query_len, prefill.max_seq_len)

@@ -11,20 +11,32 @@ import torch
 
 from ...limits import MAX_EXPERTS
 from ...ops.route import route
-from ..report import Report
-from . import names
+from ..core.report import Report
+from . import moe, targets
+from .compat import VLLM
 
 
-def install(layer: int, runner: Any, report: Report) -> None:
-    router = names.VLLM.read(runner, "router")
-    if names.routes_for_itself(runner):
+class Installer(moe.MoeInstaller):
+    TARGETS = targets.ROUTER
+
+    def leave_to_mega_moe(self, layer: int) -> None:
+        self.report.left("router", layer, "MegaMoE routes for itself")
+
+    def after_load(self) -> None:
+        for layer, runner in self.runners:
+            _install(layer, runner, self.report)
+
+
+def _install(layer: int, runner: Any, report: Report) -> None:
+    router = VLLM.read(runner, "router")
+    if moe.fuses_routing(runner):
         report.left("router", layer, "the MoE kernel routes for itself")
-    elif type(router) not in (names.BIAS_ROUTER.get(), names.PLAIN_ROUTER.get()):
+    elif type(router) not in (targets.BIAS_ROUTER.get(), targets.PLAIN_ROUTER.get()):
         report.left("router", layer, f"the layer uses {type(router).__name__}")
     elif router.global_num_experts > MAX_EXPERTS:
         report.left("router", layer, f"it has more than {MAX_EXPERTS} experts")
     else:
-        router._compute_routing = partial(_compute_routing, router, names.PADDING_MASK.get())
+        router._compute_routing = partial(_compute_routing, router, targets.PADDING_MASK.get())
         report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
 
 

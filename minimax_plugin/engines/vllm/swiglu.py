@@ -10,49 +10,60 @@ from typing import Any
 from ...config import quant_config_of
 from ...swiglu import MODEL_KEYS, QUANT_KEYS, SwigluParams, resolve_swiglu
 from ...values import as_number
-from ..hooks import PluginError, layer_of
-from ..report import Report
-from . import names
+from ..core import options
+from ..core.install import Hooks
+from ..core.patching import PluginError, layer_of
+from ..swiglu_guard import guard
+from . import OVERRIDE_KEY, experts, logger, moe, targets
+from .compat import VLLM
 
 
-class Swiglu:
-    def __init__(self, config: Any, report: Report) -> None:
-        self._config, self._report = config, report
-        self.params = resolve_swiglu(quant_config_of(config), config)
+class Installer(moe.MoeInstaller):
+    TARGETS = targets.SWIGLU
+
+    def before_load(self) -> Hooks:
+        self._config = self.worker.vllm_config.model_config.hf_config
+        self.params = resolve_swiglu(quant_config_of(self._config), self._config)
         self._of_experts: dict[int, SwigluParams] = {}
+        return super().before_load() | {targets.BUILD_MLP: self._build_mlp}
 
     def build_experts(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         values = {key: getattr(self.params, field) for field, key in MODEL_KEYS.items()}
         runner = original(*args, **{**kwargs, **values})
-        method = names.quant_method(runner)
+        method = moe.quant_method(runner)
         make_config = method.get_fused_moe_quant_config
         method.get_fused_moe_quant_config = lambda experts: self._fill(layer, make_config(experts))
         return runner
 
-    def params_of(self, layer: int) -> SwigluParams:
-        return self._of_experts.get(layer, self.params)
+    def finish(self) -> None:
+        config = self.worker.vllm_config
+        layers = []
+        for layer, runner in self.runners:
+            params = self._of_experts.get(layer, self.params)
+            self.report.installed("swiglu", layer, str(params))
+            layers.append(experts.describe(layer, runner, params, config))
+        override = config.additional_config.get(OVERRIDE_KEY) is True or options.allows_wrong_swiglu()
+        guard.examine(layers, self.report, override, logger)
 
-    def record(self, layer: int) -> None:
-        self._report.installed("swiglu", layer, str(self.params_of(layer)))
-
-    def leave(self, layer: int, reason: str) -> None:
-        """Leave a layer to code that reads the model config and fixes beta at 1, if that is right."""
+    def leave_to_mega_moe(self, layer: int) -> None:
+        """It reads the model config and fixes beta at 1, which must be right."""
+        reason = "MegaMoE takes the model config's values"
         stock = dataclasses.replace(resolve_swiglu(None, self._config), beta=1.0, source=self.params.source)
         if stock != self.params:
             raise PluginError(f"{reason} in layer {layer}, but the checkpoint asks for {self.params}")
-        self._report.left("swiglu", layer, reason)
+        self.report.left("swiglu", layer, reason)
 
-    def build_mlp(self, original: Callable[..., None], mlp: Any, *args: Any, **kwargs: Any) -> None:
+    def _build_mlp(self, original: Callable[..., None], mlp: Any, *args: Any, **kwargs: Any) -> None:
         original(mlp, *args, **kwargs)
-        activation = names.VLLM.read(mlp, "act_fn")
+        activation = VLLM.read(mlp, "act_fn")
         for name, value in (
             ("alpha", self.params.alpha),
             ("beta", self.params.beta),
             ("swiglu_limit", self.params.clamp),
         ):
-            names.VLLM.read(activation, name)
+            VLLM.read(activation, name)
             setattr(activation, name, value)
-        self._report.installed("swiglu", layer_of(kwargs["prefix"]), str(self.params))
+        self.report.installed("swiglu", layer_of(kwargs["prefix"]), str(self.params))
 
     def _fill(self, layer: int, run_time: Any) -> Any:
         """Complete a run-time quant config. Its own values rank between the checkpoint's and the model's."""

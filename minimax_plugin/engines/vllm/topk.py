@@ -5,33 +5,40 @@ from typing import Any
 
 import torch
 
-from .. import token_topk
-from ..hooks import layer_of
-from ..report import Report
-from . import names
+from ..core import token_topk
+from ..core.install import BaseInstaller
+from ..core.patching import layer_of
+from . import targets
+from .compat import VLLM
 
 
-def install(model: torch.nn.Module, vllm_config: Any, report: Report) -> None:
-    indexers = [
-        token_topk.Indexer(layer_of(name), k, names.scores_in_bf16(module), _bypass(module, k, vllm_config))
-        for name, module in model.named_modules()
-        if (k := names.tokens_chosen_by(module, vllm_config)) is not None
-    ]
-    context = names.VLLM.read(vllm_config, "model_config.max_model_len")
-    device = torch.device(names.device_of(vllm_config))
-    token_topk.accept(indexers, "SparseIndexerTopk", context, device, report)
-    names.TOPK_DECODE.wrap(_decode)
-    names.TOPK_PREFILL.wrap(_prefill)
-    names.TOPK_PASSES_BY.wrap(lambda *_, **__: False)
+class Installer(BaseInstaller):
+    TARGETS = targets.TOKEN_TOPK
+
+    def finish(self) -> None:
+        config = self.worker.vllm_config
+        indexers = [
+            token_topk.Indexer(layer_of(name), k, scores_in_bf16(module), _bypass(module, k, config))
+            for name, module in self.worker.get_model().named_modules()
+            if (k := tokens_chosen_by(module, config)) is not None
+        ]
+        context, device = (
+            VLLM.read(config, "model_config.max_model_len"),
+            torch.device(targets.device_of(config)),
+        )
+        token_topk.accept(indexers, "SparseIndexerTopk", context, device, self.report)
+        targets.TOPK_DECODE.wrap(_decode)
+        targets.TOPK_PREFILL.wrap(_prefill)
+        targets.TOPK_PASSES_BY.wrap(lambda *_, **__: False)
 
 
 def _bypass(indexer: Any, k: int, vllm_config: Any) -> str | None:
-    if type(indexer).__name__ not in names.TOKEN_INDEXERS:
+    if type(indexer).__name__ not in targets.TOKEN_INDEXERS:
         return f"{type(indexer).__name__} has kernels of its own"
-    if names.splits_context(vllm_config):
+    if VLLM.read(vllm_config, "parallel_config.decode_context_parallel_size") > 1:
         return "decode context parallelism merges the ranks' choices with its own kernel"
-    if names.fuses_prefill_topk(indexer, k):
-        return f"a fused kernel scores and chooses in prefill; set {names.FUSED_TOPK_VARIABLE}=0"
+    if fuses_prefill_topk(indexer, k):
+        return f"a fused kernel scores and chooses in prefill; set {targets.FUSED_TOPK_VARIABLE}=0"
     return None
 
 
@@ -46,7 +53,7 @@ def _decode(
     max_seq_len: int,
 ) -> None:
     """`max_seq_len` is of no use as a bound: a graph keeps the one that it was captured with."""
-    ends = names.ROW_ENDS.get()(seq_lens, next_n, len(logits))
+    ends = targets.ROW_ENDS.get()(seq_lens, next_n, len(logits))
     _prefill(original, selector, logits, None, ends, topk_indices, topk_tokens)
 
 
@@ -61,3 +68,23 @@ def _prefill(
 ) -> None:
     rows = len(logits)
     token_topk.choose(logits, topk_tokens, row_starts, row_ends[:rows], topk_indices[:rows, :topk_tokens])
+
+
+def tokens_chosen_by(module: Any, vllm_config: Any) -> int | None:
+    """The `k` of a token indexer, or of a subclass of one. `None` for any other module."""
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    plain, pooled, compressed = (name in kinds for name in targets.TOKEN_INDEXERS)
+    if compressed:
+        return int(VLLM.read(module, "group_budget"))
+    pool = VLLM.read(vllm_config, "model_config.hf_text_config.index_kpool") if pooled else 1
+    return int(VLLM.read(module, "topk_tokens") // pool) if plain or pooled else None
+
+
+def scores_in_bf16(indexer: Any) -> bool:
+    return str(getattr(indexer, "logits_dtype", None)) == "torch.bfloat16"
+
+
+def fuses_prefill_topk(indexer: Any, k: int) -> bool:
+    """Whether it may. The indexer does not hold its number of heads, so this assumes one that suits."""
+    shape, fp4 = tuple(size.get() for size in targets.FUSED_QUERY), getattr(indexer, "use_fp4_cache", True)
+    return bool(targets.USES_FUSED_TOPK.get()(query_shape=shape, topk=k, fp4_cache=fp4, full_context=True))

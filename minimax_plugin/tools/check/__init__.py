@@ -5,9 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from ...config import Indexer, ModelSettings, load_config
-from ...engines import switch
-from ...engines.coverage import uncovered_geometry
-from ...engines.report import ranges
+from ...engines.core import options
+from ...engines.core.indexing import uncovered
+from ...engines.core.report import ranges
 from ...swiglu import SwigluConflictWarning
 from ..errors import CannotRun
 from . import traps
@@ -38,9 +38,9 @@ def check(path: str, engine: str | None, tp: int) -> tuple[Findings, list[str]]:
 
 
 def _indexer(settings: ModelSettings, indexer: Indexer, tp: int) -> Findings:
-    reason = uncovered_geometry(indexer.block_size, indexer.top_k, indexer.dim, indexer.score_type)
+    reason = uncovered(indexer.block_size, indexer.top_k, indexer.dim, indexer.score_type)
     try:
-        scratch = switch.scratch_limit()
+        scratch = options.scratch_limit()
     except ValueError as error:
         raise CannotRun(str(error)) from None
     return {

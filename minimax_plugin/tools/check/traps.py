@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ...config import Config, ModelSettings, quant_config_of, text_keys
 from ...config_file import read_json
-from ...engines import cures, switch
+from ...engines.core import options
+from ...engines.swiglu_guard import advice
 from ...swiglu import DEFAULT_BETA
 from ...values import as_int, lookup
 from .weights import bias_dtype
@@ -45,11 +46,11 @@ def find(file: Path, settings: ModelSettings, tp: int) -> Iterator[Trap]:
                 "on Blackwell the default kernel for these experts may route for itself, without our router"
             )
             yield Trap(
-                engine, problem, f"That is right and fast. For ours, pick another {cures.FLAGS[engine]}."
+                engine, problem, f"That is right and fast. For ours, pick another {advice.FLAGS[engine]}."
             )
         if _leaves_us_out(engine):
             problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
-            yield Trap(engine, problem, f"Add {switch.NAME} to that list, or unset it.")
+            yield Trap(engine, problem, f"Add {options.NAME} to that list, or unset it.")
 
 
 def _formats(settings: ModelSettings) -> set[str]:
@@ -60,8 +61,8 @@ def _leaves_us_out(engine: str) -> bool:
     """vLLM takes an empty list for none, and its names as they stand. SGLang takes it for all."""
     listed = os.environ.get(PLUGIN_LISTS[engine])
     if engine == "vllm":
-        return listed is not None and switch.NAME not in listed.split(",")
-    return bool(listed) and switch.NAME not in map(str.strip, str(listed).split(","))
+        return listed is not None and options.NAME not in listed.split(",")
+    return bool(listed) and options.NAME not in map(str.strip, str(listed).split(","))
 
 
 def _count(text: Config, key: str) -> int | None:
@@ -107,7 +108,7 @@ def _activation_on_sglang(text: Config, settings: ModelSettings) -> Iterator[Tra
             "it loads an MXFP8 checkpoint only on Blackwell. There its default is DeepGEMM, which computes "
             "plain SiLU for large batches, so the plugin stops the start"
         )
-        yield Trap("sglang", problem, cures.cure("sglang", "mxfp8", "deep_gemm", blackwell=True))
+        yield Trap("sglang", problem, advice.advise("sglang", "mxfp8", "deep_gemm", blackwell=True))
     elif formats:
         problem = "some of SGLang's DeepGEMM, CUTLASS, Humming and TRT-LLM kernels drop SwiGLU's values"
         yield Trap("sglang", problem, "On those the plugin stops the start, and names a flag that works.")

@@ -15,7 +15,7 @@ from .processes import finished
 from .recipe import Accuracy
 from .results import Result
 from .server import Server
-from .subject import Subject
+from .under_test import ServerUnderTest
 
 STANDARD_ERRORS = 2
 CONCURRENT_REQUESTS = 32
@@ -31,14 +31,14 @@ class Score:
         return f"{self.value:.3f} ± {self.error:.3f}"
 
 
-def evaluate(accuracy: Accuracy, server: Server, subject: Subject, work: Path) -> Score:
+def evaluate(accuracy: Accuracy, server: Server, tested: ServerUnderTest, work: Path) -> Score:
     connection = {
         "base_url": f"{server.url}/v1/completions",
-        "model": subject.model,
+        "model": tested.model,
         "tokenizer_backend": None,
         "tokenized_requests": False,
         "num_concurrent": CONCURRENT_REQUESTS,
-        "timeout": int(subject.seconds) * CONCURRENT_REQUESTS,
+        "timeout": int(tested.seconds) * CONCURRENT_REQUESTS,
     }
     flags = {
         "model": "local-completions",

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import openai
 
-from ...engines.status import STATUS_VARIABLE, living_workers
+from ...engines.core.status import STATUS_VARIABLE, living_workers
 from . import long_prompts, trained
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
-from .subject import KEY_REFUSALS, NEW_TOKENS, Subject, thoughts
+from .under_test import KEY_REFUSALS, NEW_TOKENS, ServerUnderTest, thoughts
 
 T = TypeVar("T")
 
@@ -30,14 +30,14 @@ NEW_BATCH_SIZES = (3, 5, 6, 7)
 LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
-def plugin_ran(subject: Subject) -> str:
-    if subject.status_folder is None:
+def plugin_ran(tested: ServerUnderTest) -> str:
+    if tested.status_folder is None:
         raise Skipped(
             f"not visible from here: start the server with {STATUS_VARIABLE}, and give --status-dir"
         )
-    workers = living_workers(subject.status_folder)
+    workers = living_workers(tested.status_folder)
     if not workers:
-        raise Wrong(f"no worker reported the plugin in {subject.status_folder}")
+        raise Wrong(f"no worker reported the plugin in {tested.status_folder}")
     rows = [row for worker in workers for row in worker["parts"]]
     for row in rows:
         if row["runs"] == "wrong":
@@ -58,30 +58,30 @@ def _distinct(answers: list[str]) -> str:
     return repr(answers[0][:40])
 
 
-def completions(subject: Subject) -> str:
-    return _distinct([subject.answer(prompt).text for prompt in PROMPTS])
+def completions(tested: ServerUnderTest) -> str:
+    return _distinct([tested.answer(prompt).text for prompt in PROMPTS])
 
 
-def _chat_text(subject: Subject, question: str) -> str:
-    message = subject.chat(question, NEW_TOKENS).choices[0].message
-    return sane(thoughts(message) + (message.content or ""), subject.trained)
+def _chat_text(tested: ServerUnderTest, question: str) -> str:
+    message = tested.chat(question, NEW_TOKENS).choices[0].message
+    return sane(thoughts(message) + (message.content or ""), tested.trained)
 
 
-def chat(subject: Subject) -> str:
-    return _distinct([_chat_text(subject, question) for question in QUESTIONS])
+def chat(tested: ServerUnderTest) -> str:
+    return _distinct([_chat_text(tested, question) for question in QUESTIONS])
 
 
-def streaming(subject: Subject) -> str:
+def streaming(tested: ServerUnderTest) -> str:
     def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
         prompt, question = PROMPTS[number], QUESTIONS[number]
-        _chat_text(subject, question)  # Both of a pair find their prompt in the cache.
-        text = "".join(piece.text or "" for piece in subject.streamed(subject.ask(prompt, stream=True)))
-        deltas = [piece.delta for piece in subject.streamed(subject.chat(question, NEW_TOKENS, stream=True))]
+        _chat_text(tested, question)  # Both of a pair find their prompt in the cache.
+        text = "".join(piece.text or "" for piece in tested.streamed(tested.ask(prompt, stream=True)))
+        deltas = [piece.delta for piece in tested.streamed(tested.chat(question, NEW_TOKENS, stream=True))]
         said = "".join(thoughts(delta) + (delta.content or "") for delta in deltas)
         # A reasoning parser may trim the space between the two fields.
-        chats = [Answer("".join(each.split())) for each in (said, _chat_text(subject, question))]
+        chats = [Answer("".join(each.split())) for each in (said, _chat_text(tested, question))]
         return {
-            "a streamed completion adds up to another text": (Answer(text), subject.answer(prompt)),
+            "a streamed completion adds up to another text": (Answer(text), tested.answer(prompt)),
             "a streamed chat adds up to another text": (chats[0], chats[1]),
         }
 
@@ -89,10 +89,10 @@ def streaming(subject: Subject) -> str:
     return "it adds up to the same text"
 
 
-def same_answer_twice(subject: Subject) -> str:
+def same_answer_twice(tested: ServerUnderTest) -> str:
     require_agreement(
         lambda number: {
-            "greedy answers differ": (subject.answer(PROMPTS[number]), subject.answer(PROMPTS[number]))
+            "greedy answers differ": (tested.answer(PROMPTS[number]), tested.answer(PROMPTS[number]))
         }
     )
     return "they agree"
@@ -107,12 +107,12 @@ def _numbered(count: int, first: int = 1) -> list[str]:
     return [f"{first + number}. {PROMPTS[number % len(PROMPTS)]}" for number in range(count)]
 
 
-def first_token_on_time(subject: Subject) -> str:
+def first_token_on_time(tested: ServerUnderTest) -> str:
     """A kernel that compiles for each batch size makes the first batch of most sizes late."""
 
     def seconds(size: int) -> float:
         start = time.monotonic()
-        _together(lambda prompt: subject.ask(prompt, max_tokens=2).choices[0], _numbered(size))
+        _together(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
         return time.monotonic() - start
 
     for size in ROUND_BATCH_SIZES:
@@ -125,19 +125,19 @@ def first_token_on_time(subject: Subject) -> str:
     return f"{len(times) - len(late)} of {len(times)} new batch sizes"
 
 
-def concurrent_requests(subject: Subject) -> str:
+def concurrent_requests(tested: ServerUnderTest) -> str:
     for attempt in range(TRIES):
         prompts = _numbered(AT_ONCE, 1 + attempt * AT_ONCE)
-        together = _together(subject.answer, prompts)
+        together = _together(tested.answer, prompts)
         _distinct([answer.text for answer in together])
-        alike = sum(said.agrees_with(subject.answer(p)) for p, said in zip(prompts, together, strict=True))
+        alike = sum(said.agrees_with(tested.answer(p)) for p, said in zip(prompts, together, strict=True))
         verdict = f"{alike} of {AT_ONCE} sent together agree with the same sent alone"
         if alike >= AT_ONCE - 1:
             return verdict
     raise Wrong(f"only {verdict}, in the last of {TRIES} tries")
 
 
-CHECKS: dict[str, Callable[[Subject], str]] = {
+CHECKS: dict[str, Callable[[ServerUnderTest], str]] = {
     "plugin ran": plugin_ran,
     "completions": completions,
     "chat": chat,
@@ -154,12 +154,14 @@ CHECKS: dict[str, Callable[[Subject], str]] = {
 _MALFORMED = (openai.APIResponseValidationError, LookupError, TypeError, AttributeError, ValueError)
 
 
-def run_checks(subject: Subject, checks: Mapping[str, Callable[[Subject], str]] = CHECKS) -> Iterator[Result]:
+def run_checks(
+    tested: ServerUnderTest, checks: Mapping[str, Callable[[ServerUnderTest], str]] = CHECKS
+) -> Iterator[Result]:
     """Raises `openai.APIError` if the server stops answering, or refuses the key."""
     for name, check in checks.items():
         start = time.monotonic()
         try:
-            verdict, detail = "passed", check(subject)
+            verdict, detail = "passed", check(tested)
         except Skipped as reason:
             verdict, detail = "skipped", str(reason)
         except (openai.APIConnectionError, *KEY_REFUSALS):

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from ...config_file import ConfigError
-from ...engines import switch
-from ...engines.status import STATUS_VARIABLE
+from ...engines.core import options
+from ...engines.core.status import STATUS_VARIABLE
 from ..errors import CannotRun
 from .key import without_key
 from .launch import Placement, default_recipe, named_model
@@ -91,7 +91,7 @@ def _recipe(args: argparse.Namespace) -> tuple[Recipe, str]:
         if args.engine not in (None, recipe.engine):
             raise CannotRun(f"the recipe is for {recipe.engine}, not for {args.engine}")
         heading = f"{recipe.about or args.recipe}\nHas it been run? {recipe.has_run}"
-    choice = switch.from_arguments(args)
+    choice = options.from_arguments(args)
     changes = {"ready_seconds": args.timeout, "context": args.context, "plugin": choice and str(choice)}
     return recipe.but(**changes, trained=False if args.untrained else None), heading
 

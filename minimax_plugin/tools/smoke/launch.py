@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...config import load_config
-from ...engines import switch
+from ...engines.core import options
 from ..errors import CannotRun, require
 from ..seeded import MARK
 from .recipe import TINY_MODELS, Recipe, load_recipe
@@ -45,7 +45,7 @@ class Launch:
     @property
     def environment(self) -> dict[str, str]:
         """The user's own settings must neither switch the plugin on nor lock us out."""
-        return {switch.VARIABLE: "0", **self.variables, "VLLM_API_KEY": ""}
+        return {options.VARIABLE: "0", **self.variables, "VLLM_API_KEY": ""}
 
     def __str__(self) -> str:
         """As one would type it."""
@@ -132,7 +132,7 @@ def launch(recipe: Recipe, plugin: bool = True, placement: Placement | None = No
     variables = dict(recipe.environment)
     if recipe.engine == "transformers":
         start = [recipe.model]
-        variables[switch.VARIABLE] = recipe.plugin if plugin else "0"
+        variables[options.VARIABLE] = recipe.plugin if plugin else "0"
     else:
         start = (
             ["serve", recipe.model] if recipe.engine == "vllm" else ["serve", "--model-path", recipe.model]

@@ -4,7 +4,7 @@ import random
 import uuid
 
 from .answers import Answer, Skipped, Wrong, require_agreement
-from .subject import NEW_TOKENS, Subject
+from .under_test import NEW_TOKENS, ServerUnderTest
 
 LENGTHS = (2048, 16_384)
 """M3 attends to every block up to the first. Past the second, prefill comes in several chunks."""
@@ -21,14 +21,14 @@ def _filler(seed: str, sentences: int) -> list[str]:
     return [" ".join(map(rng.choice, (_PEOPLE, _DEEDS, _PLACES))) for _ in range(sentences)]
 
 
-def _sentences_for(subject: Subject, tokens: int) -> int:
+def _sentences_for(tested: ServerUnderTest, tokens: int) -> int:
     """How many come to a little more than `tokens`."""
     target, sample = tokens + tokens // 8, 40
-    if subject.context is not None and target + tokens // 16 + 4 * NEW_TOKENS > subject.context:
-        raise Skipped(f"the context is {subject.context:,} tokens")
-    if subject.context is None and tokens > LENGTHS[0]:
+    if tested.context is not None and target + tokens // 16 + 4 * NEW_TOKENS > tested.context:
+        raise Skipped(f"the context is {tested.context:,} tokens")
+    if tested.context is None and tokens > LENGTHS[0]:
         raise Skipped("the server does not state its context; give --context")
-    usage = subject.ask(" ".join(_filler("sample", sample)), max_tokens=1).usage
+    usage = tested.ask(" ".join(_filler("sample", sample)), max_tokens=1).usage
     if not usage or not usage.prompt_tokens:
         raise Skipped("the server does not count a prompt's tokens")
     return int(sample * target // usage.prompt_tokens)
@@ -41,34 +41,34 @@ def _text(name: str, sentences: int, ending: str = "") -> str:
     return " ".join([f"Record {name}.", *start, *own, QUESTION])
 
 
-def _read(subject: Subject, sentences: int, tokens: int) -> Answer:
-    answer = subject.answer(_text(uuid.uuid4().hex[:8], sentences))
+def _read(tested: ServerUnderTest, sentences: int, tokens: int) -> Answer:
+    answer = tested.answer(_text(uuid.uuid4().hex[:8], sentences))
     if (answer.prompt_tokens or 0) <= tokens:
         raise Wrong(f"the server counted only {answer.prompt_tokens or 0:,} tokens in the prompt")
     return answer
 
 
-def long_prompt(tokens: int, subject: Subject) -> str:
-    answer = _read(subject, _sentences_for(subject, tokens), tokens)
-    if subject.trained and CODE not in answer.text:
+def long_prompt(tokens: int, tested: ServerUnderTest) -> str:
+    answer = _read(tested, _sentences_for(tested, tokens), tokens)
+    if tested.trained and CODE not in answer.text:
         raise Wrong(f"it missed the needle, {CODE}, in {answer.prompt_tokens:,} tokens: {answer.text[:50]!r}")
-    return f"{answer.prompt_tokens:,} tokens" + (", needle found" if subject.trained else ", no loop or junk")
+    return f"{answer.prompt_tokens:,} tokens" + (", needle found" if tested.trained else ", no loop or junk")
 
 
-def prefix_hits(subject: Subject) -> str:
-    sentences = _sentences_for(subject, LENGTHS[0])
+def prefix_hits(tested: ServerUnderTest) -> str:
+    sentences = _sentences_for(tested, LENGTHS[0])
     hits: list[int | None] = []
 
     def attempt(_: int) -> dict[str, tuple[Answer, Answer]]:
         name = uuid.uuid4().hex[:8]
         first, second = (_text(name, sentences, ending) for ending in "ab")
-        cold, full, partial, again = (subject.answer(text, name) for text in (first, first, second, second))
+        cold, full, partial, again = (tested.answer(text, name) for text in (first, first, second, second))
         hits[:] = full.cached_tokens, partial.cached_tokens
         return {
             "a full hit differs from a cold prompt": (cold, full),
             "a partial hit differs from a full one": (partial, again),
             # Another salt is another cache, where the server knows of salts.
-            "a partial hit differs from a cold prompt": (partial, subject.answer(second, f"{name}-cold")),
+            "a partial hit differs from a cold prompt": (partial, tested.answer(second, f"{name}-cold")),
         }
 
     require_agreement(attempt)

@@ -5,13 +5,24 @@ import difflib
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+)
 
 from ...config_file import read_bytes
-from ...engines import switch
+from ...engines.core import options
 from ...values import as_bool, as_choice, as_int, as_number
 from ..errors import CannotRun
 
@@ -22,32 +33,91 @@ TABLES = ("flags", "environment", "accuracy")
 SET_BY_SMOKE = ("model", "model-path", "plugin", "host", "port", "nnodes", "node-rank", "api-key")
 
 
+def _as(convert: Callable[..., Any], *limits: Any) -> BeforeValidator:
+    """A value reads as it does in a model's config."""
+    return BeforeValidator(lambda value, info: convert(info.field_name, value, *limits))
+
+
+def _model(text: str, info: ValidationInfo) -> str:
+    """A path, if it is one from the recipe's own folder; else the text as it stands."""
+    path = Path(str(info.context)) / Path(text).expanduser()
+    return str(path.resolve()) if path.exists() and text not in TINY_MODELS else text
+
+
+def _task_folder(text: str, info: ValidationInfo) -> str:
+    if not Path(folder := _model(text, info)).is_dir():
+        raise ValueError(f"task_folder {folder!r} is not a folder")
+    return folder
+
+
+def _share(share: float) -> float:
+    if not 0 <= share <= 1:
+        raise ValueError(f"published must be between 0 and 1, got {share:g}")
+    return share
+
+
+def flag_name(text: str) -> str:
+    """Without its dashes in front, and with dashes for underscores up to any dotted field."""
+    name, dot, rest = text.strip().lstrip("-").partition(".")
+    return name.replace("_", "-") + dot + rest
+
+
+def _flags(table: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in table.items():
+        if (name := flag_name(key)) in SET_BY_SMOKE:
+            raise ValueError(f"smoke sets --{name} itself; take it out of [flags]")
+        if key in _keys(Recipe):
+            raise ValueError(f"{key} is no flag; move it above [flags]")
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ValueError(f"{name!r} in [flags] is not the name of a flag")
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise ValueError(f"{name} in [flags] holds a date or a time; put it in quotes") from None
+    return {flag_name(key): value for key, value in table.items()}
+
+
+def _environment(table: Mapping[str, Any]) -> dict[str, str]:
+    for name, value in table.items():
+        if not name.isidentifier() or not isinstance(value, str | int | float):
+            raise ValueError(f"{name!r} in [environment] must be a variable's name, set to text or a number")
+        if name == options.VARIABLE:
+            raise ValueError(f"smoke sets {name} itself; choose the parts with the key plugin")
+    return {name: str(int(value) if isinstance(value, bool) else value) for name, value in table.items()}
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Count = Annotated[int, _as(as_int, 1)]
+
+
 @dataclass(frozen=True)
 class Accuracy:
-    task: str
-    metric: str = "exact_match,flexible-extract"
-    shots: int = 5
-    limit: int | None = None
-    published: float | None = None
-    task_folder: str | None = None
+    task: Text
+    metric: Text = "exact_match,flexible-extract"
+    shots: Annotated[int, _as(as_int, 0)] = 5
+    limit: Count | None = None
+    published: Annotated[float, _as(as_number), AfterValidator(_share)] | None = None
+    task_folder: Annotated[Text, AfterValidator(_task_folder)] | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    engine: str
-    model: str
+    engine: Annotated[str, _as(as_choice, ENGINES)]
+    model: Annotated[Text, AfterValidator(_model)]
     """`tiny-m2`, `tiny-m3`, a folder, or a name on Hugging Face."""
-    about: str = ""
-    has_run: str = "The recipe does not say."
-    plugin: str = switch.NAME
-    nodes: int = 1
-    ready_seconds: int = 900
-    context: int | None = None
+    about: Text = ""
+    has_run: Text = "The recipe does not say."
+    plugin: Annotated[Text, AfterValidator(lambda text: str(options.parse(text)))] = options.NAME
+    nodes: Count = 1
+    ready_seconds: Count = 900
+    context: Count | None = None
     """For a server that does not state its own."""
-    trained: bool | None = None
-    flags: Mapping[str, Any] = field(default_factory=dict)
-    environment: Mapping[str, str] = field(default_factory=dict)
-    accuracy: Accuracy | None = None
+    trained: Annotated[bool, _as(as_bool)] | None = None
+    flags: Annotated[Mapping[str, Any], AfterValidator(_flags)] = field(default_factory=dict)
+    environment: Annotated[Mapping[str, Any], AfterValidator(_environment)] = field(default_factory=dict)
+    accuracy: (
+        Annotated[Accuracy, PlainValidator(lambda keys, info: _some(Accuracy, keys, info.context))] | None
+    ) = None
 
     def but(self, **changes: Any) -> "Recipe":
         """With every change that is not `None`."""
@@ -86,109 +156,42 @@ def _read(file: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
         if file in extending:
             raise ValueError("it extends itself")
         data = read_bytes(file)
-        keys = tomllib.loads(data.decode(json.detect_encoding(data)))
-        base = _text("extends", keys.pop("extends")) if "extends" in keys else None
-        _known(keys, ["extends", *_fields(Recipe)], "")
-        keys = {key: _value(key, value, file.parent) for key, value in keys.items()}
+        keys = _some(Recipe, tomllib.loads(data.decode(json.detect_encoding(data))), file.parent)
     except tomllib.TOMLDecodeError as error:
         raise CannotRun(f"{file}: not valid TOML: {error}") from None
+    except ValidationError as error:
+        raise CannotRun(f"{file}: {_mistake(error.errors()[0])}") from None
     except (ValueError, RuntimeError) as error:
         raise CannotRun(f"{file}: {error}") from None
-    if base is None:
+    if "extends" not in keys:
         return keys
-    inherited = _read(_find(base, file.parent), (*extending, file))
+    inherited = _read(_find(keys.pop("extends"), file.parent), (*extending, file))
     inherited.pop("has_run", None)
     tables = {key: {**inherited[key], **keys[key]} for key in TABLES if key in inherited and key in keys}
     return {**inherited, **keys, **tables}
 
 
-def _value(key: str, value: Any, folder: Path) -> Any:
-    match key:
-        case "engine":
-            return as_choice(key, value, ENGINES)
-        case "model":
-            text = _text(key, value)
-            return text if text in TINY_MODELS else _beside(folder, text)
-        case "plugin":
-            return str(switch.parse(_text(key, value)))
-        case "nodes" | "ready_seconds" | "context" | "limit":
-            return as_int(key, value, 1)
-        case "shots":
-            return as_int(key, value, 0)
-        case "trained":
-            return as_bool(key, value)
-        case "published":
-            if not 0 <= (share := as_number(key, value)) <= 1:
-                raise ValueError(f"published must be between 0 and 1, got {share:g}")
-            return share
-        case "task_folder":
-            if not Path(tasks := _beside(folder, _text(key, value))).is_dir():
-                raise ValueError(f"task_folder {tasks!r} is not a folder")
-            return tasks
-        case "flags":
-            return dict(_flag(name, given) for name, given in _table(key, value).items())
-        case "environment":
-            return {name: _variable(name, given) for name, given in _table(key, value).items()}
-        case "accuracy":
-            _known(_table(key, value), _fields(Accuracy), " in [accuracy]")
-            return {name: _value(name, given, folder) for name, given in value.items()}
-    return _text(key, value)
+def _keys(kind: type) -> dict[str, Any]:
+    return ({"extends": Text} if kind is Recipe else {}) | kind.__annotations__
 
 
-def flag_name(text: str) -> str:
-    """Without its dashes in front, and with dashes for underscores up to any dotted field."""
-    name, dot, rest = text.strip().lstrip("-").partition(".")
-    return name.replace("_", "-") + dot + rest
+def _some(kind: type, keys: object, folder: object) -> dict[str, Any]:
+    """Validate the keys that one file sets. The file that it extends may set the rest."""
+    optional: dict[str, Any] = {key: (hint, None) for key, hint in _keys(kind).items()}
+    model = create_model(kind.__name__, __config__=ConfigDict(extra="forbid"), **optional)
+    return {key: value for key, value in model.model_validate(keys, context=folder) if value is not None}
 
 
-def _flag(key: str, value: Any) -> tuple[str, Any]:
-    if (name := flag_name(key)) in SET_BY_SMOKE:
-        raise ValueError(f"smoke sets --{name} itself; take it out of [flags]")
-    if key in ("extends", *_fields(Recipe)):
-        raise ValueError(f"{key} is no flag; move it above [flags]")
-    if not re.fullmatch(r"[\w.-]+", name):
-        raise ValueError(f"{name!r} in [flags] is not the name of a flag")
-    try:
-        json.dumps(value)
-    except TypeError:
-        raise ValueError(f"{name} in [flags] holds a date or a time; put it in quotes") from None
-    return name, value
-
-
-def _variable(name: str, value: Any) -> str:
-    if not name.isidentifier() or not isinstance(value, str | int | float):
-        raise ValueError(f"{name!r} in [environment] must be a variable's name, set to text or a number")
-    if name == switch.VARIABLE:
-        raise ValueError(f"smoke sets {name} itself; choose the parts with the key plugin")
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-def _beside(folder: Path, text: str) -> str:
-    """A path, if it is one from the recipe's own folder; else the text as it stands."""
-    path = folder / Path(text).expanduser()
-    return str(path.resolve()) if path.exists() else text
-
-
-def _text(key: str, value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{key} must be text, got {value!r}")
-    return value.strip()
-
-
-def _table(key: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{key} must be a table, which opens with [{key}]")
-    return value
-
-
-def _fields(kind: type) -> list[str]:
-    return [each.name for each in dataclasses.fields(kind)]
-
-
-def _known(keys: Iterable[str], known: list[str], where: str) -> None:
-    for key in keys:
-        if key not in known:
-            raise ValueError(f"unknown key {key!r}{where}{_hint(key, known)}")
+def _mistake(error: Mapping[str, Any]) -> str:
+    *table, key = error["loc"]
+    if error["type"] == "extra_forbidden":
+        where, kind = (" in [accuracy]", Accuracy) if table else ("", Recipe)
+        return f"unknown key {key!r}{where}{_hint(key, [*_keys(kind)])}"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if key in TABLES:
+        return f"{key} must be a table, which opens with [{key}]"
+    return f"{key} must be text, got {error['input']!r}"
 
 
 def _hint(given: str, known: list[str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import openai
 
-from ...engines.status import STATUS_VARIABLE
+from ...engines.core.status import STATUS_VARIABLE
 from ..errors import CannotRun, require
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
@@ -17,7 +17,7 @@ from .processes import finished
 from .recipe import Recipe
 from .results import Results
 from .server import Server, running
-from .subject import KEY_REFUSALS, Subject, connect, listed_models, stated_context
+from .under_test import KEY_REFUSALS, ServerUnderTest, connect, listed_models, stated_context
 
 
 def smoke_url(
@@ -45,10 +45,12 @@ def smoke_url(
         stated = models.get(model, {})
         if trained is None:
             trained = not is_seeded(str(stated.get("root") or model))
-        subject = Subject(client, model, context or stated_context(stated), trained, status_folder, seconds)
-        _require_model(subject, list(models))
+        tested = ServerUnderTest(
+            client, model, context or stated_context(stated), trained, status_folder, seconds
+        )
+        _require_model(tested, list(models))
         results.say(without_key(f"Checking {model} at {client.base_url}"))
-        results.add(run_checks(subject), len(CHECKS))
+        results.add(run_checks(tested), len(CHECKS))
     except KEY_REFUSALS:
         what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
         raise CannotRun(f"{client.base_url} {what}") from None
@@ -56,21 +58,19 @@ def smoke_url(
         raise CannotRun(f"{client.base_url} {_silence(error, seconds)}") from None
 
 
-def _require_model(subject: Subject, listed: list[str]) -> None:
+def _require_model(tested: ServerUnderTest, listed: list[str]) -> None:
     """Some servers answer under names that they do not list."""
     try:
-        subject.ask("Hello", max_tokens=1)
+        tested.ask("Hello", max_tokens=1)
     except KEY_REFUSALS:
         raise
     except (openai.InternalServerError, openai.BadRequestError, ValueError):
         pass  # The checks report it.
     except openai.APIStatusError as error:
-        where = subject.client.base_url
-        if error.status_code == 404 and listed and subject.model not in listed:
-            raise CannotRun(f"{where} has no model {subject.model!r}; it lists {', '.join(listed)}") from None
-        raise CannotRun(
-            f"{where}completions answers HTTP {error.status_code} for {subject.model!r}"
-        ) from None
+        where = tested.client.base_url
+        if error.status_code == 404 and listed and tested.model not in listed:
+            raise CannotRun(f"{where} has no model {tested.model!r}; it lists {', '.join(listed)}") from None
+        raise CannotRun(f"{where}completions answers HTTP {error.status_code} for {tested.model!r}") from None
 
 
 def _silence(error: openai.APIError, seconds: float) -> str:
@@ -100,40 +100,40 @@ def smoke_recipe(recipe: Recipe, placement: Placement, results: Results, seconds
         elif recipe.accuracy:
             scores = []
             for on, name in ((False, "off"), (True, "on")):
-                with _serving(recipe, on, placement, results, seconds, work / name) as (server, subject):
+                with _serving(recipe, on, placement, results, seconds, work / name) as (server, tested):
                     if on:
-                        results.add(run_checks(subject, {"plugin ran": plugin_ran}), 1)
+                        results.add(run_checks(tested, {"plugin ran": plugin_ran}), 1)
                     results.say(f"Running {recipe.accuracy.task} with the plugin {name}.")
-                    scores.append(accuracy.evaluate(recipe.accuracy, server, subject, work / name))
+                    scores.append(accuracy.evaluate(recipe.accuracy, server, tested, work / name))
             results.add(accuracy.verdicts(scores[0], scores[1], recipe.accuracy.published), 2)
         else:
-            with _serving(recipe, True, placement, results, seconds, work / "on") as (_, subject):
-                results.add(run_checks(subject), len(CHECKS))
+            with _serving(recipe, True, placement, results, seconds, work / "on") as (_, tested):
+                results.add(run_checks(tested), len(CHECKS))
     results.say("The server has stopped: none of its processes lives, and its port is free.")
 
 
 @contextlib.contextmanager
 def _serving(
     recipe: Recipe, plugin: bool, placement: Placement, results: Results, seconds: float, work: Path
-) -> Iterator[tuple[Server, Subject]]:
+) -> Iterator[tuple[Server, ServerUnderTest]]:
     work.mkdir()
     plan = launch(recipe, plugin, placement)
     results.say(f"  {plan}\nWaiting up to {recipe.ready_seconds} s for it to be ready.")
     environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
     with running(plan.command, plan.port, work / "server.log", environment, recipe.ready_seconds) as server:
         try:
-            yield server, subject_of(recipe, server, work / "status", seconds)
+            yield server, under_test(recipe, server, work / "status", seconds)
         except openai.APIError as error:
             server.require_alive(within=2)
             raise server.failure(f"the server {_silence(error, seconds)}") from None
         server.require_alive()
 
 
-def subject_of(recipe: Recipe, server: Server, status_folder: Path, seconds: float) -> Subject:
+def under_test(recipe: Recipe, server: Server, status_folder: Path, seconds: float) -> ServerUnderTest:
     client = connect(server.url, seconds)
     # transformers' server lists the models on the disk, not the one that it has loaded.
     models = {} if recipe.engine == "transformers" else listed_models(client)
     model = next(iter(models), recipe.model)
     context = recipe.context or stated_context(models.get(model, {}))
     trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
-    return Subject(client, model, context, trained, status_folder, seconds)
+    return ServerUnderTest(client, model, context, trained, status_folder, seconds)

@@ -4,7 +4,7 @@ import json
 import re
 
 from .answers import Skipped, Wrong, sane
-from .subject import REFUSALS, Subject
+from .under_test import REFUSALS, ServerUnderTest
 
 THINKING_TOKENS = 2048
 KNOWN = {
@@ -24,26 +24,26 @@ WEATHER = {
 }
 
 
-def _room(subject: Subject) -> int:
+def _room(tested: ServerUnderTest) -> int:
     """The tokens that an answer may take."""
-    if not subject.trained:
+    if not tested.trained:
         raise Skipped("the model is not trained")
-    return min(THINKING_TOKENS, subject.context // 2) if subject.context else THINKING_TOKENS
+    return min(THINKING_TOKENS, tested.context // 2) if tested.context else THINKING_TOKENS
 
 
-def known_answers(subject: Subject) -> str:
-    room = _room(subject)
+def known_answers(tested: ServerUnderTest) -> str:
+    room = _room(tested)
     for question, right in KNOWN.items():
-        said = sane(subject.chat(question, room).choices[0].message.content, trained=True)
+        said = sane(tested.chat(question, room).choices[0].message.content, trained=True)
         if right not in said.lower():
             raise Wrong(f"to {question!r} it said {said[-50:]!r}. If it is not trained, give --untrained")
     return f"{len(KNOWN)} of {len(KNOWN)}"
 
 
-def thinking_markers(subject: Subject) -> str:
-    room, question = _room(subject), "Is 91 a prime number? Answer in one sentence."
-    whole = subject.chat(question, room).choices[0].message.content
-    pieces = subject.streamed(subject.chat(question, room, stream=True))
+def thinking_markers(tested: ServerUnderTest) -> str:
+    room, question = _room(tested), "Is 91 a prime number? Answer in one sentence."
+    whole = tested.chat(question, room).choices[0].message.content
+    pieces = tested.streamed(tested.chat(question, room, stream=True))
     streamed = "".join(piece.delta.content or "" for piece in pieces)
     for how, content in (("", whole), (" when streaming", streamed)):
         if marker := MARKER.search(sane(content, trained=True)):
@@ -51,10 +51,10 @@ def thinking_markers(subject: Subject) -> str:
     return "none in content, whole or streamed"
 
 
-def tool_call(subject: Subject) -> str:
-    room = _room(subject)
+def tool_call(tested: ServerUnderTest) -> str:
+    room = _room(tested)
     try:
-        choice = subject.chat("What is the weather in Paris now?", room, tools=[WEATHER]).choices[0]
+        choice = tested.chat("What is the weather in Paris now?", room, tools=[WEATHER]).choices[0]
     except REFUSALS as error:
         raise Skipped(f"the server takes no tools ({error.message[:120]})") from None
     calls = choice.message.tool_calls or []

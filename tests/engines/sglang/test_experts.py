@@ -1,6 +1,10 @@
 """SGLang's real MoE layers and quant methods: each path that loses SwiGLU-OAI is repaired or refused."""
 
+import ast
+import inspect
 import logging
+import pkgutil
+import textwrap
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,7 +12,7 @@ import pytest
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.environ import envs
-from sglang.srt.layers.moe import utils as moe
+from sglang.srt.layers.moe import utils as moe_utils
 from sglang.srt.layers.moe.fused_moe_triton import fused_marlin_moe as marlin
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as triton_moe
 from sglang.srt.layers.moe.topk import TopK
@@ -17,11 +21,12 @@ from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 
 from minimax_plugin import SwigluParams, reference
-from minimax_plugin.engines import guard
-from minimax_plugin.engines.hooks import PluginError, Target
-from minimax_plugin.engines.report import Report
-from minimax_plugin.engines.sglang import experts, names, paths, swiglu
-from minimax_plugin.engines.switch import Choice
+from minimax_plugin.engines.core.options import Choice
+from minimax_plugin.engines.core.patching import PluginError, Target
+from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.sglang import compat, experts, moe, swiglu, targets, workarounds
+from minimax_plugin.engines.swiglu_guard import guard
+from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.tiny import formats
 
 M3 = SwigluParams(1.702, 1.0, 7.0)
@@ -41,9 +46,9 @@ def one_rank():
 
 def backends(runner="auto", all_to_all="none", deepep_mode="auto"):
     return runtime_context.get_flags().moe.override(
-        runner_backend=moe.MoeRunnerBackend(runner),
-        a2a_backend=moe.MoeA2ABackend(all_to_all),
-        deepep_mode=moe.DeepEPMode(deepep_mode),
+        runner_backend=moe_utils.MoeRunnerBackend(runner),
+        a2a_backend=moe_utils.MoeA2ABackend(all_to_all),
+        deepep_mode=moe_utils.DeepEPMode(deepep_mode),
     )
 
 
@@ -60,7 +65,7 @@ def model(name="bf16"):
     root = torch.nn.Module()
     block = torch.nn.Module()
     root.layers = torch.nn.ModuleDict({"3": block})
-    block.experts = names.EXPERTS.get()(
+    block.experts = targets.EXPERTS.get()(
         *(8, 128, 128, 3),
         top_k=2,
         params_dtype=torch.bfloat16,
@@ -80,7 +85,7 @@ def layer_in(root):
 
 
 def verdict(root, params=M3, repaired=True):
-    report = Report(names.SGLANG, Choice(), "m3")
+    report = Report(compat.SGLANG, Choice(), "m3")
     if repaired:
         swiglu.confirm(root, M3, report)
     device = next(root.parameters()).device.type
@@ -154,7 +159,7 @@ def test_torch_compile_at_one_token_computes_plain_silu_until_it_is_repaired(ker
         with pytest.raises(PluginError, match="beta is dropped, the clamp is dropped"):
             verdict(root, repaired=False)
         layer.quant_method.leave_torch_compile()
-        paths.repair(layer)
+        workarounds.repair(layer)
         layer.quant_method.enter_torch_compile(num_tokens=1)
         assert layer.quant_method._forward_method.__name__ != "fused_moe_forward_native"
         if kernel_device == "cuda":
@@ -171,8 +176,8 @@ def test_mxfp4_marlin_leaves_the_halves_alone():
         return layer.w13_weight.flatten().tolist()
 
     assert loaded(False) == [0, 2, 1, 3]
-    with names.DEINTERLEAVE.wrapped(lambda original, layer: original(layer)):  # To undo the next line.
-        paths.before_loading()
+    with targets.DEINTERLEAVE.wrapped(lambda original, layer: original(layer)):  # To undo the next line.
+        workarounds.before_loading()
         assert (loaded(False), loaded(True)) == ([0, 1, 2, 3], [0, 2, 1, 3])
 
 
@@ -186,7 +191,7 @@ def with_method(path, runner):
     elif "unquant" not in path:
         del layer.quant_method
         layer.quant_method = kind.__new__(kind)
-    layer.runner_backend = runner and moe.MoeRunnerBackend(runner)
+    layer.runner_backend = runner and moe_utils.MoeRunnerBackend(runner)
     return root
 
 
@@ -248,26 +253,94 @@ def test_a_path_that_ignores_the_values_is_refused(path, runner, words):
 def test_a_path_that_takes_the_values_is_not(path, runner):
     root = with_method(path, runner)
     with backends():
-        assert paths.fault(layer_in(root), M3, under_lora=False) is None
+        assert workarounds.fault(layer_in(root), M3, under_lora=False) is None
+
+
+def hands_on(code, value):
+    """Whether some call in this piece of SGLang's source is given that setting."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(pkgutil.resolve_name(code))))
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    given = [node for call in calls for each in (*call.args, *call.keywords) for node in ast.walk(each)]
+    return any(isinstance(node, ast.Attribute) and node.attr.endswith(value) for node in given)
+
+
+RUNNERS = "sglang.srt.layers.moe.moe_runner"
+TRTLLM = f"{RUNNERS}.flashinfer_trtllm:fused_experts_none_to_flashinfer_trtllm"
+
+
+@pytest.mark.parametrize(
+    ("path", "runner", "code"),
+    [
+        (f"{QUANT}.unquant:UnquantizedFusedMoEMethod", "flashinfer_trtllm", f"{TRTLLM}_bf16"),
+        (f"{QUANT}.unquant:UnquantizedFusedMoEMethod", "flashinfer_cutlass", f"{RUNNERS}.flashinfer_cutlass"),
+        (f"{QUANT}.fp8:Fp8MoEMethod", "flashinfer_trtllm", f"{TRTLLM}_fp8"),
+        (f"{QUANT}.fp8:Fp8MoEMethod", "cutlass", "sglang.srt.layers.moe.cutlass_moe"),
+        (
+            f"{QUANT}.fp8:Fp8MoEMethod",
+            "deep_gemm",
+            f"{RUNNERS}.deep_gemm:DeepGemmRunnerCore._run_contiguous_gemm",
+        ),
+        (f"{QUANT}.humming:HummingMoEMethod", "humming", f"{RUNNERS}.humming"),
+        (f"{QUANT}.mxfp4_marlin_moe:Mxfp4MarlinMoEMethod", "marlin", f"{RUNNERS}.marlin"),
+        (f"{QUANT}.modelopt_quant:ModelOptNvFp4FusedMoEMethod", "flashinfer_trtllm", f"{TRTLLM}_fp4"),
+        (
+            f"{QUANT}.modelopt_quant:ModelOptNvFp4FusedMoEMethod",
+            "flashinfer_cutedsl",
+            f"{RUNNERS}.flashinfer_cutedsl",
+        ),
+        (f"{QUANT}.modelopt_quant:ModelOptFp8MoEMethod", "flashinfer_trtllm", None),
+        (f"{QUANT}.minimax_m3_nvfp4:MiniMaxM3Nvfp4MoE", "flashinfer_cutedsl", None),
+        (f"{QUANT}.mxfp4:Mxfp4MoEMethod", "flashinfer_mxfp4", None),
+        (f"{QUANT}.mxfp4_flashinfer_trtllm_moe:Mxfp4FlashinferTrtllmMoEMethod", "flashinfer_mxfp4", None),
+        (f"{QUANT}.mxfp4_flashinfer_cutlass_moe:Mxfp4FlashinferCutlassMoEMethod", "flashinfer_mxfp4", None),
+        (f"{QUANT}.w4afp8:W4AFp8MoEMethod", None, None),
+        (f"{SCHEMES}:CompressedTensorsW4AFP8MoE", None, None),
+        (f"{SCHEMES}:CompressedTensorsW4A4Nvfp4MoE", "flashinfer_trtllm", None),
+        (f"{SCHEMES}:CompressedTensorsW8A8Fp8MoE", "flashinfer_trtllm", None),
+    ],
+)
+def test_a_path_is_refused_exactly_where_sglangs_source_drops_alpha(path, runner, code):
+    """`code` is what calls the kernel on that path, if not the method's own class."""
+    with backends():
+        refused = workarounds.fault(layer_in(with_method(path, runner)), M3, under_lora=False) is not None
+    assert refused != hands_on(code or path, "gemm1_alpha")
+
+
+def test_int4_on_trtllm_is_given_alpha_and_no_beta():
+    scheme = f"{SCHEMES}:CompressedTensorsMxInt4MoE"
+    assert (hands_on(scheme, "gemm1_alpha"), hands_on(scheme, "gemm1_beta")) == (True, False)
 
 
 def test_trtllm_is_taken_for_fp8_only_in_blocks():
     layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "flashinfer_trtllm"))
     with backends():
         layer.quant_method.block_quant = True
-        assert paths.fault(layer, M3, under_lora=False) is None
+        assert workarounds.fault(layer, M3, under_lora=False) is None
         layer.quant_method.block_quant = False
-        assert "plain SiLU" in paths.fault(layer, M3, under_lora=False).what
+        assert "plain SiLU" in workarounds.fault(layer, M3, under_lora=False).what
 
 
 @pytest.mark.parametrize(("major", "words"), [(9, "use vLLM"), (10, "flashinfer_trtllm"), (12, "use vLLM")])
-def test_the_cure_for_mxfp8_runs_on_the_gpu(major, words, monkeypatch):
+def test_the_advice_for_mxfp8_runs_on_the_gpu(major, words, monkeypatch):
     root = with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm")
     config = SimpleNamespace(hf_config={"quantization_config": {"quant_method": "mxfp8"}})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     with backends("deep_gemm"):
         (layer,) = experts.describe(SimpleNamespace(model=root, device="cuda", model_config=config), M3)
-    assert words in layer.cure
+    assert words in layer.advice
+
+
+def test_the_mxfp8_recipe_picks_a_runner_that_is_not_refused():
+    def fault_on(runner):
+        layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", runner))
+        layer.quant_method.block_quant = True
+        with backends(runner):
+            return workarounds.fault(layer, M3, under_lora=False)
+
+    runner = load_recipe("m3-mxfp8-sglang").flags["moe-runner-backend"]
+    assert runner in workarounds.TRTLLM_RUNNERS
+    assert fault_on(runner) is None
+    assert fault_on("deep_gemm") is not None  # What SGLang would pick by itself.
 
 
 def test_deep_gemm_is_taken_only_in_its_masked_layout():
@@ -275,7 +348,7 @@ def test_deep_gemm_is_taken_only_in_its_masked_layout():
 
     def taken(*flags):
         with backends("deep_gemm", *flags):
-            return paths.fault(layer, M3, under_lora=False) is None
+            return workarounds.fault(layer, M3, under_lora=False) is None
 
     assert [taken("none"), taken("deepep"), taken("deepep", "low_latency")] == [False, False, True]
     assert not taken("flashinfer")
@@ -290,7 +363,7 @@ def test_deep_gemm_is_taken_only_in_its_masked_layout():
 def test_the_masked_layout_is_advised_only_where_there_is_one(sm120):
     layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm"))
     with backends("deep_gemm"), runtime_context.override_platform(is_sm120=sm120):
-        assert (names.LAYOUT_VARIABLE in paths.fault(layer, M3, under_lora=False).advice) != sm120
+        assert (targets.LAYOUT_VARIABLE in workarounds.fault(layer, M3, under_lora=False).advice) != sm120
 
 
 def test_lora_on_the_experts_is_refused():
@@ -304,7 +377,7 @@ def test_lora_on_the_experts_is_refused():
 
 
 def test_the_triton_runner_outside_its_fused_path_is_refused(monkeypatch):
-    monkeypatch.setenv(names.NO_FUSED_PATH, "1")
+    monkeypatch.setenv(workarounds.NO_FUSED_PATH, "1")
     with backends("triton"), pytest.raises(PluginError, match="halves for interleaved"):
         verdict(model())
 
@@ -323,6 +396,6 @@ def test_mega_moe_is_refused_where_it_is_wrong_and_never_probed():
 def test_a_rank_probes_the_experts_that_it_holds():
     layer = SimpleNamespace(num_experts=8, num_fused_shared_experts=0, num_local_experts=2, moe_ep_rank=2)
     vars(layer).update(hidden_size=128, top_k=2, moe_runner_config=SimpleNamespace(params_dtype=None))
-    assert names.expert_shape(layer)["held"] == [4, 5]
+    assert moe.expert_shape(layer)["held"] == [4, 5]
     vars(layer).update(num_experts=9, num_fused_shared_experts=1, num_local_experts=9, moe_ep_rank=0)
-    assert names.expert_shape(layer)["held"] == list(range(9))
+    assert moe.expert_shape(layer)["held"] == list(range(9))

@@ -1,6 +1,8 @@
 """Our router and indexer, called through the functions that SGLang's layers call."""
 
+import inspect
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +10,10 @@ from sglang.srt.layers.attention.minimax_sparse_ops import minimax_sparse
 from sglang.srt.layers.moe import topk as stock
 
 from minimax_plugin import Layout, reference
-from minimax_plugin.engines import switch
-from minimax_plugin.engines.hooks import PluginError
-from minimax_plugin.engines.report import Report
-from minimax_plugin.engines.sglang import indexer, names, router, swiglu
+from minimax_plugin.engines.core import options
+from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.sglang import compat, indexer, router, swiglu, targets
 
 from ...inputs import BLOCK, FP8, make_batch, seeded
 
@@ -38,7 +40,7 @@ def gate_call(device, marked, **changes):
 @pytest.mark.parametrize("scaled_here", [True, False])
 def test_gate_scales_once_and_adds_the_shared_column(kernel_device, scaled_here):
     call = gate_call(kernel_device, True, apply_routed_scaling_factor_on_output=scaled_here)
-    with names.GATE.wrapped(router.gate):
+    with targets.GATE.wrapped(router.gate):
         weights, ids = stock.biased_topk_jit_kernel_impl(**call)
     routed = reference.route(call["gating_output"], 4, bias=call["correction_bias"], scale=2.0)
     later = 1.0 if scaled_here else 2.0
@@ -69,7 +71,7 @@ def test_gate_passes_other_models_by():
 def test_gate_equals_sglangs_in_one_launch():
     theirs = stock.biased_topk_jit_kernel_impl(**gate_call("cuda", False))
     call = gate_call("cuda", True)
-    with names.GATE.wrapped(router.gate):
+    with targets.GATE.wrapped(router.gate):
         stock.biased_topk_jit_kernel_impl(**call)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             ours = stock.biased_topk_jit_kernel_impl(**call)
@@ -102,15 +104,24 @@ def prefill(batch):
 
 
 def decode(batch, each):
-    """One row a token, as SGLang sends both decode and verification."""
+    """Through SGLang's own decode step, with one row a token, as it sends both decode and verification."""
     indexer.hook()
     call = indexer_call(batch)
-    call["slot_ids"] = call["slot_ids"].repeat_interleave(each)
-    call["seq_lens"] = (
-        batch.seq_lens[:, None] + torch.arange(1 - each, 1, device=batch.query.device)
-    ).flatten()
-    step = lambda **_: minimax_sparse.flash_decode_with_topk_idx(**call)[1]  # noqa: E731
-    return indexer._decode_step(step, packed_queries=each)
+    rows, keys = call["slot_ids"].repeat_interleave(each), call["k_cache"]
+    lengths = (batch.seq_lens[:, None] + torch.arange(1 - each, 1, device=keys.device)).flatten()
+    attention = (batch.query, None, *[keys.expand(-1, batch.query.shape[1], -1)] * 2)
+    index = (batch.query, None, keys, None, call["req_to_token"], rows, lengths, int(lengths.max()))
+    with mock.patch.object(minimax_sparse, "flash_decode_with_gqa_share_sparse") as attend:
+        minimax_sparse.minimax_sparse_decode(
+            *attention, *index, 1, BLOCK, 16, 0, 1, disable_index_value=True, packed_queries=each
+        )
+    return attend.call_args.kwargs["topk_idx"]
+
+
+def test_verification_reads_each_requests_keys_once(kernel_device):
+    with mock.patch.object(indexer, "select_blocks", wraps=indexer.select_blocks) as select:
+        decode(make_batch([(3, 300), (3, 200)], kernel_device), 3)
+    assert select.call_args.args[3].tolist() == [300, 200]
 
 
 @pytest.mark.parametrize("key_dtype", [torch.bfloat16, FP8])
@@ -140,19 +151,38 @@ def test_ties_go_to_the_lowest_blocks_in_every_phase(kernel_device):
     ],
 )
 def test_what_is_not_covered_stays_with_sglang(change, reason):
+    report = install(options.Choice(), **change)
+    assert (report.rows()[2].runs, report.rows()[2].detail) == ("engine", reason)
+    with pytest.raises(PluginError, match="asked for by name"):
+        install(options.Choice(("indexer",)), **change)
+
+
+def test_the_indexer_is_installed_where_sglang_calls_it(monkeypatch):
+    for target in targets.INDEXER:  # As SGLang has them, whatever other tests have done.
+        monkeypatch.setattr(minimax_sparse, target.path.partition(":")[2], inspect.unwrap(target.get()))
+    row = install(options.Choice(("indexer",))).rows()[2]
+    assert (row.runs, row.layers, row.detail) == ("plugin", "1", "top 16 blocks, bfloat16 keys, head-major")
+    monkeypatch.setattr(indexer, "hook", lambda: None)
+    batch = make_batch([(1, 40 * BLOCK)], "cpu", fill=torch.ones)
+    assert prefill(batch).tolist() == decode(batch, 1).tolist() == [[[*range(15), 39]]]
+
+
+def install(choice, **change):
+    """On SGLang's backend class, with what its constructor would settle on a GPU."""
     backend = sparse_backend_class().__new__(sparse_backend_class())
     vars(backend).update(page_size=128, score_type="max", use_dense_sparse_decode=False, indexer_cp=None)
     vars(backend).update(block_size_k=128, topk_blocks=16, idx_head_dim=128, disable_value_layer_ids={1})
-    vars(backend).update({"keys": torch.zeros(1).bfloat16(), **change})
+    vars(backend).update(init_blocks=0, local_blocks=1, req_to_token=torch.zeros(2, 8192))
+    vars(backend).update({"keys": torch.zeros(128, 1, 128).bfloat16(), **change})
     pool = backend.kv_pool = SimpleNamespace(
         sparse_layer_id_mapping={1: 0}, get_index_k_buffer=lambda _: backend.keys
     )
     runner = SimpleNamespace(attn_backend=SimpleNamespace(sparse=backend), token_to_kv_pool=pool)
-    report = Report(names.SGLANG, switch.Choice(), "m3")
-    indexer.install(runner, report)
-    assert (report.rows()[2].runs, report.rows()[2].detail) == ("engine", reason)
-    with pytest.raises(PluginError, match="asked for by name"):
-        indexer.install(runner, Report(names.SGLANG, switch.Choice(("indexer",)), "m3"))
+    runner.model, runner.model_config = torch.nn.Module(), SimpleNamespace(dtype=torch.bfloat16)
+    runner.model.num_idx_heads = 1
+    report = Report(compat.SGLANG, choice, "m3")
+    indexer.Installer(runner, report).finish()
+    return report
 
 
 def sparse_backend_class():

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from minimax_plugin.tools.smoke.server import free_port, running
-from minimax_plugin.tools.smoke.subject import connect
+from minimax_plugin.tools.smoke.under_test import connect
 
 FLAGS = (
     "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 "

@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import entry_points
 
 import pytest
@@ -12,8 +13,9 @@ from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
-from minimax_plugin.engines.hooks import PluginError, Target
-from minimax_plugin.engines.sglang import names, register
+from minimax_plugin.engines.core.parts import PARTS
+from minimax_plugin.engines.core.patching import PluginError, Target
+from minimax_plugin.engines.sglang import compat, register, targets
 from minimax_plugin.tools.smoke.launch import launch
 from minimax_plugin.tools.smoke.recipe import Recipe
 
@@ -40,10 +42,10 @@ def test_the_entry_point_loads():
 
 
 def test_every_target_matches():
-    listed = [value for value in vars(names).values() if isinstance(value, Target)]
-    groups = [listed, *names.PARTS.values()]
+    listed = [value for value in vars(targets).values() if isinstance(value, Target)]
+    groups = [listed, *(import_module(f"{register.__module__}.{part}").Installer.TARGETS for part in PARTS)]
     assert [target.problem() for group in groups for target in group if target.problem()] == []
-    assert names.SGLANG.notice is None
+    assert compat.SGLANG.notice is None
 
 
 def test_the_flag_sets_the_variable_that_workers_inherit(parse):
@@ -71,14 +73,6 @@ def test_every_recipe_parses(name, tmp_path, load_plugins):
         assert args.tool_call_parser in (None, *FunctionCallParser.ToolCallParserEnum)
 
 
-def test_the_mxfp8_recipe_picks_a_runner_that_is_not_refused(tmp_path, load_plugins):
-    load_plugins()
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    (plan,) = recipes.launches("m3-mxfp8-sglang", tmp_path)
-    assert parser.parse_args(plan.arguments[1:]).moe_runner_backend in names.TRTLLM_RUNNERS
-
-
 def test_sglang_serve_lists_the_right_names(tiny):
     command = launch(Recipe("sglang", str(tiny["m2"]), plugin="minimax:rooter")).command
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
@@ -95,7 +89,7 @@ def test_a_renamed_worker_target_stops_only_a_server_that_asked(parse, load_plug
     monkeypatch.delattr("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends")
     load_plugins()
     parse()
-    words = rf"SGLang {names.SGLANG.version}: .*init_attention_backends is missing.* SGLang 0.5.23, 1.0.1"
+    words = rf"SGLang {compat.SGLANG.version}: .*init_attention_backends is missing.* SGLang 0.5.23, 1.0.1"
     with pytest.raises(PluginError, match=words):
         parse("--plugin", "minimax")
     with pytest.raises(SystemExit, match=words):  # The variable is set now, as for `sglang.Engine`.

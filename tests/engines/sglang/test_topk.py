@@ -11,9 +11,9 @@ from sglang.srt.layers.attention.dsa.dsa_indexer_metadata import DSAIndexerMetad
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
 
 from minimax_plugin import reference
-from minimax_plugin.engines.hooks import PluginError
-from minimax_plugin.engines.sglang import names, worker
-from minimax_plugin.engines.switch import Choice
+from minimax_plugin.engines.core.options import Choice
+from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.sglang import targets, worker
 
 from ..token_scores import DEVICE, WIDTH, K, as_sets, ints, replayed, scores, values
 
@@ -29,7 +29,7 @@ STARTS = [sum(KEYS[:request]) for request in REQUESTS]
 def start(choice=("topk",), kinds=None, backend=None, dcp_size=1, **held):
     """A worker's steps, for another model. The indexer's constructor needs DeepGEMM and a GPU."""
     model = torch.nn.ModuleList()
-    for layer, kind in enumerate([names.TOKEN_INDEXER.get()] * 2 if kinds is None else kinds):
+    for layer, kind in enumerate([targets.TOKEN_INDEXER.get()] * 2 if kinds is None else kinds):
         indexer = kind.__new__(kind)
         torch.nn.Module.__init__(indexer)
         vars(indexer).update(held, layer_id=layer, index_topk=K)
@@ -49,7 +49,7 @@ def stock_until_started():
     """SGLang's second kernel compiles for many minutes, so its first is the one compared."""
     with runtime_context.get_context().override_server_args(), contextlib.ExitStack() as undo:
         undo.enter_context(envs.SGLANG_OPT_USE_TOPK_V2.override(False))
-        for target in (names.TOPK, names.TOPK_TRANSFORM):
+        for target in (targets.TOPK, targets.TOPK_TRANSFORM):
             undo.enter_context(target.wrapped(lambda original, *args, **kwargs: original(*args, **kwargs)))
         yield
 
@@ -175,7 +175,7 @@ def test_a_graph_replays_with_longer_rows(queries, lengths):
     ("setup", "words"),
     [
         ({"kinds": [torch.nn.Module]}, "no token indexer"),
-        ({"kinds": [type("Special", (names.TOKEN_INDEXER.get(),), {})]}, "Special has kernels of its own"),
+        ({"kinds": [type("Special", (targets.TOKEN_INDEXER.get(),), {})]}, "Special has kernels of its own"),
         ({"backend": object()}, "pass --attention-backend dsa"),
         ({"dcp_size": 2}, "context parallelism"),
         ({"sampled_prefill_topk": "lite_topk"}, "set SGLANG_OPT_USE_PREFILL_LITE_TOPK=0"),

@@ -95,12 +95,12 @@ def as_if_on_cuda():
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
-    from minimax_plugin.engines.vllm import names
+    from minimax_plugin.engines.vllm import targets
 
     platform = mock.Mock(**{"is_cuda.return_value": True, "is_device_capability.return_value": True})
     with (
         mock.patch.object(TritonExperts, "apply", torch_experts if DEVICE == "cpu" else TritonExperts.apply),
-        mock.patch.object(names, "PLATFORM", mock.Mock(get=lambda: platform)),
+        mock.patch.object(targets, "PLATFORM", mock.Mock(get=lambda: platform)),
         mock.patch(f"{MOE}.router.router_factory.current_platform", **{"is_cpu.return_value": False}),
         mock.patch(
             f"{MOE}.unquantized_fused_moe_method.select_unquantized_moe_backend",

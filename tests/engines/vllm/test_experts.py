@@ -11,10 +11,10 @@ from vllm.model_executor.layers.fused_moe.moe_output import route_major_moe_outp
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
 
 from minimax_plugin import SwigluParams
-from minimax_plugin.engines import guard, probe
-from minimax_plugin.engines.hooks import PluginError
-from minimax_plugin.engines.switch import OVERRIDE_VARIABLE
-from minimax_plugin.engines.vllm import experts, names
+from minimax_plugin.engines.core.options import OVERRIDE_VARIABLE
+from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.swiglu_guard import guard, probe
+from minimax_plugin.engines.vllm import experts, moe
 
 from .support import DEVICE, as_if_on_cuda, build, config_for
 
@@ -69,7 +69,7 @@ def test_dummy_weights_start(tiny, status):
 
 def test_nothing_that_involves_other_ranks_is_run(runner, config):
     kind = naive_dp_ep.MoEPrepareAndFinalizeNaiveDPEPModular
-    names.quant_method(runner).moe_kernel.impl.prepare_finalize = kind.__new__(kind)
+    moe.quant_method(runner).moe_kernel.impl.prepare_finalize = kind.__new__(kind)
     assert finding(runner, config) == guard.unprobed("the kernel exchanges tokens with other ranks")
 
 
@@ -77,17 +77,17 @@ def test_a_rank_probes_the_experts_that_it_holds(runner):
     places = torch.full((128,), -1, dtype=torch.int32)
     places[1::2] = torch.arange(64, dtype=torch.int32)
     runner.routed_experts._expert_map = places
-    assert names.expert_shape(runner)["held"] == list(range(1, 128, 2))
+    assert moe.expert_shape(runner)["held"] == list(range(1, 128, 2))
 
 
 def test_static_scales_leave_the_clamp_unconfirmed(runner, config):
-    values = names.quant_method(runner).moe_quant_config
+    values = moe.quant_method(runner).moe_quant_config
     values._a2 = dataclasses.replace(values._a2, alpha_or_gscale=torch.ones(128))
     assert finding(runner, config).detail.startswith("beta is present, the clamp is hidden")
 
 
-def test_a_kernel_that_routes_for_itself_and_leaves_the_sum_is_probed(runner, config):
-    method = names.quant_method(runner)
+def test_a_kernel_that_fuses_routing_and_leaves_the_sum_is_probed(runner, config):
+    method = moe.quant_method(runner)
     modular = method.moe_kernel
 
     def monolithic(layer, x, router_logits, input_ids):
@@ -106,4 +106,5 @@ def test_a_kernel_that_routes_for_itself_and_leaves_the_sum_is_probed(runner, co
 def test_the_sum_skips_experts_on_other_ranks():
     rows = torch.tensor([[1.0], [10.0]], device=DEVICE)
     weights, places = torch.tensor([[[2, 3, 5]], [[1, -1, 0]]], device=DEVICE)
-    assert experts._summed(rows, weights, places).tolist() == [[25.0]]
+    output = SimpleNamespace(gemm2_permuted=rows, expert_weights=weights, expanded_idx_to_permuted_idx=places)
+    assert experts._summed(output).tolist() == [[25.0]]

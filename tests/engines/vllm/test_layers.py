@@ -10,8 +10,8 @@ from vllm.models.minimax_m3.common import indexer as stock
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from minimax_plugin import reference
-from minimax_plugin.engines.hooks import PluginError
-from minimax_plugin.engines.vllm import names
+from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.vllm import targets
 from minimax_plugin.swiglu import SwigluConflictWarning
 
 from ...inputs import make_batch, seeded
@@ -92,7 +92,7 @@ def test_indexer_fills_the_token_major_buffer(m3, each):
     buffer = indexer.impl.topk_indices_buffer = torch.full((20, 4, 16), 99, dtype=torch.int32, device=DEVICE)
     init_workspace_manager(torch.device(DEVICE))
     indexer.reserve_workspace()
-    workspace = names.WORKSPACE.get()()
+    workspace = targets.WORKSPACE.get()()
     assert len(workspace._current_workspaces[0]) == 512 * 4 * 64 * 4
     workspace.lock()
     with override_forward_context(SimpleNamespace(attn_metadata={indexer.index_cache.prefix: step})):
@@ -118,7 +118,7 @@ def test_swiglu_values_reach_every_consumer(tiny, tmp_path, status):
     assert (applied.alpha, applied.beta, applied.clamp_limit) == (1.5, 0.5, 7)
 
 
-def test_a_kernel_that_routes_for_itself_is_left(tiny, status, monkeypatch):
+def test_a_kernel_that_fuses_routing_is_left(tiny, status, monkeypatch):
     monkeypatch.setattr(
         "vllm.model_executor.layers.fused_moe.runner.moe_runner.MoERunner.is_monolithic", True
     )
@@ -137,7 +137,7 @@ def test_a_changed_signature_stops_the_start(tiny, monkeypatch):
     def changed(self, hidden_states, router_logits, indices_type, expert_mask):
         raise AssertionError("never called")
 
-    monkeypatch.setattr(names.BIAS_ROUTER.get(), "_compute_routing", changed)
+    monkeypatch.setattr(targets.BIAS_ROUTER.get(), "_compute_routing", changed)
     with pytest.raises(
         PluginError, match="_compute_routing takes expert_mask, which the plugin does not know"
     ):

@@ -8,11 +8,11 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 
-from minimax_plugin.engines.hooks import Target
-from minimax_plugin.engines.report import Report
-from minimax_plugin.engines.switch import Choice
-from minimax_plugin.engines.vllm import names
-from minimax_plugin.engines.vllm.swiglu import Swiglu
+from minimax_plugin.engines.core.options import Choice
+from minimax_plugin.engines.core.patching import Target
+from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.vllm import compat
+from minimax_plugin.engines.vllm.swiglu import Installer
 
 COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 CHOICES = {
@@ -63,5 +63,9 @@ def test_stock_drops_values_and_the_plugin_delivers_them(path, stock_clamp):
     stock = experts(method, swiglu_alpha=1.702, swiglu_beta=1.0, swiglu_limit=7.0)
     assert delivered(stock) == (None, None, stock_clamp)
 
-    swiglu = Swiglu({"swiglu_alpha": 1.702, "swiglu_limit": 7.0}, Report(names.VLLM, Choice(), "m3"))
+    model = SimpleNamespace(hf_config={"swiglu_alpha": 1.702, "swiglu_limit": 7.0})
+    swiglu = Installer(
+        SimpleNamespace(vllm_config=SimpleNamespace(model_config=model)), Report(compat.VLLM, Choice(), "m3")
+    )
+    swiglu.before_load()
     assert delivered(swiglu.build_experts(0, experts, method)) == (1.702, 1.0, 7.0)

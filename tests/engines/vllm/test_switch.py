@@ -4,14 +4,16 @@ import json
 import multiprocessing
 import pickle
 import sys
+from importlib import import_module
 from importlib.metadata import entry_points
 
 import pytest
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from minimax_plugin.engines.hooks import PluginError, Target
-from minimax_plugin.engines.vllm import names, register
+from minimax_plugin.engines.core.parts import PARTS
+from minimax_plugin.engines.core.patching import PluginError, Target
+from minimax_plugin.engines.vllm import compat, register, targets
 
 from .. import recipes
 from .support import IdleWorker, config_for, parse
@@ -28,10 +30,15 @@ def test_the_entry_point_loads():
 
 
 def test_every_target_matches():
-    listed = [value for value in vars(names).values() if isinstance(value, Target)]
-    groups = [names.SWITCH, names.WORKER, names.BUILD_EXPERTS.values(), *names.PARTS.values()]
+    listed = [value for value in vars(targets).values() if isinstance(value, Target)]
+    groups = [
+        targets.SWITCH,
+        targets.WORKER,
+        targets.BUILD_EXPERTS.values(),
+        *(import_module(f"{register.__module__}.{part}").Installer.TARGETS for part in PARTS),
+    ]
     assert [target.problem() for group in (listed, *groups) for target in group if target.problem()] == []
-    assert names.VLLM.notice is None
+    assert compat.VLLM.notice is None
 
 
 def test_the_flag_joins_the_users_additional_config():

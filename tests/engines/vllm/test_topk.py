@@ -14,8 +14,8 @@ from vllm.v1.worker.worker_base import WorkerBase
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from minimax_plugin import reference
-from minimax_plugin.engines.hooks import PluginError
-from minimax_plugin.engines.vllm import names
+from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.vllm import targets, topk
 
 from ..token_scores import DEVICE, WIDTH, K, ints, replayed, scores, values
 from .support import as_if_on_cuda, config_for
@@ -61,7 +61,7 @@ def start(other_model):
 
     init_workspace_manager(torch.device(DEVICE))
     with contextlib.ExitStack() as undo:
-        for target in (names.TOPK_DECODE, names.TOPK_PREFILL, names.TOPK_PASSES_BY):
+        for target in (targets.TOPK_DECODE, targets.TOPK_PREFILL, targets.TOPK_PASSES_BY):
             undo.enter_context(target.wrapped(lambda original, *args: original(*args)))
         yield start
 
@@ -147,7 +147,7 @@ def test_an_indexer_that_would_pass_it_by_stops_the_start(start, other_model, mo
     with mock.patch(f"{fused}.fused_mqa_topk_available"), mock.patch(f"{fused}.FUSED_MQA_TOPK_TOPKS", (K,)):
         with pytest.raises(PluginError, match="set VLLM_USE_FUSED_MQA_TOPK=0"):
             start()
-        monkeypatch.setenv(names.FUSED_TOPK_VARIABLE, "0")
+        monkeypatch.setenv(targets.FUSED_TOPK_VARIABLE, "0")
         start()
     monkeypatch.setattr(other_model.parallel_config, "decode_context_parallel_size", 2)
     monkeypatch.setattr(stock, "get_dcp_group", mock.Mock())
@@ -166,4 +166,4 @@ def test_the_other_indexers_k():
     ):
         indexer = object.__new__(kind)
         vars(indexer).update(held)
-        assert names.tokens_chosen_by(indexer, config) == 512
+        assert topk.tokens_chosen_by(indexer, config) == 512

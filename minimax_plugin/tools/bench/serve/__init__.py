@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....config import Family
-from ....engines.status import STATUS_VARIABLE, living_workers
+from ....engines.core.status import STATUS_VARIABLE, living_workers
 from ...smoke.launch import launch
 from ...smoke.server import started
 from . import measures, models

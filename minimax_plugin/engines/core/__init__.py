@@ -1,0 +1,1 @@
+"""What every adapter shares. Nothing here imports an engine."""

@@ -1,0 +1,102 @@
+"""The operator's choice: whether the plugin is on, and which of its parts."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...limits import SCRATCH_BYTES
+from ...values import as_int
+from .parts import DEFAULT_PARTS, PARTS
+
+NAME = "minimax"
+FLAG = "--plugin"
+VARIABLE = "MINIMAX_PLUGIN"
+SCRATCH_VARIABLE = "MINIMAX_PLUGIN_SCRATCH_MIB"
+OVERRIDE_VARIABLE = "MINIMAX_PLUGIN_ALLOW_WRONG_SWIGLU"
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+@dataclass(frozen=True)
+class Choice:
+    named: tuple[str, ...] = ()
+    """Parts asked for by name, which must be installed. With none, the defaults are, where they can be."""
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.named or DEFAULT_PARTS
+
+    def __str__(self) -> str:
+        return f"{NAME}:{','.join(self.named)}" if self.named else NAME
+
+
+def parse(text: str) -> Choice:
+    """Read `minimax` or `minimax:router,swiglu`."""
+    name, colon, listed = (piece.strip() for piece in str(text).lower().partition(":"))
+    if name != NAME:
+        raise ValueError(f"unknown plugin {name!r}; the only one is {NAME!r}, or {NAME}:PART,PART")
+    named = {part.strip() for part in listed.split(",")} if colon else set()
+    for part in sorted(named - set(PARTS)):
+        raise ValueError(f"unknown part {part!r} of plugin {NAME}; its parts are {', '.join(PARTS)}")
+    return Choice(tuple(part for part in PARTS if part in named))
+
+
+def from_environment() -> Choice | None:
+    text = os.environ.get(VARIABLE, "").strip().lower()
+    if text in _NO:
+        return None
+    try:
+        return Choice() if text in _YES else parse(text)
+    except ValueError as error:
+        raise ValueError(f"{VARIABLE} must be 1, 0 or a value of {FLAG}: {error}") from None
+
+
+def seems_asked_for() -> bool:
+    """A guess for when the engine's parser cannot be hooked, so that the reason is not kept quiet."""
+    return from_environment() is not None or any(arg.partition("=")[0] == FLAG for arg in sys.argv)
+
+
+def add_flag(parser: argparse.ArgumentParser) -> None:
+    """Engines fill several parsers, some more than once. Unless given, the flag leaves no trace."""
+
+    def checked(text: str) -> str:
+        try:
+            return str(parse(text))
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    if FLAG not in parser._option_string_actions:
+        parser.add_argument(
+            FLAG,
+            type=checked,
+            default=argparse.SUPPRESS,
+            metavar=f"{NAME}[:PART,...]",
+            help=f"Serve MiniMax-M2 and M3 on minimax_plugin's kernels. Its parts are {', '.join(PARTS)}.",
+        )
+
+
+def with_flag(
+    original: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any
+) -> Any:
+    add_flag(parser)
+    return original(parser, *args, **kwargs)
+
+
+def from_arguments(args: argparse.Namespace) -> Choice | None:
+    text = getattr(args, FLAG.lstrip("-"), None)
+    return None if text is None else parse(text)
+
+
+def scratch_limit() -> int:
+    """The most bytes that a worker's indexer holds in scores."""
+    text = os.environ.get(SCRATCH_VARIABLE)
+    return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else SCRATCH_BYTES
+
+
+def allows_wrong_swiglu() -> bool:
+    text = os.environ.get(OVERRIDE_VARIABLE, "").strip().lower()
+    if text not in (*_YES, *_NO):
+        raise ValueError(f"{OVERRIDE_VARIABLE} must be 1 or 0, got {text!r}")
+    return text in _YES

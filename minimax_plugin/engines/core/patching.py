@@ -1,0 +1,125 @@
+"""Names inside an engine: checked before use, because engines rename things every few weeks."""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+class PluginError(RuntimeError):
+    """The plugin was asked for and cannot do its job, so the engine must not start."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    distribution: str
+    tested: tuple[str, ...]
+
+    @property
+    def version(self) -> str:
+        try:
+            return importlib.metadata.version(self.distribution)
+        except importlib.metadata.PackageNotFoundError:
+            return "of unknown version"
+
+    @property
+    def notice(self) -> str | None:
+        """One line to log on a version that was not tested."""
+        if self.version.partition("+")[0] in self.tested:
+            return None
+        tested = ", ".join(self.tested)
+        return f"{self.name} {self.version} is untested (tested: {tested}), but every hook matches"
+
+    def mismatch(self, what: str) -> PluginError:
+        return PluginError(
+            f"minimax_plugin cannot run in {self.name} {self.version}: {what}. It was tested with "
+            f"{self.name} {', '.join(self.tested)}. Install one of those, or start without the plugin."
+        )
+
+    def check(self, targets: Iterable["Target"]) -> None:
+        problems = [problem for target in targets if (problem := target.problem())]
+        if problems:
+            raise self.mismatch("; ".join(problems))
+
+    def read(self, owner: object, path: str) -> Any:
+        """An attribute that exists only on a live object, and so cannot be checked before."""
+        value = owner
+        for name in path.split("."):
+            if not hasattr(value, name):
+                raise self.mismatch(f"{type(owner).__name__}.{path} is missing")
+            value = getattr(value, name)
+        return value
+
+
+@dataclass(frozen=True)
+class Target:
+    """`module:dotted.name`, and what we rely on it to accept."""
+
+    path: str
+    takes: str = ""
+    """Parameters that it must have, separated by spaces."""
+    may_take: str | None = None
+    """Set where we stand in for it: the other parameters that we know. A new one could change its meaning."""
+
+    def get(self) -> Any:
+        return getattr(*self._place())
+
+    def problem(self) -> str | None:
+        name = self.path.replace(":", ".")
+        try:
+            found = self.get()
+        except (ImportError, AttributeError) as error:
+            return f"{name} is missing ({error})"
+        if not self.takes:
+            return None
+        parameters = set(inspect.signature(found).parameters)
+        if missing := set(self.takes.split()) - parameters:
+            return f"{name} does not take {', '.join(sorted(missing))}"
+        if self.may_take is not None and (new := parameters - {*self.takes.split(), *self.may_take.split()}):
+            return f"{name} takes {', '.join(sorted(new))}, which the plugin does not know"
+        return None
+
+    def wrap(self, hook: Callable[..., Any], replace: bool = True) -> None:
+        """From now on, call `hook(original, *args, **kwargs)`, by default in place of any hook of ours."""
+        owner, name = self._place()
+        stored = inspect.getattr_static(owner, name)
+        kind = type(stored) if isinstance(stored, staticmethod | classmethod) else None
+        original: Any = stored.__func__ if kind else stored
+        # Another plugin's `functools.wraps` may have copied the mark onto its own wrapper.
+        if replace and getattr(original, "minimax_wrapper", None) is original:
+            original = vars(original)["__wrapped__"]
+
+        @functools.wraps(original, updated=())
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs)
+
+        vars(wrapper)["minimax_wrapper"] = wrapper
+        setattr(owner, name, kind(wrapper) if kind else wrapper)
+
+    @contextlib.contextmanager
+    def wrapped(self, hook: Callable[..., Any]) -> Iterator[None]:
+        """`wrap`, for a while. Several parts may each do so."""
+        owner, name = self._place()
+        stored = inspect.getattr_static(owner, name)
+        self.wrap(hook, replace=False)
+        try:
+            yield
+        finally:
+            setattr(owner, name, stored)
+
+    def _place(self) -> tuple[Any, str]:
+        module, _, dotted = self.path.partition(":")
+        *parents, name = dotted.split(".")
+        return functools.reduce(getattr, parents, importlib.import_module(module)), name
+
+
+def layer_of(name: str) -> int:
+    """The layer in a module's name, such as `model.layers.3.mlp`. -1 outside the numbered layers."""
+    found = re.search(r"layers\.(\d+)", name)
+    return int(found[1]) if found else -1

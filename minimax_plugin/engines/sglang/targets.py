@@ -1,0 +1,108 @@
+"""What the adapter hooks and calls in SGLang, checked first. Live attributes go through `SGLANG.read`."""
+
+from ..core.patching import Target
+
+ADD_ARGUMENTS = Target("sglang.srt.server_args:ServerArgs.add_cli_args", "parser")
+READ_ARGUMENTS = Target("sglang.srt.server_args:ServerArgs.from_cli_args", "args", may_take="")
+SWITCH = (ADD_ARGUMENTS, READ_ARGUMENTS)
+
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+LOAD_MODEL = Target(f"{_RUNNER}.load_model", "self")
+BUILD_ATTENTION = Target(f"{_RUNNER}.init_attention_backends", "self")
+WORKER = (LOAD_MODEL, BUILD_ATTENTION)
+
+_TOPK = "sglang.srt.layers.moe.topk"
+ROUTER_MODULE = Target(f"{_TOPK}:TopK")
+STANDARD_OUTPUT = Target(f"{_TOPK}:TopKOutputFormat.STANDARD")
+GATE = Target(
+    f"{_TOPK}:biased_topk_jit_kernel_impl",
+    "gating_output correction_bias topk renormalize scoring_func num_fused_shared_experts "
+    "routed_scaling_factor num_token_non_padded apply_routed_scaling_factor_on_output",
+    may_take="hidden_states expert_location_dispatch_info dp_real_rows packed_out sqrtsoftplus_log1p "
+    "router_logits_partials num_shared_append",
+)
+GATE_SCORING_FUNCS = ("sigmoid", "sqrtsoftplus")
+"""Those that reach `GATE`."""
+ROUTER = (
+    ROUTER_MODULE,
+    STANDARD_OUTPUT,
+    GATE,
+    Target(
+        f"{_TOPK}:TopKConfig",
+        "top_k renormalize scoring_func correction_bias custom_routing_function use_grouped_topk "
+        "output_format routed_scaling_factor apply_routed_scaling_factor_on_output fused_gate_packed_ids",
+    ),
+    Target(f"{_TOPK}:TopKConfig.num_shared_topk_slots"),
+)
+
+_SPARSE = "sglang.srt.layers.attention.minimax_sparse_ops.minimax_sparse"
+_BOTH = "q k_cache sink req_to_token slot_ids seq_lens topk init_blocks local_blocks disable_index_value"
+_UNUSED = "v_cache sm_scale use_tma score_type page_size q_scale k_scale v_scale"
+PREFILL = Target(
+    f"{_SPARSE}:flash_prefill_with_topk_index",
+    f"{_BOTH} cu_seqlens max_seqlen_q max_seqlen_k",
+    may_take=f"{_UNUSED} prefix_lens block_size_q block_size_k cu_seqblocks_q max_seqblock_q all_seqblock_q",
+)
+DECODE = Target(
+    f"{_SPARSE}:flash_decode_with_topk_idx",
+    _BOTH,
+    may_take=f"{_UNUSED} max_seqlen block_size use_dense_main_attn",
+)
+DECODE_STEP = Target(f"{_SPARSE}:minimax_sparse_decode", "packed_queries")
+INDEXER = (PREFILL, DECODE, DECODE_STEP)
+
+MLP = Target("sglang.srt.models.minimax_m3:MiniMaxM3MLP")
+EXPERTS = Target("sglang.srt.layers.moe.fused_moe_triton.layer:FusedMoE")
+_MOE = "sglang.srt.layers.moe"
+DEINTERLEAVE = Target(
+    "sglang.srt.layers.quantization.marlin_utils_fp4:deinterleave_moe_mxfp4_w13_for_marlin",
+    "layer",
+    may_take="",
+)
+STANDARD_ROUTING = Target(f"{_TOPK}:StandardTopKOutput", "topk_weights topk_ids router_logits")
+BYPASSED_FORMAT = Target(f"{_TOPK}:TopKOutputFormat.BYPASSED")
+ALL_TO_ALL = Target(f"{_MOE}.utils:get_moe_a2a_backend")
+DEEPEP_MODE = Target(f"{_MOE}.utils:get_deepep_mode")
+GATHERS = Target(f"{_MOE}.utils:should_use_flashinfer_cutlass_moe_fp4_allgather")
+SYMMETRIC = Target("sglang.srt.distributed.device_communicators.pynccl_allocator:is_symmetric_memory_enabled")
+PLATFORM = Target("sglang.srt.runtime_context:get_platform")
+LAYOUT_VARIABLE, COMPACT_VARIABLE = "SGLANG_DEEPGEMM_STANDARD_LAYOUT", "SGLANG_OPT_DG_COMPACT_EAGER"
+LAYOUT, COMPACT = (Target(f"sglang.srt.environ:envs.{name}") for name in (LAYOUT_VARIABLE, COMPACT_VARIABLE))
+SWIGLU = (
+    MLP,
+    Target(f"{EXPERTS.path}.__init__", "gemm1_alpha gemm1_clamp_limit gate_up_interleaved"),
+    Target(f"{EXPERTS.path}.run_moe_core", "dispatch_output"),
+    Target(f"{_MOE}.moe_runner.marlin:MarlinMoeQuantInfo", "expert_map global_num_experts"),
+    Target(
+        "sglang.srt.layers.quantization.unquant:UnquantizedFusedMoEMethod._torch_compile_forward",
+        "num_tokens",
+    ),
+    DEINTERLEAVE,
+    *(STANDARD_ROUTING, BYPASSED_FORMAT, ALL_TO_ALL, DEEPEP_MODE, GATHERS, SYMMETRIC),
+    *(PLATFORM, LAYOUT, COMPACT),
+)
+
+# Quant methods and schemes go by name, because importing some of them needs their kernels.
+
+DSA = "sglang.srt.layers.attention.dsa"
+TOKEN_INDEXER = Target(f"{DSA}.dsa_indexer:Indexer")
+TOKEN_INDEXERS = ("Indexer", "Fp4Indexer")
+"""It, and the subclass that chooses as it does."""
+TOPK = Target(
+    f"{DSA}.dsa_topk_backend:DSATopKBackend.topk_func", "score lengths topk row_starts", may_take="self"
+)
+TOPK_TRANSFORM = Target(
+    f"{DSA}.dsa_topk_backend:DSATopKBackend.topk_transform",
+    "logits lengths topk topk_transform_method attn_metadata cu_seqlens_q_topk topk_indices_offset "
+    "row_starts batch_idx_list force_unfused_topk",
+    may_take="self packed_extend_topk",
+)
+RAGGED = Target(f"{DSA}.dsa_topk_backend:TopkTransformMethod.RAGGED")
+FUSES_TOPK = Target("sglang.srt.environ:envs.SGLANG_DSA_FUSE_TOPK")
+SAMPLED_TOPK_VARIABLE = "SGLANG_OPT_USE_PREFILL_LITE_TOPK"
+MEGAKERNEL = Target("sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled")
+TOKEN_TOPK = (
+    *(TOPK, TOPK_TRANSFORM, RAGGED, FUSES_TOPK, MEGAKERNEL),
+    Target(f"{TOKEN_INDEXER.path}.__init__", "index_topk layer_id"),
+    Target("sglang.srt.layers.attention.dsa_backend:DSAMetadata", "page_size page_table_1 real_page_table"),
+)

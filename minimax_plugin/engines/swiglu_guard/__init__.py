@@ -1,0 +1,1 @@
+"""Keep M3 off MoE kernels that compute another activation."""

@@ -1,0 +1,76 @@
+"""What differs between the places where a kernel runs: GPUs of several kinds, and Triton's interpreter."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+REGISTERS_PER_SM = 2**16
+
+
+class Gpu(NamedTuple):
+    """The traits by which kernels and tiles are chosen. The defaults are the interpreter's."""
+
+    num_sms: int = 2  # Two, so that work is split.
+    shared_bytes: int = 2**18
+    has_pdl: bool = False
+    has_tma: bool = False
+    has_wgmma: bool = False
+    takes_ptx: bool = False
+    takes_gluon: bool = False
+
+    @property
+    def pdl_options(self) -> dict[str, Any]:
+        return {"USE_PDL": True, "launch_pdl": True} if self.has_pdl else {"USE_PDL": False}
+
+
+@cache
+def describe(device: torch.device) -> Gpu:
+    if INTERPRETED:
+        return Gpu()
+    card = torch.cuda.get_device_properties(device)
+    major = card.major if torch.version.hip is None else 0
+    size = (card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 2**16))
+    return Gpu(
+        *size, major >= 9, major >= 9, has_wgmma=major == 9, takes_ptx=major > 0, takes_gluon=major >= 9
+    )
+
+
+def register_limit(resident_warps: int) -> dict[str, int]:
+    """The launch option that lets this many warps share an SM, where one is needed."""
+    each = REGISTERS_PER_SM // (32 * resident_warps) // 8 * 8
+    return {"maxnreg": each} if each < 256 and torch.version.hip is None else {}
+
+
+@triton.jit
+def wait_for_inputs(USE_PDL: tl.constexpr) -> None:
+    """Wait until earlier kernels are done, then let the next one start on its way to its own wait."""
+    if USE_PDL:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def provided(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+    """`mask & scalar`, which in Triton 3.9's interpreter gives integers that no load accepts."""
+    return tl.where(scalar, mask, False)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """`x` in fp32, exactly. The interpreter's own conversion loses bf16 subnormals and fp8 NaNs."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif INTERPRETED and x.dtype == tl.float8e4nv:
+        bits = x.to(tl.int8, bitcast=True).to(tl.int32)
+        size = ((bits & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
+        wide = tl.where((bits & 0x7F) == 0x7F, float("nan"), tl.where(bits < 0, -size, size))
+    else:
+        wide = x.to(tl.float32)
+    if INTERPRETED:
+        wide = tl.where(wide == wide, wide, float("nan"))  # Its maximum passes over quiet NaNs only.
+    return wide

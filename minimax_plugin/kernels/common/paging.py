@@ -1,0 +1,93 @@
+"""Paged addressing: from a token to its request, from there to its row of the table, and on to a page.
+
+A kernel builds these tuples from its flat arguments. `lane` is `0 .. LANES - 1`, made by the caller because
+Gluon and Triton make it differently.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ... import limits
+from ...batch import Requests
+
+BLOCK = tl.constexpr(limits.BLOCK_SIZE)
+LANES = tl.constexpr(32)
+"""Things are counted a warp's width at a time, which needs no barrier."""
+
+
+class Batch(NamedTuple):
+    query_start_ptr: tl.tensor
+    seq_lens_ptr: tl.tensor
+    stride_start: tl.tensor
+    stride_len: tl.tensor
+    requests: tl.tensor
+    first_token: tl.tensor
+    end_token: tl.tensor  # One launch may serve only some of the tokens.
+
+
+class BlockTable(NamedTuple):
+    ptr: tl.tensor
+    rows_ptr: tl.tensor | None
+    stride_row: tl.tensor
+    stride_block: tl.tensor
+    stride_rows: tl.tensor
+    height: tl.tensor
+    entries_per_page: tl.tensor
+
+
+def batch_scalars(requests: Requests, tokens: range) -> tuple[int, ...]:
+    lengths = requests.seq_lens
+    return requests.query_start.stride(0), lengths.stride(0), len(lengths), tokens.start, tokens.stop
+
+
+def table_scalars(requests: Requests) -> tuple[int, ...]:
+    table, rows = requests.block_table, requests.table_rows
+    stride_rows = 0 if rows is None else rows.stride(0)
+    return table.stride(0), table.stride(1) * requests.entries_per_page, stride_rows, len(table)
+
+
+@triton.jit
+def visible_blocks(position: tl.tensor) -> tl.tensor:
+    """How many blocks a token sees: none at a negative position."""
+    return tl.maximum(position + BLOCK, 0) // BLOCK
+
+
+@triton.jit
+def request_tokens(batch: Batch, request: tl.tensor) -> tl.tuple:
+    """A request's tokens in this launch, and what to add to a token's index to get its position."""
+    real = request < batch.requests
+    begin = tl.load(batch.query_start_ptr + request * batch.stride_start, mask=real, other=0).to(tl.int32)
+    end = tl.load(batch.query_start_ptr + (request + 1) * batch.stride_start, mask=real, other=0).to(tl.int32)
+    length = tl.load(batch.seq_lens_ptr + request * batch.stride_len, mask=real, other=0).to(tl.int32)
+    return tl.maximum(begin, batch.first_token), tl.minimum(end, batch.end_token), length - end
+
+
+@triton.jit
+def find_token(batch: Batch, token: tl.tensor, lane: tl.tensor) -> tl.tuple:
+    """A token's request, and its position there: negative if it is padding."""
+    request = -1
+    for first in range(0, batch.requests + 1, LANES):
+        starts = batch.query_start_ptr + (first + lane) * batch.stride_start
+        start = tl.load(starts, mask=first + lane <= batch.requests, other=2**31 - 1)
+        request += tl.sum((start <= token).to(tl.int32))
+    real = (request >= 0) & (request < batch.requests)
+    end = tl.load(batch.query_start_ptr + (request + 1) * batch.stride_start, mask=real, other=0).to(tl.int32)
+    length = tl.load(batch.seq_lens_ptr + request * batch.stride_len, mask=real, other=0).to(tl.int32)
+    return request, tl.where(real, length - end + token, -1)
+
+
+@triton.jit
+def table_row(table: BlockTable, request: tl.tensor, real: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
+    """A request's row. A padding request's may be garbage, so it is held within the table."""
+    if table.rows_ptr is None:
+        return request
+    else:
+        row = tl.load(table.rows_ptr + request * table.stride_rows, mask=real, other=0, cache_modifier=CACHE)
+        return tl.minimum(tl.maximum(row.to(tl.int32), 0), table.height - 1)
+
+
+@triton.jit
+def entry_ptr(table: BlockTable, row: tl.tensor, block: tl.tensor) -> tl.tensor:
+    return table.ptr + row.to(tl.int64) * table.stride_row + block * table.stride_block

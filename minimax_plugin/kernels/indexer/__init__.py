@@ -1,0 +1,1 @@
+"""Block selection: score every visible block, then select the best."""

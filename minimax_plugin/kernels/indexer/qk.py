@@ -1,0 +1,72 @@
+"""A tile of queries against one page of keys. `score_sm90.py` must give the same bits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.device import INTERPRETED, widen
+from ..common.paging import BLOCK
+
+
+class Queries(NamedTuple):
+    ptr: tl.tensor
+    stride_token: tl.tensor
+    stride_head: tl.tensor
+    stride_dim: tl.tensor
+
+
+class Keys(NamedTuple):
+    ptr: tl.tensor
+    stride_page: tl.tensor
+    stride_slot: tl.tensor
+    stride_dim: tl.tensor
+    pages: tl.tensor
+
+
+@triton.jit
+def query_ptrs(queries: Queries, row: tl.tensor, dim: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """A row is one head of one token."""
+    start = (row // HEADS).to(tl.int64) * queries.stride_token + (row % HEADS).to(
+        tl.int64
+    ) * queries.stride_head
+    return queries.ptr + start[:, None] + dim[None, :] * queries.stride_dim
+
+
+@triton.jit
+def load_queries(
+    queries: Queries, row: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    dim = tl.arange(0, tile_depth(DIM))
+    return tl.load(query_ptrs(queries, row, dim, HEADS), mask=real[:, None] & (dim < DIM)[None, :], other=0.0)
+
+
+@triton.constexpr_function
+def tile_depth(dim: int) -> int:
+    return max(32, 1 << (dim - 1).bit_length())
+
+
+@triton.jit
+def max_qk(
+    q: tl.tensor, keys: Keys, page: tl.tensor, last_seen: tl.tensor, DIM: tl.constexpr, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    """Each query's largest product with the page's keys: with `CAUSAL`, those up to its slot `last_seen`."""
+    DEPTH: tl.constexpr = q.shape[1]
+    dim = tl.arange(0, DEPTH)
+    slot = tl.arange(0, BLOCK)
+    within = slot[None, :].to(tl.int64) * keys.stride_slot + dim[:, None].to(tl.int64) * keys.stride_dim
+    k_ptrs = (
+        keys.ptr + within + tl.minimum(tl.maximum(page, 0), keys.pages - 1).to(tl.int64) * keys.stride_page
+    )
+    if DIM == DEPTH:
+        k = tl.load(k_ptrs)
+    else:
+        k = tl.load(k_ptrs, mask=(dim < DIM)[:, None], other=0.0)
+    if INTERPRETED:
+        # numpy's fp32 product rounds a row differently in tiles of different sizes.
+        qk = tl.dot(widen(q).to(tl.float64), widen(k).to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    else:
+        qk = tl.dot(q, k.to(q.dtype))
+    if CAUSAL:
+        qk = tl.where(slot[None, :] <= last_seen[:, None], qk, float("nan"))
+    return tl.max(qk, axis=1)  # Passes over NaNs, unless there is nothing else.

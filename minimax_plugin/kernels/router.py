@@ -1,0 +1,151 @@
+"""The router: one warp scores a token's experts, chooses among them and weighs the chosen.
+
+Nothing about the batch picks the compiled variant, so a token gets the same bits in any batch.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import limits
+from .common.device import describe, provided, wait_for_inputs, widen
+from .common.order import ABSENT, best_few, key_of
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+MAX_WEIGHT = tl.constexpr(limits.MAX_WEIGHT)
+PROGRAMS_PER_SM = 32
+"""Halved up to 128 experts, where starting a program costs more than a token. Measured on an H100."""
+
+
+@triton.jit
+def _ptx(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _score(logit: tl.tensor, real: tl.tensor, SCORING: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    if SCORING == "sigmoid" and PTX:
+        # The plain form's bits, without its range checks. Quarters keep the reciprocal from underflowing.
+        power = _ptx("ex2.approx.ftz.f32 $0, $1;", logit * -LOG2_E)
+        score = 0.25 * _ptx("rcp.approx.ftz.f32 $0, $1;", 0.25 + 0.25 * power)
+    elif SCORING == "sigmoid":
+        score = 1.0 / (1.0 + tl.exp(-logit))
+    elif SCORING == "softmax":
+        logit = tl.where(real, logit, float("-inf"))
+        power = tl.exp(logit - tl.max(logit))
+        score = power / tl.sum(power)
+    else:
+        # log(1 + tail), kept accurate where the sum rounds most of the tail away.
+        tail = tl.exp(-tl.abs(logit))
+        rounded = 1.0 + tail
+        log1p = tl.where(rounded == 1.0, tail, tl.log(rounded) * (tail / (rounded - 1.0)))
+        score = tl.sqrt_rn(tl.where(logit > 0.0, logit + log1p, log1p))
+    return score
+
+
+_UNSPECIALIZED = ["logits_ptr", "bias_ptr", "padding_ptr", "real_rows_ptr", "tokens", "stride_token"]
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "stride_padding", "stride_real_rows", "rows_per_slot"])
+def _route(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    padding_ptr: tl.tensor,
+    real_rows_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    tokens: tl.tensor,
+    stride_token: tl.tensor,
+    stride_expert: tl.tensor,
+    stride_bias: tl.tensor,
+    stride_padding: tl.tensor,
+    stride_real_rows: tl.tensor,
+    rows_per_slot: tl.tensor,
+    scale: tl.tensor,
+    shared_weight: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
+    SLOTS: tl.constexpr,
+    SCORING: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    PTX: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    expert = tl.arange(0, WIDTH)
+    real = expert < EXPERTS
+    slot = tl.arange(0, SLOTS)
+    routed = slot < TOP_K
+    logits_ptr += expert.to(tl.int64) * stride_expert
+    wait_for_inputs(USE_PDL)
+    if bias_ptr is not None:
+        offset = widen(tl.load(bias_ptr + expert * stride_bias, mask=real))
+
+    step = tl.num_programs(0)
+    upcoming = tl.load(logits_ptr + tl.program_id(0).to(tl.int64) * stride_token, mask=real)
+    for row in range(tl.program_id(0), tokens, step):
+        token = tl.cast(row, tl.int64)
+        logit = widen(upcoming)
+        upcoming = tl.load(
+            logits_ptr + (token + step) * stride_token, mask=provided(real, token + step < tokens)
+        )
+        live = tl.full([], True, tl.int1)
+        if padding_ptr is not None:
+            live &= tl.load(padding_ptr + token * stride_padding) == 0
+        if real_rows_ptr is not None:
+            live &= row % rows_per_slot < tl.load(real_rows_ptr + row // rows_per_slot * stride_real_rows)
+
+        score = _score(logit, real, SCORING, PTX)
+        biased = score
+        if bias_ptr is not None:
+            biased += offset
+        chosen = best_few(tl.where(real, key_of(biased), ABSENT), TOP_K, SLOTS)
+
+        weight = tl.gather(score, chosen & (WIDTH - 1), 0)
+        weight = tl.where(routed & (weight == weight), tl.minimum(weight, MAX_WEIGHT), 0.0)
+        if RENORMALIZE:
+            total = tl.sum(weight)
+            weight /= tl.where(total > 0.0, total, 1.0)
+        weight = tl.where(routed, weight * scale, shared_weight)
+        chosen = tl.where(routed, chosen, slot + (EXPERTS - TOP_K))
+
+        at = token * (TOP_K + SHARED) + slot
+        tl.store(weights_ptr + at, tl.where(live, weight, 0.0), mask=slot < TOP_K + SHARED)
+        tl.store(ids_ptr + at, tl.where(live, chosen, -1), mask=slot < TOP_K + SHARED)
+
+
+def route(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    padding: torch.Tensor | None,
+    real_rows: torch.Tensor | None,
+    top_k: int,
+    scoring_func: str,
+    renormalize: bool,
+    scale: float,
+    shared_weight: float,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+) -> None:
+    tokens, experts = logits.shape
+    gpu = describe(logits.device)
+    programs = PROGRAMS_PER_SM // (1 if experts > 128 else 2) * gpu.num_sms
+    strides = (1 if vector is None else vector.stride(0) for vector in (bias, padding, real_rows))
+    rows_per_slot = 0 if real_rows is None else tokens // len(real_rows)
+    _route[(min(tokens, programs),)](
+        *(logits, bias, padding, real_rows, weights, ids),
+        *(tokens, *logits.stride(), *strides, rows_per_slot, scale, shared_weight),
+        EXPERTS=experts,
+        WIDTH=max(32, triton.next_power_of_2(experts)),
+        TOP_K=top_k,
+        SHARED=ids.shape[1] - top_k,
+        SLOTS=triton.next_power_of_2(ids.shape[1]),
+        SCORING=scoring_func,
+        RENORMALIZE=renormalize,
+        PTX=gpu.takes_ptx,
+        num_warps=1,
+        **gpu.pdl_options,
+    )

@@ -1,0 +1,43 @@
+"""SwiGLU-OAI, element by element, computed in fp32 and rounded once."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .common.device import widen
+
+TILE = tl.constexpr(1024)
+
+
+@triton.jit
+def _swiglu_oai(
+    x_ptr: tl.tensor,
+    stride_row: tl.tensor,
+    stride_column: tl.tensor,
+    up_offset: tl.tensor,
+    out_ptr: tl.tensor,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    clamp: tl.tensor,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = column < width
+    x_ptr += row * stride_row + column.to(tl.int64) * stride_column
+    gate = widen(tl.load(x_ptr, mask=inside))
+    up = widen(tl.load(x_ptr + up_offset, mask=inside))
+    # Comparisons, unlike minimum and maximum, let a NaN through.
+    gate = tl.where(gate > clamp, clamp, gate)
+    up = tl.where(up > clamp, clamp, tl.where(up < -clamp, -clamp, up))
+    tl.store(out_ptr + row * width + column, gate / (1.0 + tl.exp(-alpha * gate)) * (up + beta), mask=inside)
+
+
+def swiglu_oai(
+    x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool, out: torch.Tensor
+) -> None:
+    rows, width = out.shape
+    step = x.stride(1)
+    stride_column, up_offset = (2 * step, step) if interleaved else (step, width * step)
+    grid = (rows, triton.cdiv(width, TILE.value))
+    _swiglu_oai[grid](x, x.stride(0), stride_column, up_offset, out, width, alpha, beta, clamp)

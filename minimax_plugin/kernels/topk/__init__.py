@@ -1,0 +1,1 @@
+"""Exact top-k over windows of rows."""

@@ -1,0 +1,1 @@
+"""Top-k for a large `k`, or for a few long rows."""

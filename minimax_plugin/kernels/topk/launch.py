@@ -1,0 +1,61 @@
+"""Top-k over windows of rows. The shapes choose between `row.py` and `large_k/`."""
+
+import torch
+import triton.language as tl
+
+from ...limits import MAX_TOP_K
+from ..common.device import describe, wait_for_inputs
+from . import cta_per_row
+from .large_k.launch import large_topk
+from .row import RowKernel, arange, fill_short_row, many_rows_from, rows_of_program, select_window
+from .span import Ids, Span
+
+
+def _topk(
+    scores_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_row: tl.tensor,
+    stride_column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride_starts: tl.tensor,
+    stride_ends: tl.tensor,
+    k: tl.tensor,
+    stride_out_row: tl.tensor,
+    stride_out_slot: tl.tensor,
+    SLOTS: tl.constexpr,
+    METHOD: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(USE_PDL)
+    for turn in range(rows_of_program(rows, METHOD)):
+        row = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
+        begin = tl.cast(0, tl.int32)
+        end = begin + columns
+        if starts_ptr is not None:
+            begin = tl.minimum(tl.maximum(tl.load(starts_ptr + row * stride_starts), 0), columns).to(tl.int32)
+        if ends_ptr is not None:
+            end = tl.minimum(tl.maximum(tl.load(ends_ptr + row * stride_ends), 0), columns).to(tl.int32)
+        ids = out_ptr + row * stride_out_row
+        if end - begin > k:
+            window = Span(scores_ptr + row * stride_row, stride_column, columns, begin, end)
+            select_window(window, k, Ids(ids, stride_out_slot, -begin), SLOTS, METHOD)
+        else:
+            fill_short_row(ids, stride_out_slot, arange(SLOTS, METHOD), end - begin, k)
+
+
+_TOPK = RowKernel(_topk, specialized=("scores_ptr", "stride_row", "stride_column", "columns"))
+
+
+def topk(
+    scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    (rows, columns), k, gpu = scores.shape, out.shape[1], describe(scores.device)
+    if k > MAX_TOP_K or (columns > cta_per_row.MAX_COLUMNS and rows < many_rows_from(gpu)):
+        large_topk(scores, starts, ends, out)
+        return
+    strides = (0 if bound is None else bound.stride(0) for bound in (starts, ends))
+    launch = _TOPK.sized(gpu, rows, columns, k)
+    launch(scores, starts, ends, out, *scores.stride(), rows, columns, *strides, k, *out.stride())

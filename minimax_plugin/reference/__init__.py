@@ -1,0 +1,11 @@
+"""The operations in plain torch: what CPU tensors run, and what the kernels must equal.
+
+Each takes the arguments of its public twin, and checks none of them.
+"""
+
+from ._route import expert_scores, route
+from ._select_blocks import block_scores, select_blocks
+from ._swiglu_oai import swiglu_oai
+from ._topk import topk
+
+__all__ = ["block_scores", "expert_scores", "route", "select_blocks", "swiglu_oai", "topk"]

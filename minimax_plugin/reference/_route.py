@@ -1,0 +1,47 @@
+import torch
+from torch.nn import functional
+
+from ..limits import MAX_WEIGHT
+from .order import best_first
+
+
+def expert_scores(logits: torch.Tensor, scoring_func: str) -> torch.Tensor:
+    """fp32 scores. Exponentials are rounded from fp64: on a CPU, torch's fp32 ones vary along a row."""
+    logits = logits.double()
+    if scoring_func == "sigmoid":
+        return 1 / (1 + (-logits).exp().float())
+    if scoring_func == "softmax":
+        return logits.softmax(-1).float()
+    return functional.softplus(logits).float().sqrt()
+
+
+def route(
+    logits: torch.Tensor,
+    top_k: int,
+    *,
+    scoring_func: str = "sigmoid",
+    bias: torch.Tensor | None = None,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    padding: torch.Tensor | None = None,
+    real_rows: torch.Tensor | None = None,
+    shared_experts: int = 0,
+    shared_weight: float = 1.0,
+    ids_dtype: torch.dtype = torch.int32,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, experts = logits.shape
+    scores = expert_scores(logits, scoring_func)
+    ids = best_first(scores if bias is None else scores + bias.float())[:, :top_k]
+    weights = scores.gather(1, ids).nan_to_num(0.0).clamp(max=MAX_WEIGHT)
+    if renormalize:
+        total = weights.sum(1, keepdim=True)
+        weights = weights / torch.where(total > 0, total, 1.0)
+    weights = functional.pad(weights * scale, (0, shared_experts), value=shared_weight)
+    shared = torch.arange(experts, experts + shared_experts, device=ids.device)
+    ids = torch.cat([ids, shared.expand(tokens, -1)], dim=1)
+
+    dead = ids.new_zeros(tokens, dtype=torch.bool) if padding is None else padding
+    if real_rows is not None:
+        within = torch.arange(tokens // len(real_rows), device=ids.device)
+        dead = dead | (within >= real_rows[:, None]).flatten()
+    return weights.masked_fill(dead[:, None], 0.0), ids.masked_fill(dead[:, None], -1).to(ids_dtype)

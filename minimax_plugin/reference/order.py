@@ -1,0 +1,25 @@
+"""The one order of scores, on a stable sort."""
+
+import torch
+from torch.nn import functional
+
+
+def best_first(scores: torch.Tensor, allowed: torch.Tensor | None = None) -> torch.Tensor:
+    """Each row's columns: higher score first, then lower index, then NaNs, then those not allowed."""
+    nan = scores.isnan()
+    # Adding zero turns -0.0 into 0.0, which a radix sort would tell apart.
+    order = (scores.float().masked_fill(nan, 0.0) + 0.0).sort(descending=True, stable=True).indices
+    tier = nan.to(torch.uint8) if allowed is None else torch.where(allowed, nan.to(torch.uint8), 2)
+    return order.gather(-1, tier.gather(-1, order).sort(stable=True).indices)
+
+
+def ascending(chosen: torch.Tensor, k: int) -> torch.Tensor:
+    """The indices of the true columns of each row, at most `k` of them, then -1."""
+    columns = chosen.shape[-1]
+    ids = torch.where(chosen, torch.arange(columns, device=chosen.device), columns).sort().values[..., :k]
+    return functional.pad(ids.masked_fill(ids == columns, -1), (0, k - ids.shape[-1]), value=-1).int()
+
+
+def choose(scores: torch.Tensor, allowed: torch.Tensor, k: int) -> torch.Tensor:
+    """A mask of the `k` best allowed columns of each row."""
+    return torch.zeros_like(allowed).scatter_(-1, best_first(scores, allowed)[..., :k], True) & allowed
