@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .batch import Requests as Requests
     from .config import ModelSettings as ModelSettings, load_config as load_config
     from .layout import BlockIds as BlockIds, Layout as Layout
-    from .ops.route import route as route
-    from .ops.select_blocks import select_blocks as select_blocks
+    from .ops.route import RoutePlan as RoutePlan, route as route
+    from .ops.select_blocks import SelectBlocksPlan as SelectBlocksPlan, select_blocks as select_blocks
     from .ops.swiglu_oai import swiglu_oai as swiglu_oai
     from .ops.topk import topk as topk
     from .swiglu import SwigluParams as SwigluParams, resolve_swiglu as resolve_swiglu
@@ -19,6 +20,9 @@ _HOMES = {
     "BlockIds": "layout",
     "Layout": "layout",
     "ModelSettings": "config",
+    "Requests": "batch",
+    "RoutePlan": "ops.route",
+    "SelectBlocksPlan": "ops.select_blocks",
     "SwigluParams": "swiglu",
     "load_config": "config",
     "resolve_swiglu": "swiglu",

@@ -1,6 +1,6 @@
 """One step's requests, as one value that every layer shares."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ class Requests(NamedTuple):
         return tokens if self.max_query_len is None else min(self.max_query_len, tokens)
 
 
+@lru_cache(maxsize=256)
 def even_starts(requests: int, tokens_each: int, device: torch.device) -> torch.Tensor:
     """`query_start` for requests of equal size, as a view, so that a step launches nothing for it."""
     return _counting(device)[: requests * tokens_each + 1 : tokens_each]

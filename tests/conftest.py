@@ -1,6 +1,7 @@
 """Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -58,6 +59,14 @@ def plugin_variables(monkeypatch):
         name = f"MINIMAX_PLUGIN{suffix}"
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_kept_plans():
+    """Some tests change the constants that plans are made from."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("minimax_plugin.ops."):
+            getattr(module, "_PLANS", {}).clear()
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 
 from .. import limits
+from ..settings import Routing
 from .common.device import describe, provided, wait_for_inputs, widen
+from .common.launcher import Launch
 from .common.order import ABSENT, best_few, key_of
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -117,35 +119,32 @@ def _route(
         tl.store(ids_ptr + at, tl.where(live, chosen, -1), mask=slot < TOP_K + SHARED)
 
 
-def route(
+def plan(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     padding: torch.Tensor | None,
     real_rows: torch.Tensor | None,
-    top_k: int,
-    scoring_func: str,
-    renormalize: bool,
-    scale: float,
-    shared_weight: float,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-) -> None:
-    tokens, experts = logits.shape
-    gpu = describe(logits.device)
+    routing: Routing,
+) -> Launch:
+    """Its pointers are tensors like these four, then the weights and the ids."""
+    (tokens, experts), gpu = logits.shape, describe(logits.device)
     programs = PROGRAMS_PER_SM // (1 if experts > 128 else 2) * gpu.num_sms
     strides = (1 if vector is None else vector.stride(0) for vector in (bias, padding, real_rows))
     rows_per_slot = 0 if real_rows is None else tokens // len(real_rows)
-    _route[(min(tokens, programs),)](
-        *(logits, bias, padding, real_rows, weights, ids),
-        *(tokens, *logits.stride(), *strides, rows_per_slot, scale, shared_weight),
+    return Launch(
+        _route,
+        (min(tokens, programs),),
+        logits.device,
+        (tokens, *logits.stride(), *strides, rows_per_slot, routing.scale, routing.shared_weight),
         EXPERTS=experts,
         WIDTH=max(32, triton.next_power_of_2(experts)),
-        TOP_K=top_k,
-        SHARED=ids.shape[1] - top_k,
-        SLOTS=triton.next_power_of_2(ids.shape[1]),
-        SCORING=scoring_func,
-        RENORMALIZE=renormalize,
+        TOP_K=routing.top_k,
+        SHARED=routing.shared_experts,
+        SLOTS=triton.next_power_of_2(routing.top_k + routing.shared_experts),
+        SCORING=routing.scoring_func,
+        RENORMALIZE=routing.renormalize,
         PTX=gpu.takes_ptx,
         num_warps=1,
+        enable_fp_fusion=True,  # Sigmoid's products are by powers of two, so they round alike either way.
         **gpu.pdl_options,
     )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from .common.device import widen
+from .common.launcher import Launch
 
 TILE = tl.constexpr(1024)
 
@@ -12,10 +13,10 @@ TILE = tl.constexpr(1024)
 @triton.jit
 def _swiglu_oai(
     x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     stride_row: tl.tensor,
     stride_column: tl.tensor,
     up_offset: tl.tensor,
-    out_ptr: tl.tensor,
     width: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
@@ -33,11 +34,11 @@ def _swiglu_oai(
     tl.store(out_ptr + row * width + column, gate / (1.0 + tl.exp(-alpha * gate)) * (up + beta), mask=inside)
 
 
-def swiglu_oai(
-    x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool, out: torch.Tensor
-) -> None:
-    rows, width = out.shape
-    step = x.stride(1)
+def plan(x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool) -> Launch:
+    """Its pointers are a matrix like `x`, and a contiguous result."""
+    rows, width, step = len(x), x.shape[1] // 2, x.stride(1)
     stride_column, up_offset = (2 * step, step) if interleaved else (step, width * step)
-    grid = (rows, triton.cdiv(width, TILE.value))
-    _swiglu_oai[grid](x, x.stride(0), stride_column, up_offset, out, width, alpha, beta, clamp)
+    scalars = (x.stride(0), stride_column, up_offset, width, alpha, beta, clamp)
+    return Launch(
+        _swiglu_oai, (rows, triton.cdiv(width, TILE.value)), x.device, scalars, enable_fp_fusion=True
+    )

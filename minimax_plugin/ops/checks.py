@@ -5,6 +5,7 @@ import math
 import torch
 
 from ..batch import Requests
+from ..limits import BLOCK_SIZE, SCRATCH_BYTES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -25,17 +26,19 @@ def check_tensor(
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device} like the other arguments, got {value.device}")
-    if axes and (
-        value.ndim != len(axes)
-        or any(want is not None and want != got for want, got in zip(axes.values(), value.shape, strict=True))
-    ):
+    fits = not axes or value.ndim == len(axes)
+    for want, got in zip(axes.values(), value.shape, strict=False):
+        fits = fits and (want is None or want == got)
+    if not fits:
         wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise ValueError(f"{name} must have shape [{wanted}], got {list(value.shape)}")
 
 
-def check_requests(requests: Requests, device: torch.device) -> None:
-    check_tensor("seq_lens", requests.seq_lens, INTEGERS, device, requests=None)
-    count = requests.seq_lens.shape[0]
+def check_requests(requests: Requests) -> None:
+    if not isinstance(requests, Requests):
+        raise TypeError(f"requests must be a Requests, got {type(requests).__name__}")
+    check_tensor("seq_lens", requests.seq_lens, INTEGERS, requests=None)
+    count, device = requests.seq_lens.shape[0], requests.seq_lens.device
     check_tensor("query_start", requests.query_start, INTEGERS, device, requests_plus_one=count + 1)
     if requests.table_rows is None:
         check_tensor("block_table", requests.block_table, INTEGERS, device, requests=count, max_blocks=None)
@@ -45,6 +48,31 @@ def check_requests(requests: Requests, device: torch.device) -> None:
     for name, bound in (("max_seq_len", requests.max_seq_len), ("max_query_len", requests.max_query_len)):
         if bound is not None:
             check_int(name, bound, 0)
+
+
+def check_lengths(requests: Requests) -> None:
+    """Reads the lengths, so it is for CPU tensors alone."""
+    if (
+        len(requests.seq_lens)
+        and (longest := int(requests.seq_lens.max())) > requests.max_blocks * BLOCK_SIZE
+    ):
+        raise ValueError(
+            "seq_lens must be within max_seq_len and the width of block_table "
+            f"({requests.max_blocks} blocks), got {longest}"
+        )
+
+
+def scratch_size(scratch: torch.Tensor | int | None, device: torch.device) -> int:
+    """In bytes: a tensor's, a limit, or the default."""
+    if not isinstance(scratch, torch.Tensor):
+        size = SCRATCH_BYTES if scratch is None else scratch
+        check_int("scratch, if it is no tensor,", size, 0)
+        return size
+    if scratch.device != device or not scratch.is_contiguous():
+        raise ValueError(f"scratch must be a contiguous tensor on {device}")
+    if not torch.compiler.is_compiling() and scratch.data_ptr() % 16:
+        raise ValueError("scratch must start on a multiple of 16 bytes")
+    return scratch.numel() * scratch.element_size()
 
 
 def check_writable(name: str, value: torch.Tensor) -> None:

@@ -1,12 +1,16 @@
-"""Where an operation runs, and how `torch.compile` sees it."""
+"""Where an operation runs, how `torch.compile` sees it, and the plans that are kept for it."""
 
 import os
-from collections.abc import Callable
-from typing import ParamSpec
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 
-P = ParamSpec("P")
+from ..batch import Requests
+
+T = TypeVar("T")
+MOST_PLANS = 4096
+"""For each operation. A plan is a few integers for each launch, and holds no tensor."""
 
 
 def runs_kernels(tensor: torch.Tensor) -> bool:
@@ -14,28 +18,31 @@ def runs_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")
 
 
-def custom_op(name: str, *, writes: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Make a function that fills its outputs a single node to `torch.compile`, and run it on their device.
+def signature(value: object) -> Hashable:
+    """All that a check, a plan or Triton's choice of a variant may read of a tensor."""
+    if not isinstance(value, torch.Tensor):
+        return type(value).__name__
+    place = value.get_device() if value.is_cuda else (value.device, runs_kernels(value))
+    return value.dtype, value.shape, value.stride(), place, value.data_ptr() % 16
 
-    Eager calls go round torch's dispatcher, which takes longer than these kernels run.
+
+def requests_signature(requests: Requests) -> Hashable:
+    return *map(signature, requests[:4]), requests.slot_table, requests.max_query_len, requests.max_blocks
+
+
+class Plans(dict[Hashable, T]):
+    """Read with `get`. A key holds the signature of each tensor, and each setting."""
+
+    def keep(self, key: Hashable, plan: T) -> T:
+        if len(self) >= MOST_PLANS:
+            self.clear()
+        self[key] = plan
+        return plan
+
+
+def custom_op(name: str, *, writes: tuple[str, ...]) -> Callable[[Callable[..., None]], Any]:
+    """Make a function that fills its outputs one node to `torch.compile`.
+
+    Eager calls go round it, since torch's dispatcher takes longer than these kernels run.
     """
-
-    def decorate(function: Callable[P, None]) -> Callable[P, None]:
-        def on_device(*args: P.args, **kwargs: P.kwargs) -> None:
-            with torch.cuda.device_of(args[0]), torch.no_grad():
-                function(*args, **kwargs)
-
-        schema = torch.library.infer_schema(function, mutates_args=writes)
-        node = torch.library.custom_op(
-            f"minimax_plugin::{name}", on_device, mutates_args=writes, schema=schema
-        )
-
-        def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            if torch.compiler.is_compiling():
-                node(*args, **kwargs)
-            else:
-                on_device(*args, **kwargs)
-
-        return call
-
-    return decorate
+    return torch.library.custom_op(f"minimax_plugin::{name}", mutates_args=writes)

@@ -1,11 +1,18 @@
 """The router: which experts a token visits, and what each weighs."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from .. import reference
 from ..limits import MAX_EXPERTS, SCORING_FUNCS
+from ..settings import Routing
 from .checks import FLOATS, INTEGERS, check_finite, check_int, check_tensor
-from .dispatch import custom_op, runs_kernels
+from .dispatch import Plans, custom_op, runs_kernels, signature
+
+Given = torch.Tensor | None
+_PLANS = Plans[Callable[..., None]]()
 
 
 def route(
@@ -41,20 +48,90 @@ def route(
     Returns:
         fp32 weights and ids, both `[tokens, top_k + shared_experts]`, best first.
     """
+    plan = RoutePlan(
+        top_k,
+        scoring_func=scoring_func,
+        renormalize=renormalize,
+        scale=scale,
+        shared_experts=shared_experts,
+        shared_weight=shared_weight,
+        ids_dtype=ids_dtype,
+    )
+    return plan.run(logits, bias=bias, padding=padding, real_rows=real_rows)
+
+
+class RoutePlan:
+    """`route` with its settings checked once. Layers and batches of any size can share it."""
+
+    def __init__(
+        self,
+        top_k: int,
+        *,
+        scoring_func: str = "sigmoid",
+        renormalize: bool = True,
+        scale: float = 1.0,
+        shared_experts: int = 0,
+        shared_weight: float = 1.0,
+        ids_dtype: torch.dtype = torch.int32,
+    ) -> None:
+        check_int("top_k", top_k, 1)
+        check_int("shared_experts", shared_experts, 0, MAX_EXPERTS)
+        check_finite("scale", scale)
+        check_finite("shared_weight", shared_weight)
+        if scoring_func not in SCORING_FUNCS:
+            raise ValueError(f"scoring_func must be one of {', '.join(SCORING_FUNCS)}, got {scoring_func!r}")
+        if ids_dtype not in INTEGERS:
+            raise TypeError(f"ids_dtype must be torch.int32 or torch.int64, got {ids_dtype}")
+        self.routing = Routing(
+            top_k,
+            scoring_func,
+            bool(renormalize),
+            float(scale),
+            shared_experts,
+            float(shared_weight),
+            ids_dtype,
+        )
+
+    def run(
+        self,
+        logits: torch.Tensor,
+        *,
+        bias: torch.Tensor | None = None,
+        padding: torch.Tensor | None = None,
+        real_rows: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Tensors are checked, and the launch fixed, when their shapes, strides or dtypes are first met."""
+        routing = self.routing
+        if torch.compiler.is_compiling():
+            _check(logits, bias, padding, real_rows, routing)
+            results = _results(logits, routing)
+            _route_op(
+                logits.detach(),
+                bias if bias is None else bias.detach(),
+                padding,
+                real_rows,
+                *routing,
+                *results,
+            )
+        else:
+            run = _planned(logits, bias, padding, real_rows, routing)
+            results = _results(logits, routing)
+            run(logits, bias, padding, real_rows, *results)
+        return results
+
+
+def _results(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = (logits.shape[0], routing.top_k + routing.shared_experts)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=routing.ids_dtype)
+
+
+def _check(logits: torch.Tensor, bias: Given, padding: Given, real_rows: Given, routing: Routing) -> None:
     check_tensor("logits", logits, FLOATS, tokens=None, experts=None)
     tokens, experts = logits.shape
     check_int("the number of experts in logits", experts, 1, MAX_EXPERTS)
-    check_int("top_k", top_k, 1, experts)
-    check_int("shared_experts", shared_experts, 0, MAX_EXPERTS)
-    check_finite("scale", scale)
-    check_finite("shared_weight", shared_weight)
-    if scoring_func not in SCORING_FUNCS:
-        raise ValueError(f"scoring_func must be one of {', '.join(SCORING_FUNCS)}, got {scoring_func!r}")
-    if ids_dtype not in INTEGERS:
-        raise TypeError(f"ids_dtype must be torch.int32 or torch.int64, got {ids_dtype}")
+    check_int("top_k", routing.top_k, 1, experts)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, logits.device, experts=experts)
-        bias = bias.detach()
     if padding is not None:
         check_tensor("padding", padding, (torch.bool,), logits.device, tokens=tokens)
     if real_rows is not None:
@@ -63,45 +140,52 @@ def route(
         if slots == 0 or tokens % slots:
             raise ValueError(f"real_rows must cut {tokens} tokens into equal slots, got {slots} slots")
 
-    shape = (tokens, top_k + shared_experts)
-    weights = logits.new_empty(shape, dtype=torch.float32)
-    ids = logits.new_empty(shape, dtype=ids_dtype)
-    settings = (top_k, scoring_func, bool(renormalize), float(scale), float(shared_weight))
-    _route(logits.detach(), bias, padding, real_rows, *settings, weights, ids)
-    return weights, ids
+
+def _planned(
+    logits: torch.Tensor, bias: Given, padding: Given, real_rows: Given, routing: Routing
+) -> Callable[..., None]:
+    key = (signature(logits), signature(bias), signature(padding), signature(real_rows), routing)
+    if run := _PLANS.get(key):
+        return run
+    _check(logits, bias, padding, real_rows, routing)
+    if not runs_kernels(logits) or len(logits) == 0:
+        return partial(_in_torch, routing)
+    from ..kernels.router import plan
+
+    return _PLANS.keep(key, plan(logits, bias, padding, real_rows, routing))
+
+
+@torch.no_grad()
+def _in_torch(
+    routing: Routing,
+    logits: torch.Tensor,
+    bias: Given,
+    padding: Given,
+    real_rows: Given,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+) -> None:
+    if len(logits):
+        weights[:], ids[:] = reference.route(
+            logits, bias=bias, padding=padding, real_rows=real_rows, **routing._asdict()
+        )
 
 
 @custom_op("route", writes=("weights", "ids"))
-def _route(
+def _route_op(
     logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    padding: torch.Tensor | None,
-    real_rows: torch.Tensor | None,
+    bias: Given,
+    padding: Given,
+    real_rows: Given,
     top_k: int,
     scoring_func: str,
     renormalize: bool,
     scale: float,
+    shared_experts: int,
     shared_weight: float,
+    ids_dtype: torch.dtype,
     weights: torch.Tensor,
     ids: torch.Tensor,
 ) -> None:
-    if len(logits) == 0:
-        return
-    if runs_kernels(logits):
-        from ..kernels.router import route as kernel
-
-        settings = (top_k, scoring_func, renormalize, scale, shared_weight)
-        kernel(logits, bias, padding, real_rows, *settings, weights, ids)
-    else:
-        weights[:], ids[:] = reference.route(
-            logits,
-            top_k,
-            scoring_func=scoring_func,
-            bias=bias,
-            renormalize=renormalize,
-            scale=scale,
-            padding=padding,
-            real_rows=real_rows,
-            shared_experts=ids.shape[1] - top_k,
-            shared_weight=shared_weight,
-        )
+    routing = Routing(top_k, scoring_func, renormalize, scale, shared_experts, shared_weight, ids_dtype)
+    _planned(logits, bias, padding, real_rows, routing)(logits, bias, padding, real_rows, weights, ids)

@@ -1,8 +1,9 @@
 """The indexer: which key blocks a token attends to."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,8 +11,9 @@ from .. import reference
 from ..batch import Requests, even_starts
 from ..layout import BlockIds, Layout, check_layout
 from ..limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K, SCRATCH_BYTES
-from .checks import check_int, check_requests, check_tensor, check_writable
-from .dispatch import custom_op, runs_kernels
+from ..settings import Selection
+from .checks import check_int, check_lengths, check_requests, check_tensor, check_writable, scratch_size
+from .dispatch import Plans, custom_op, requests_signature, runs_kernels, signature
 
 FP8 = torch.float8_e4m3fn
 QUERY_DTYPES = tuple(getattr(torch, name) for name in INDEX_DTYPES)
@@ -61,31 +63,134 @@ def select_blocks(
     Returns:
         int32 ids, ascending and then -1.
     """
-    check_layout(layout)
     requests = Requests(
         block_table, seq_lens, query_start, table_rows, bool(slot_table), max_query_len, max_seq_len
     )
-    _check_tensors(query, key_pages, requests)
-    check_int("top_k", top_k, 1, MAX_TOP_K)
-    check_int("init_blocks", init_blocks, 0)
-    check_int("local_blocks", local_blocks, 0)
-    if init_blocks + local_blocks > top_k:
-        raise ValueError(
-            f"init_blocks + local_blocks must be at most top_k, got {init_blocks} + {local_blocks} > {top_k}"
-        )
-    tokens, heads, _ = query.shape
-    ids = _output(out, layout, query, top_k)
-    scores = _scores(scratch, tokens, heads, requests.max_blocks, query.device)
-    _select_blocks(
-        query.detach(),
-        key_pages.detach(),
-        *requests,
-        init_blocks,
-        local_blocks,
-        scores,
-        ids.view(Layout.TOKEN_MAJOR),
+    plan = SelectBlocksPlan(
+        requests, layout=layout, top_k=top_k, init_blocks=init_blocks, local_blocks=local_blocks
     )
-    return ids
+    return plan.run(query, key_pages, out=out, scratch=scratch)
+
+
+class _Prepared(NamedTuple):
+    run: Callable[..., None]
+    ids_shape: tuple[int, ...]
+    scores: int
+    """How many the scratch holds."""
+
+
+_PLANS = Plans[_Prepared]()
+
+
+class SelectBlocksPlan:
+    """`select_blocks` for one step's requests, checked once. Every layer of the step can share it.
+
+    The values in the requests' tensors may change between runs, within their bounds. Their shapes may not.
+    """
+
+    def __init__(
+        self,
+        requests: Requests,
+        *,
+        layout: Layout,
+        top_k: int = 16,
+        init_blocks: int = 0,
+        local_blocks: int = 1,
+    ) -> None:
+        check_layout(layout)
+        check_requests(requests)
+        check_int("top_k", top_k, 1, MAX_TOP_K)
+        check_int("init_blocks", init_blocks, 0)
+        check_int("local_blocks", local_blocks, 0)
+        if init_blocks + local_blocks > top_k:
+            raise ValueError(
+                "init_blocks + local_blocks must be at most top_k, "
+                f"got {init_blocks} + {local_blocks} > {top_k}"
+            )
+        self.requests, self.layout = requests, layout
+        self.selection = Selection(top_k, init_blocks, local_blocks)
+        self._key: Hashable = None
+
+    def run(
+        self,
+        query: torch.Tensor,
+        key_pages: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        scratch: torch.Tensor | int | None = None,
+    ) -> BlockIds:
+        """Tensors are checked, and the launches fixed, when their shapes, strides or dtypes are first met."""
+        if not torch.compiler.is_compiling():
+            return BlockIds(self._run(query, key_pages, out, scratch), self.layout)
+        ids_shape, (rows, columns) = self._check(query, key_pages, out, scratch)
+        ids = BlockIds(_ids(query, out, ids_shape), self.layout)
+        scores = _scores(query, scratch, rows * columns)
+        _select_blocks_op(
+            query.detach(),
+            key_pages.detach(),
+            *self.requests,
+            *self.selection,
+            scores,
+            ids.view(Layout.TOKEN_MAJOR),
+        )
+        return ids
+
+    def _run(
+        self, query: torch.Tensor, key_pages: torch.Tensor, out: torch.Tensor | None, scratch: Any
+    ) -> torch.Tensor:
+        if self._key is None:
+            self._key = (requests_signature(self.requests), self.layout.value, self.selection)
+        room = scratch if type(scratch) is int else signature(scratch)
+        key = (self._key, signature(query), signature(key_pages), signature(out), room)
+        prepared = _PLANS.get(key) or _PLANS.keep(key, self._prepare(query, key_pages, out, scratch))
+        ids = _ids(query, out, prepared.ids_shape)
+        prepared.run(query, key_pages, self.requests, _scores(query, scratch, prepared.scores), ids)
+        return ids
+
+    def _prepare(
+        self, query: torch.Tensor, key_pages: torch.Tensor, out: torch.Tensor | None, scratch: Any
+    ) -> _Prepared:
+        ids_shape, (rows, columns) = self._check(query, key_pages, out, scratch)
+        run: Callable[..., None] = partial(_in_torch, self.layout, self.selection)
+        if runs_kernels(query) and len(query):
+            from ..kernels.indexer.launch import plan
+
+            ids = BlockIds(_ids(query, out, ids_shape), self.layout).view(Layout.TOKEN_MAJOR)
+            run = plan(query, key_pages, self.requests, self.selection, ids, (rows, columns))
+        return _Prepared(partial(_within_bounds, run) if query.is_cpu else run, ids_shape, rows * columns)
+
+    def _check(
+        self, query: torch.Tensor, key_pages: torch.Tensor, out: torch.Tensor | None, scratch: Any
+    ) -> tuple[tuple[int, ...], tuple[int, int]]:
+        """Returns the shapes of the result and of the scores."""
+        check_tensor(
+            "query", query, QUERY_DTYPES, self.requests.seq_lens.device, tokens=None, heads=None, dim=None
+        )
+        tokens, heads, dim = query.shape
+        check_int("the number of heads in query", heads, 1)
+        check_int("the last axis of query", dim, 1, MAX_INDEX_DIM)
+        key_dtypes = (FP8,) if query.dtype == FP8 else (query.dtype, FP8)
+        check_tensor(
+            "key_pages", key_pages, key_dtypes, query.device, pages=None, page_size=BLOCK_SIZE, dim=dim
+        )
+        if key_pages.shape[0] == 0 and self.requests.block_table.numel() > 0:
+            raise ValueError("key_pages must have at least one page for block_table to point to, got none")
+        top_k, token_major = self.selection.top_k, self.layout is Layout.TOKEN_MAJOR
+        if out is not None:
+            axes = {"tokens": None, "heads": heads} if token_major else {"heads": heads, "tokens": None}
+            name = "a token-major out" if token_major else "a head-major out"
+            check_tensor(name, out, (torch.int32,), query.device, **axes, top_k=top_k)
+            check_writable("out", out)
+            if (room := out.shape[0 if token_major else 1]) < tokens:
+                raise ValueError(f"out must have room for {tokens} tokens, got room for {room}")
+        columns = _columns(self.requests.max_blocks)
+        size, one_token = scratch_size(scratch, query.device), heads * columns * 4
+        if size < one_token:
+            raise ValueError(
+                f"scratch must hold one token's scores, which take {one_token} bytes, got {size}"
+            )
+        rows = min(tokens, min(size, MOST_SCRATCH_BYTES) // one_token) * heads
+        return (tokens, heads, top_k) if token_major else (heads, tokens, top_k), (rows, columns)
 
 
 def scratch_bytes(tokens: int, heads: int, max_seq_len: int, limit: int = SCRATCH_BYTES) -> int:
@@ -98,66 +203,50 @@ def _columns(blocks: int) -> int:
     return (max(blocks, 1) + 15) // 16 * 16
 
 
-def _check_tensors(query: torch.Tensor, key_pages: torch.Tensor, requests: Requests) -> None:
-    check_tensor("query", query, QUERY_DTYPES, tokens=None, heads=None, dim=None)
-    _, heads, dim = query.shape
-    check_int("the number of heads in query", heads, 1)
-    check_int("the last axis of query", dim, 1, MAX_INDEX_DIM)
-    device = query.device
-    key_dtypes = (FP8,) if query.dtype == FP8 else (query.dtype, FP8)
-    check_tensor("key_pages", key_pages, key_dtypes, device, pages=None, page_size=BLOCK_SIZE, dim=dim)
-    check_requests(requests, device)
-    if key_pages.shape[0] == 0 and requests.block_table.numel() > 0:
-        raise ValueError("key_pages must have at least one page for block_table to point to, got none")
-
-
-def _output(out: torch.Tensor | None, layout: Layout, query: torch.Tensor, top_k: int) -> BlockIds:
-    tokens, heads, _ = query.shape
-    token_major = layout is Layout.TOKEN_MAJOR
+def _ids(query: torch.Tensor, out: torch.Tensor | None, shape: tuple[int, ...]) -> torch.Tensor:
     if out is None:
-        shape = (tokens, heads, top_k) if token_major else (heads, tokens, top_k)
-        return BlockIds(query.new_empty(shape, dtype=torch.int32), layout)
-    if token_major:
-        check_tensor(
-            "a token-major out", out, (torch.int32,), query.device, tokens=None, heads=heads, top_k=top_k
-        )
-    else:
-        check_tensor(
-            "a head-major out", out, (torch.int32,), query.device, heads=heads, tokens=None, top_k=top_k
-        )
-    check_writable("out", out)
-    axis = 0 if token_major else 1
-    if out.shape[axis] < tokens:
-        raise ValueError(f"out must have room for {tokens} tokens, got room for {out.shape[axis]}")
-    return BlockIds(out.narrow(axis, 0, tokens), layout)
+        return query.new_empty(shape, dtype=torch.int32)
+    return out if out.shape == shape else out[: shape[0], : shape[1]]
 
 
-def _scores(
-    scratch: torch.Tensor | int | None, tokens: int, heads: int, max_blocks: int, device: torch.device
-) -> torch.Tensor:
-    """fp32 rows of block scores, for as many whole tokens as fit."""
-    if isinstance(scratch, torch.Tensor):
-        if scratch.device != device or not scratch.is_contiguous():
-            raise ValueError(f"scratch must be a contiguous tensor on {device}")
-        scratch = scratch.view(-1).view(torch.uint8)
-        if not torch.compiler.is_compiling() and scratch.data_ptr() % 16:
-            raise ValueError("scratch must start on a multiple of 16 bytes")
-        size = scratch.shape[0]
-    else:
-        size = SCRATCH_BYTES if scratch is None else scratch
-        check_int("scratch, if it is no tensor,", size, 0)
-    columns = _columns(max_blocks)
-    one_token = heads * columns * 4
-    if size < one_token:
-        raise ValueError(f"scratch must hold one token's scores, which take {one_token} bytes, got {size}")
-    rows = min(tokens, min(size, MOST_SCRATCH_BYTES) // one_token) * heads
-    if isinstance(scratch, torch.Tensor):
-        return scratch[: rows * columns * 4].view(torch.float32).view(rows, columns)
-    return torch.empty((rows, columns), dtype=torch.float32, device=device)
+def _scores(query: torch.Tensor, scratch: torch.Tensor | int | None, count: int) -> torch.Tensor:
+    if not isinstance(scratch, torch.Tensor):
+        return query.new_empty(count, dtype=torch.float32)
+    if scratch.dtype == torch.float32:
+        return scratch
+    return scratch.view(-1).view(torch.uint8)[: 4 * count].view(torch.float32)
+
+
+def _within_bounds(
+    run: Callable[..., None],
+    query: torch.Tensor,
+    key_pages: torch.Tensor,
+    requests: Requests,
+    *rest: torch.Tensor,
+) -> None:
+    if len(query):
+        check_lengths(requests)
+        run(query, key_pages, requests, *rest)
+
+
+@torch.no_grad()
+def _in_torch(
+    layout: Layout,
+    selection: Selection,
+    query: torch.Tensor,
+    key_pages: torch.Tensor,
+    requests: Requests,
+    _: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    if len(query):
+        reference.select_blocks(
+            query, key_pages, layout=layout, out=out, **selection._asdict(), **requests._asdict()
+        )
 
 
 @custom_op("select_blocks", writes=("scores", "out"))
-def _select_blocks(
+def _select_blocks_op(
     query: torch.Tensor,
     key_pages: torch.Tensor,
     block_table: torch.Tensor,
@@ -167,6 +256,7 @@ def _select_blocks(
     slot_table: bool,
     max_query_len: int | None,
     max_seq_len: int | None,
+    top_k: int,
     init_blocks: int,
     local_blocks: int,
     scores: torch.Tensor,
@@ -175,26 +265,11 @@ def _select_blocks(
     requests = Requests(
         block_table, seq_lens, query_start, table_rows, slot_table, max_query_len, max_seq_len
     )
-    if len(query) == 0:
-        return
-    if seq_lens.is_cpu and len(seq_lens) and int(seq_lens.max()) > requests.max_blocks * BLOCK_SIZE:
-        raise ValueError(
-            "seq_lens must be within max_seq_len and the width of block_table "
-            f"({requests.max_blocks} blocks), got {int(seq_lens.max())}"
-        )
-    if runs_kernels(query):
-        from ..kernels.indexer.launch import select_blocks as kernels
-
-        kernels(query, key_pages, requests, (init_blocks, local_blocks), scores, out)
-    else:
-        choice: dict[str, Any] = {
-            "top_k": out.shape[2],
-            "init_blocks": init_blocks,
-            "local_blocks": local_blocks,
-        }
-        reference.select_blocks(
-            query, key_pages, layout=Layout.TOKEN_MAJOR, out=out, **choice, **requests._asdict()
-        )
+    plan = SelectBlocksPlan(
+        requests, layout=Layout.TOKEN_MAJOR, top_k=top_k, init_blocks=init_blocks, local_blocks=local_blocks
+    )
+    if len(query):
+        plan._run(query, key_pages, out, scores)
 
 
 def warm_select_blocks(

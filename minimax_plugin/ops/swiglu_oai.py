@@ -1,11 +1,15 @@
 """M3's activation."""
 
+from collections.abc import Callable
+
 import torch
 
 from .. import reference
 from ..swiglu import SwigluParams
 from .checks import FLOATS, check_tensor
-from .dispatch import custom_op, runs_kernels
+from .dispatch import Plans, custom_op, runs_kernels, signature
+
+_PLANS = Plans[Callable[..., None]]()
 
 
 def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = False) -> torch.Tensor:
@@ -24,17 +28,24 @@ def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = Fal
     if not isinstance(params, SwigluParams):
         raise TypeError(f"params must be the SwigluParams from resolve_swiglu, got {type(params).__name__}")
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
-    _swiglu_oai(x.detach(), params.alpha, params.beta, params.clamp, bool(interleaved), out)
+    fill = _swiglu_oai_op if torch.compiler.is_compiling() else _swiglu_oai
+    fill(x.detach(), params.alpha, params.beta, params.clamp, bool(interleaved), out)
     return out
 
 
-@custom_op("swiglu_oai", writes=("out",))
 def _swiglu_oai(
     x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool, out: torch.Tensor
 ) -> None:
-    if runs_kernels(x) and x.numel() > 0:
-        from ..kernels.swiglu import swiglu_oai as kernel
-
-        kernel(x.reshape(-1, x.shape[-1]), alpha, beta, clamp, interleaved, out.view(-1, out.shape[-1]))
-    else:
+    if not runs_kernels(x) or x.numel() == 0:
         out.copy_(reference.swiglu_oai(x, SwigluParams(alpha, beta, clamp), interleaved=interleaved))
+        return
+    x = x.reshape(-1, x.shape[-1])
+    key = (signature(x), signature(out), alpha, beta, clamp, interleaved)
+    if not (run := _PLANS.get(key)):
+        from ..kernels.swiglu import plan
+
+        run = _PLANS.keep(key, plan(x, alpha, beta, clamp, interleaved))
+    run(x, out)
+
+
+_swiglu_oai_op = custom_op("swiglu_oai", writes=("out",))(_swiglu_oai)

@@ -1,11 +1,15 @@
 """Exact top-k over a window of each row."""
 
+from collections.abc import Callable
+
 import torch
 
 from .. import reference
 from ..limits import MAX_COLUMNS, MAX_K
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
-from .dispatch import custom_op, runs_kernels
+from .dispatch import Plans, custom_op, runs_kernels, signature
+
+_PLANS = Plans[Callable[..., None]]()
 
 
 def topk(
@@ -41,23 +45,32 @@ def topk(
     else:
         check_tensor("out", out, (torch.int32,), scores.device, rows=rows, k=k)
         check_writable("out", out)
-    _topk(scores.detach(), starts, ends, out)
+    if torch.compiler.is_compiling():
+        _topk_op(scores.detach(), starts, ends, out)
+    else:
+        _topk(scores, starts, ends, out)
     return out
 
 
-@custom_op("topk", writes=("out",))
 def _topk(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     k, columns = out.shape[1], scores.shape[1]
     if columns > MAX_COLUMNS:  # Here, since `torch.compile` may not know the size while it traces.
         raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {columns}")
-    if runs_kernels(scores) and scores.numel() > 0:
-        from ..kernels.topk.launch import topk as kernel
+    if not runs_kernels(scores) or scores.numel() == 0:
+        out.copy_(reference.topk(scores.detach(), k, starts=starts, ends=ends))
+        return
+    room = scores.untyped_storage().nbytes() // scores.itemsize - scores.storage_offset()  # For wide reads.
+    key = (signature(scores), signature(starts), signature(ends), signature(out), room)
+    if not (run := _PLANS.get(key)):
+        from ..kernels.topk.launch import plan
 
-        kernel(scores, starts, ends, out)
-    else:
-        out.copy_(reference.topk(scores, k, starts=starts, ends=ends))
+        run = _PLANS.keep(key, plan(scores, starts, ends, out))
+    run(scores, starts, ends, out)
+
+
+_topk_op = custom_op("topk", writes=("out",))(_topk)
 
 
 def warm_topk(dtype: torch.dtype, k: int, device: torch.device | str) -> None:

@@ -15,7 +15,7 @@ from . import signals
 from .errors import CannotRun, require
 
 KERNEL_SUITES = ("router", "decode", "prefill", "topk")
-SUITES = (*KERNEL_SUITES, "serve")
+SUITES = (*KERNEL_SUITES, "host", "serve")
 ENGINES = ("vllm", "sglang", "transformers")
 
 
@@ -70,15 +70,24 @@ def _parser() -> argparse.ArgumentParser:
         command("smoke", _smoke, "Check a server's answers: one that it starts, or one at a URL.")
     )
 
-    bench = command("bench", _bench, "Time the kernels beside every peer that is installed.")
+    bench = command(
+        "bench", _bench, "Time the kernels, the adapters or whole servers beside the engines' own."
+    )
     bench.add_argument(
-        "suites", nargs="*", type=_suite, metavar="SUITE", help=f"{', '.join(SUITES)}; default: all but serve"
+        "suites",
+        nargs="*",
+        type=_suite,
+        metavar="SUITE",
+        help=f"{', '.join(SUITES)}; default: the first four",
     )
     bench.add_argument(
         "--only", action="append", default=[], metavar="LABEL", help="one shape, such as 'M2 64'"
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw them into a new .png, .svg or .pdf")
+    bench.add_argument(
+        "--compare", type=Path, metavar="FILE", help="set them beside results saved from --json"
+    )
     return parser
 
 
@@ -151,10 +160,13 @@ def _smoke(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace) -> int:
     if args.plot:
         _require_room_for_plot(args.plot)
-    from .bench import bench, is_complete, table
+    from .bench import bench, is_complete, stored, table
 
+    earlier = stored.read(args.compare) if args.compare else None
     with contextlib.redirect_stdout(sys.stderr):  # Peers log as they load.
         results = bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), args.only)
+    if earlier:
+        results["compared"] = stored.compare(results, earlier)
     print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)
     if args.plot:
         from .bench.plot import plot

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-from minimax_plugin import BlockIds, Layout, select_blocks
-from minimax_plugin.engines.vllm import indexer
+from minimax_plugin import BlockIds, Layout, SelectBlocksPlan
 
 FAULTS = ("swapped_layout", "wrong_blocks")
 VARIABLE = "MINIMAX_TEST_FAULT_FILE"
@@ -17,9 +16,9 @@ def fault():
     return file.read_text() if file.exists() else None
 
 
-def faulty_select(query, *args, **kwargs):
+def faulty_select(plan, query, *args, run=SelectBlocksPlan.run, **kwargs):
     now = fault()
-    ids = select_blocks(-query if now == "wrong_blocks" else query, *args, **kwargs)
+    ids = run(plan, -query if now == "wrong_blocks" else query, *args, **kwargs)
     if now == "swapped_layout":
         right = ids.tensor
         misread = BlockIds(
@@ -31,7 +30,7 @@ def faulty_select(query, *args, **kwargs):
 
 
 if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.
-    indexer.select_blocks = faulty_select
+    SelectBlocksPlan.run = faulty_select
 
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main

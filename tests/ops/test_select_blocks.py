@@ -4,6 +4,7 @@ import torch
 from minimax_plugin import Layout, reference, select_blocks, topk
 from minimax_plugin.batch import Requests
 from minimax_plugin.ops.select_blocks import scratch_bytes
+from minimax_plugin.settings import Selection
 
 from ..inputs import BLOCK, FP8, INF, NAN, SEEDS, Batch, make_batch, padded, seeded
 
@@ -136,7 +137,10 @@ def test_whole_prompts_over_many_tiles(kernel_device, num_sms, dim, monkeypatch)
     scores = torch.full((len(batch.query), 32 if kernel_device == "cpu" else 336), NAN, device=kernel_device)
     tokens = range(len(batch.query))
     query, keys, table, lengths, starts = batch
-    launch.score_blocks(query, keys, Requests(table, lengths, starts), tokens, 4, 1, scores)
+    score = launch.plan_scores(
+        query, keys, Requests(table, lengths, starts), Selection(4, 0, 1), tokens, scores.stride(0)
+    )
+    score(query, keys, scores, starts, lengths, table, None)
     for request, (new, length) in enumerate(requests):
         some, positions = slice(*starts[request : request + 2]), torch.arange(length - new, length).to(starts)
         expected = reference.block_scores(

@@ -1,13 +1,19 @@
 import json
+import math
+import random
+import re
 
 import pytest
 import torch
 
-from minimax_plugin.tools.bench import is_complete, table
+from minimax_plugin.tools.bench import is_complete, stored, table
 from minimax_plugin.tools.bench.floors import Ceilings
 from minimax_plugin.tools.bench.problems import FP8, Indexing, Routing, Selection
-from minimax_plugin.tools.bench.serve.trace import covered
+from minimax_plugin.tools.bench.serve import PAIRS, models, side, weights, workloads
+from minimax_plugin.tools.bench.serve.trace import by_kind
 from minimax_plugin.tools.cli import main
+from minimax_plugin.tools.intervals import paired_change
+from minimax_plugin.tools.tiny import tokenizer
 
 
 def test_floors():
@@ -32,14 +38,25 @@ RESULTS = {
             "failures": {"SGLang": "wrong output"},
         }
     ],
-    "servers": [{"server": "vLLM M3", "what": "decode", "unit": "GPU ms", "off": 400, "on": 300}],
+    "servers": [
+        {
+            "server": "vLLM M3",
+            "what": "decode",
+            "unit": "GPU ms",
+            "off": 400,
+            "on": 300,
+            "change": -0.25,
+            "low": -0.3,
+            "high": -0.2,
+        }
+    ],
 }
 
 
 def test_the_table_shows_losses_failures_and_missing_peers():
     text = table.render(RESULTS)
     assert "| 0.50  | 2.00 | 1.00 (0.50) | failed |" in text
-    assert "| 400 | 300 | -25.0% |" in text
+    assert "| 400 | 300 | -25.0% | -30.0% to -20.0% |" in text
     assert "FlashInfer was not timed: not installed" in text
     assert "SGLang failed on router M2 1: wrong output" in text
 
@@ -63,7 +80,10 @@ def test_the_plot_names_each_shape_and_overwrites_nothing(tmp_path, capsys):
 
 
 def test_overlapping_kernels_count_once():
-    assert covered([(10, 12), (0, 5), (1, 2), (4, 7)]) == 9
+    spans = {"_route": (10, 2), "fused_moe_kernel": (0, 5), "copy": (1, 1), "_block_select": (4, 3)}
+    times = by_kind({"name": name, "ts": 1000 * ts, "dur": 1000 * dur} for name, (ts, dur) in spans.items())
+    assert sum(times.values()) == 9
+    assert times == {"router": 2, "indexer": 2, "attention": 0, "experts": 5, "rest": 0}
 
 
 def test_an_unknown_shape_lists_the_right_ones(capsys):
@@ -87,3 +107,65 @@ def test_json(capsys):
     assert main(["bench", "router", "--only", "M2 64", "--json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert {"ours", "torch"} <= set(row["microseconds"])
+
+
+def test_the_interval_is_students_and_one_stall_does_not_decide():
+    change = paired_change([100, 100, 100], [100 * math.exp(step) for step in (0.01, 0.02, 0.03)])
+    assert [math.log1p(each) for each in change] == pytest.approx([0.02, -0.00483, 0.04483], abs=1e-4)
+    assert paired_change([100] * 10, [90] * 9 + [900]) == pytest.approx((-0.1, -0.1, -0.1))
+
+
+def test_the_interval_holds_the_truth_nineteen_times_in_twenty():
+    rng = random.Random(0)
+    for rounds in (3, 8, 20):
+        runs = [
+            paired_change([1] * rounds, [rng.lognormvariate(0, 0.1) for _ in range(rounds)])
+            for _ in range(1000)
+        ]
+        assert 0.92 < sum(run.low < 0 < run.high for run in runs) / 1000 < 0.98
+
+
+def test_a_run_is_compared_with_a_stored_one(tmp_path):
+    (tmp_path / "old.json").write_text(json.dumps(RESULTS), encoding="utf-8-sig")
+    now = {**RESULTS, "host": [{"engine": "vLLM", "part": "router", "on": 5}], "servers": []}
+    now["rows"] = [{**RESULTS["rows"][0], "microseconds": {"ours": 2.5}}]
+    text = table.render({**RESULTS, "compared": stored.compare(now, stored.read(tmp_path / "old.json"))})
+    assert re.search(r"router M2 1 +\| 2.00 +\| 2.50 \| \+25.0%", text)
+    assert re.search(r"host vLLM router +\| none +\| 5.00", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("{}", "'rows': Field required"),
+        ('{"runs": 1}', "valid list"),
+        ("| a table |", "not valid JSON"),
+        (json.dumps(RESULTS).replace("2.0", "0"), "greater than 0"),
+    ],
+)
+def test_a_file_that_is_no_result_is_refused_before_any_timing(text, words, tmp_path, capsys):
+    (tmp_path / "old.json").write_text(text)
+    assert main(["bench", "--compare", str(tmp_path / "old.json")]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_steering_weights_say_what_the_client_expects(monkeypatch):
+    monkeypatch.setitem(models.LAYERS, "m2", 0)
+    embedding, head, _ = dict(weights.steering(models.config_for("m2"))).values()
+    said = [weights.WORDS[-3]]
+    for _ in range(5):
+        said.append(int((head @ embedding[said[-1]]).argmax()))
+    assert tokenizer.build().decode(said[1:]) == side.continuation(said[:1], 5)
+
+
+def test_the_sides_take_turns_and_the_rehearsal_is_left_out(monkeypatch):
+    calls = []
+
+    def run(name, turn):
+        calls.append((name, turn))
+        return 999 if turn == 0 else {"off": 10, "on": 9}[name]
+
+    monkeypatch.setattr(workloads, "WORKLOADS", [workloads.Workload("w", 2, run)])
+    (row,) = PAIRS[0].rows({"off": "off", "on": "on"})
+    assert calls == [("on", 0), ("off", 0), ("off", 1), ("on", 1), ("on", 2), ("off", 2)]
+    assert (row["off"], row["on"], row["change"]) == (10, 9, pytest.approx(-0.1))

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
 
-from ...batch import even_starts
+from ...batch import Requests, even_starts
 from ...layout import Layout
 from ...limits import BLOCK_SIZE
-from ...ops.select_blocks import scratch_bytes, select_blocks, warm_select_blocks
-from ..core import indexing, options
+from ...ops.select_blocks import scratch_bytes, warm_select_blocks
+from ..core import indexing, options, plans
 from ..core.install import BaseInstaller
 from . import compat, targets
 from .compat import SGLANG
@@ -21,6 +22,7 @@ LAYOUT = Layout.HEAD_MAJOR
 RESERVED_TOKENS = 16384
 """SGLang's largest default prefill batch."""
 
+_scratch_limit = cache(options.scratch_limit)
 _rows_per_request: ContextVar[int] = ContextVar("rows_per_request", default=1)
 
 
@@ -60,7 +62,7 @@ class Installer(BaseInstaller):
 
 
 def hook() -> None:
-    targets.PREFILL.wrap(_prefill)
+    targets.PREFILL.wrap(prefill)
     targets.DECODE.wrap(_decode)
     targets.DECODE_STEP.wrap(_decode_step)
 
@@ -111,11 +113,11 @@ def _scores_only(call: dict[str, Any]) -> bool:
     return bool(call["disable_index_value"]) and call["sink"] is None
 
 
-def _prefill(original: Callable[..., Any], **call: Any) -> Any:
+def prefill(original: Callable[..., Any], **call: Any) -> Any:
     if not _scores_only(call):
         return original(**call)
-    bounds = (call["max_seqlen_q"], call["max_seqlen_k"])
-    return None, _select(call, call["slot_ids"], call["seq_lens"], call["cu_seqlens"], *bounds)
+    batch = (call["req_to_token"], call["seq_lens"], call["cu_seqlens"], call["slot_ids"])
+    return None, _select(call, Requests(*batch, True, call["max_seqlen_q"], call["max_seqlen_k"]))
 
 
 def _decode_step(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
@@ -130,39 +132,29 @@ def _decode_step(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
 def _decode(original: Callable[..., Any], **call: Any) -> Any:
     if not _scores_only(call):
         return original(**call)
-    tokens, each = len(call["q"]), _rows_per_request.get()
-    last = slice(each - 1, None, each)
-    starts = even_starts(tokens // each, each, call["q"].device)
-    return None, _select(call, call["slot_ids"][last], call["seq_lens"][last], starts, each, None), None
+    query, each = call["q"], _rows_per_request.get()
+    rows, lengths = call["slot_ids"], call["seq_lens"]
+    if each > 1:
+        rows, lengths = rows[each - 1 :: each], lengths[each - 1 :: each]
+    starts = even_starts(query.shape[0] // each, each, query.device)
+    return None, _select(call, Requests(call["req_to_token"], lengths, starts, rows, True, each)), None
 
 
-def _select(
-    call: dict[str, Any],
-    rows: torch.Tensor,
-    lengths: torch.Tensor,
-    starts: torch.Tensor,
-    max_query_len: int,
-    max_seq_len: int | None,
-) -> torch.Tensor:
+def _select(call: dict[str, Any], requests: Requests) -> torch.Tensor:
     """SGLang's scales are positive, so they change no choice."""
-    slots = call["k_cache"][:, 0]
-    pages = slots[: len(slots) // BLOCK_SIZE * BLOCK_SIZE].unflatten(0, (-1, BLOCK_SIZE))
-    return select_blocks(
-        call["q"],
-        pages,
-        call["req_to_token"],
-        lengths,
-        starts,
+    slots = call["k_cache"]
+    (count, _, dim), (stride_slot, _, stride_dim) = slots.shape, slots.stride()
+    pages = slots.as_strided(
+        (count // BLOCK_SIZE, BLOCK_SIZE, dim), (BLOCK_SIZE * stride_slot, stride_slot, stride_dim)
+    )
+    plan = plans.select_blocks(
+        requests,
         layout=LAYOUT,
         top_k=call["topk"],
         init_blocks=call["init_blocks"],
         local_blocks=call["local_blocks"],
-        max_query_len=max_query_len,
-        max_seq_len=max_seq_len,
-        scratch=options.scratch_limit(),
-        table_rows=rows,
-        slot_table=True,
-    ).tensor
+    )
+    return plan.run(call["q"], pages, scratch=_scratch_limit()).tensor
 
 
 def sparse_backend(runner: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 
 from ...limits import MAX_EXPERTS
 from ...ops.route import route
+from ..core import plans
 from ..core.install import BaseInstaller
 from ..core.patching import layer_of
 from . import targets
@@ -69,18 +70,16 @@ def gate(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
     real_rows = call.get("dp_real_rows")
     count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None
     logits = call["gating_output"]
-    return route(
-        logits,
+    plan = plans.route(
         call["topk"] - shared,
         scoring_func=call["scoring_func"],
-        bias=call["correction_bias"],
         renormalize=call["renormalize"],
         scale=scale if scaled_here else 1.0,
-        real_rows=real_rows,
-        padding=None if count is None else torch.arange(len(logits), device=logits.device) >= count,
         shared_experts=shared,
         shared_weight=1.0 if scaled_here else 1.0 / scale,
     )
+    padding = None if count is None else torch.arange(len(logits), device=logits.device) >= count
+    return plan.run(logits, bias=call["correction_bias"], padding=padding, real_rows=real_rows)
 
 
 def _custom_routing(

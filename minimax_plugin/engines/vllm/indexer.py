@@ -1,14 +1,15 @@
 """Our indexer in M3's sparse layers in vLLM. It keeps the Triton indexer's cache and metadata."""
 
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 
-from ...batch import even_starts
+from ...batch import Requests, even_starts
 from ...layout import BlockIds, Layout
-from ...ops.select_blocks import scratch_bytes, select_blocks, warm_select_blocks
-from ..core import indexing, options
+from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes, warm_select_blocks
+from ...settings import Selection
+from ..core import indexing, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
 from . import targets
@@ -21,7 +22,6 @@ class Installer(BaseInstaller):
     TARGETS = targets.INDEXER
 
     def before_load(self) -> Hooks:
-        self._ours = type("MiniMaxPluginIndexer", (Indexer, targets.TRITON_INDEXER.get()), {})
         return {targets.SELECT_INDEXER: lambda original, **choices: partial(self._build, original(**choices))}
 
     def _build(self, stock: type, **settings: Any) -> Any:
@@ -38,11 +38,16 @@ class Installer(BaseInstaller):
         if reason:
             self.report.left("indexer", layer, reason)
             return stock(**settings)
-        indexer = self._ours(**settings)
+        indexer = indexer_class()(**settings)
         indexer.prepare(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
         detail = indexing.describe(LAYOUT.value, indexer.topk_blocks, indexer.index_cache.dtype)
         self.report.installed("indexer", layer, detail)
         return indexer
+
+
+@cache
+def indexer_class() -> type:
+    return type("MiniMaxPluginIndexer", (Indexer, targets.TRITON_INDEXER.get()), {})
 
 
 class Indexer:
@@ -63,66 +68,70 @@ class Indexer:
         self._scratch_bytes = scratch_bytes(
             max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit()
         )
-        self._choice: dict[str, Any] = {
-            "top_k": self.topk_blocks,
-            "init_blocks": self.init_blocks,
-            "local_blocks": self.local_blocks,
-        }
+        self._selection = Selection(self.topk_blocks, self.init_blocks, self.local_blocks)
 
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, before it sizes the caches and captures any graph."""
         scratch, cache = self._scratch(), self.index_cache
         token = scratch.new_zeros((1, self.num_index_heads, self.index_head_dim), dtype=cache.query_dtype)
         warm_select_blocks(
-            token, cache.dtype, self._max_seq_len, [torch.int32], scratch=scratch, **self._choice
+            token, cache.dtype, self._max_seq_len, [torch.int32], scratch=scratch, **self._selection._asdict()
         )
 
     def forward(self, index_query: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         layers = self._context().attn_metadata
         if not isinstance(layers, dict):  # A run without caches.
             return None, None
-        step = layers[self.index_cache.prefix]
-        query = index_query[: step.num_actual_tokens].view(-1, self.num_index_heads, self.index_head_dim)
-        # Read at each call, because speculative decoding rebinds the buffer.
-        buffer = BlockIds(self.topk_indices_buffer, LAYOUT).view(Layout.TOKEN_MAJOR)
-        decoded = step.num_decode_tokens
-        decode_ids = prefill_ids = None
+        cache = self.index_cache
+        step = layers[cache.prefix]
+        decodes = prefills = None
         if (decode := step.decode) is not None:
-            starts, most = decode.query_start_loc, decode.decode_query_len or None
+            starts, each = decode.query_start_loc, decode.decode_query_len
             if starts is None:
-                starts = even_starts(len(decode.seq_lens), decode.decode_query_len, query.device)
-            decode_ids = self._select(query[:decoded], decode, starts, buffer, most, None)
+                starts = even_starts(decode.seq_lens.shape[0], each, index_query.device)
+            decodes = Requests(decode.block_table, decode.seq_lens, starts, max_query_len=each or None)
         if (prefill := step.prefill) is not None:
             bounds = (prefill.max_query_len, prefill.max_seq_len)
-            prefill_ids = self._select(
-                query[decoded:], prefill, prefill.cu_seqlens_q, buffer[decoded:], *bounds
+            prefills = Requests(
+                prefill.block_table, prefill.seq_lens, prefill.cu_seqlens_q, None, False, *bounds
             )
-        return decode_ids, prefill_ids
-
-    def _select(
-        self,
-        query: torch.Tensor,
-        requests: Any,
-        starts: torch.Tensor,
-        out: torch.Tensor,
-        max_query_len: int | None,
-        max_seq_len: int | None,
-    ) -> torch.Tensor:
-        ids = select_blocks(
-            query,
-            self.index_cache.kv_cache,
-            requests.block_table,
-            requests.seq_lens,
-            starts,
-            layout=Layout.TOKEN_MAJOR,
-            out=out,
-            max_query_len=max_query_len,
-            max_seq_len=max_seq_len,
-            scratch=self._scratch(),
-            **self._choice,
-        )
-        return ids.view(Layout.HEAD_MAJOR)  # What vLLM's own indexer returns.
+        decoded, tokens = step.num_decode_tokens, step.num_actual_tokens
+        sizes = (decoded, tokens - decoded, index_query.shape[0] - tokens)
+        # The buffer is read at each call, because speculative decoding rebinds it.
+        phases, results = _plan(decodes, prefills, self.topk_indices_buffer, sizes[:2], self._selection)
+        queries = index_query.view(-1, self.num_index_heads, self.index_head_dim).split_with_sizes(sizes)
+        keys, scratch = cache.kv_cache, self._scratch()
+        for phase, plan, out in phases:
+            plan.run(queries[phase], keys, out=out, scratch=scratch)
+        return results
 
     def _scratch(self) -> torch.Tensor:
-        scratch: torch.Tensor = self._workspace().get_simultaneous(((self._scratch_bytes,), torch.uint8))[0]
+        scratch: torch.Tensor = self._workspace().get_simultaneous(
+            ((self._scratch_bytes // 4,), torch.float32)
+        )[0]
         return scratch
+
+
+@lru_cache(maxsize=plans.STEPS)
+def _plan(
+    decodes: Requests | None,
+    prefills: Requests | None,
+    buffer: torch.Tensor,
+    sizes: tuple[int, int],
+    selection: Selection,
+) -> tuple[list[tuple[int, SelectBlocksPlan, torch.Tensor]], Any]:
+    """Each phase's plan and rows of the buffer, and those rows as vLLM's own indexer returns them."""
+    phases = []
+    results: list[torch.Tensor | None] = [None, None]
+    rows = BlockIds(buffer, LAYOUT).view(Layout.TOKEN_MAJOR)[: sum(sizes)].split_with_sizes(sizes)
+    for phase, requests in enumerate((decodes, prefills)):
+        if requests:
+            phases.append(
+                (
+                    phase,
+                    SelectBlocksPlan(requests, layout=Layout.TOKEN_MAJOR, **selection._asdict()),
+                    rows[phase],
+                )
+            )
+            results[phase] = rows[phase].transpose(0, 1)
+    return phases, tuple(results)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...limits import MAX_EXPERTS
-from ...ops.route import route
+from ..core import plans
 from ..core.report import Report
 from . import moe, targets
 from .compat import VLLM
@@ -36,8 +36,12 @@ def _install(layer: int, runner: Any, report: Report) -> None:
     elif router.global_num_experts > MAX_EXPERTS:
         report.left("router", layer, f"it has more than {MAX_EXPERTS} experts")
     else:
-        router._compute_routing = partial(_compute_routing, router, targets.PADDING_MASK.get())
+        take_over(router)
         report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
+
+
+def take_over(router: Any) -> None:
+    router._compute_routing = partial(_compute_routing, router, targets.PADDING_MASK.get())
 
 
 def _compute_routing(
@@ -49,17 +53,16 @@ def _compute_routing(
     *,
     input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    weights, ids = route(
-        router_logits,
+    plan = plans.route(
         router.top_k,
         scoring_func=router.scoring_func,
         renormalize=router.renormalize,
-        padding=padding_mask(router_logits.shape[0]),
         ids_dtype=torch.int64 if indices_type == torch.int64 else torch.int32,
         # The router without a bias has none of these.
-        bias=getattr(router, "e_score_correction_bias", None),
         scale=getattr(router, "routed_scaling_factor", 1.0),
         shared_experts=getattr(router, "num_fused_shared_experts", 0),
         shared_weight=getattr(router, "shared_expert_weight", 1.0),
     )
+    bias = getattr(router, "e_score_correction_bias", None)
+    weights, ids = plan.run(router_logits, bias=bias, padding=padding_mask(router_logits.shape[0]))
     return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids

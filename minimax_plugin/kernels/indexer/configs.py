@@ -23,6 +23,8 @@ class Config(NamedTuple):
     sm90: bool = False
     """For `score_sm90.py`, which has every size of `compiled_rows` in one kernel."""
     compiled_rows: tuple[int, ...] = ()
+    register_slices: int = 4
+    """Its slices of queries that stay in registers. The rest are read from shared memory."""
 
 
 DECODE = Config(rows=64, flush=1, occupancy=2, num_warps=4, num_stages=3, decode=True)

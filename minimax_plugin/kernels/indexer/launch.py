@@ -1,9 +1,15 @@
 """Score, then select, for as many tokens at a time as the scratch memory holds."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from ...batch import Requests
+from ...limits import BLOCK_SIZE
+from ...settings import Selection
 from ..common.device import describe
+from ..common.launcher import Launch
 from ..common.paging import batch_scalars, table_scalars
 from . import configs, prefetch, score_sm90
 from .qk import tile_depth
@@ -11,63 +17,81 @@ from .score import _block_scores
 from .select import BLOCK_SELECT
 
 
-def select_blocks(
+def plan(
     query: torch.Tensor,
     key_pages: torch.Tensor,
     requests: Requests,
-    forced: tuple[int, int],
-    scores: torch.Tensor,
+    selection: Selection,
     out: torch.Tensor,
-) -> None:
-    """`forced` are the initial and the local blocks. `out` is token-major."""
-    tokens, heads, top_k = out.shape
-    at_a_time, max_blocks = len(scores) // heads, requests.max_blocks
-    for first in range(0, tokens, at_a_time):
-        some = range(first, min(first + at_a_time, tokens))
-        if max_blocks > top_k:
-            score_blocks(query, key_pages, requests, some, top_k, forced[1], scores)
-        select = BLOCK_SELECT.sized(describe(out.device), len(some) * heads, max_blocks, top_k)
-        scalars = (
-            *out.stride(),
-            scores.stride(0),
-            *batch_scalars(requests, some),
-            top_k,
-            *forced,
-            max_blocks,
+    scores_shape: tuple[int, int],
+) -> Callable[..., None]:
+    """Returns a function of a query, keys and requests like these, fp32 scratch, and `out` in any view."""
+    (tokens, heads, top_k), (rows, columns), max_blocks = out.shape, scores_shape, requests.max_blocks
+    passes = []
+    for first in range(0, tokens, rows // heads):
+        some = range(first, min(first + rows // heads, tokens))
+        score = (
+            plan_scores(query, key_pages, requests, selection, some, columns) if max_blocks > top_k else None
         )
-        select(out, scores, requests.query_start, requests.seq_lens, *scalars, HEADS=heads)
+        scalars = (*out.stride(), columns, *batch_scalars(requests, some), *selection, max_blocks)
+        passes.append(
+            (score, BLOCK_SELECT.plan(out.device, len(some) * heads, max_blocks, top_k, scalars, HEADS=heads))
+        )
+
+    def run(
+        query: torch.Tensor,
+        key_pages: torch.Tensor,
+        requests: Requests,
+        scores: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        table, seq_lens, query_start, table_rows = requests[:4]
+        for score, select in passes:
+            if score:
+                score(query, key_pages, scores, query_start, seq_lens, table, table_rows)
+            select(out, scores, query_start, seq_lens)
+
+    return run
 
 
-def score_blocks(
+def plan_scores(
     query: torch.Tensor,
     key_pages: torch.Tensor,
     requests: Requests,
+    selection: Selection,
     tokens: range,
-    top_k: int,
-    local_blocks: int,
-    scores: torch.Tensor,
-) -> None:
-    """Fill `scores`, which has a row for each head of each of `tokens`, as far as a choice depends on it."""
-    (_, heads, dim), gpu = query.shape, describe(query.device)
-    count, rows = len(requests.seq_lens), len(tokens) * heads
+    columns: int,
+) -> Callable[..., None]:
+    """The launch that fills a row of scores for each head of `tokens`, as far as a choice depends on it."""
+    (_, heads, dim), device = query.shape, query.device
+    gpu, count, rows = describe(device), len(requests.seq_lens), len(tokens) * heads
     longest, max_blocks = requests.longest_query(len(query)), requests.max_blocks
-    sm90 = local_blocks > 0 and score_sm90.takes(gpu, query, key_pages)
+    sm90 = selection.local_blocks > 0 and score_sm90.takes(gpu, query, key_pages)
     config = configs.config_for(gpu, longest * heads, max_blocks, tile_depth(dim), query.itemsize, sm90)
     splits, programs = configs.grid_for(gpu, config, count, rows, longest, max_blocks)
-    shared = (scores, requests.query_start, requests.seq_lens, requests.block_table, requests.table_rows)
-    scalars = (*query.stride(), len(key_pages), scores.stride(0), *batch_scalars(requests, tokens))
-    scalars += (*table_scalars(requests), top_k, local_blocks, max_blocks, splits)
-    options = {"HEADS": heads, "PER_PAGE": requests.entries_per_page, "FLUSH": config.flush}
-    options |= {"num_warps": config.num_warps, **gpu.pdl_options}
+    scalars = (*query.stride(), len(key_pages), columns, *batch_scalars(requests, tokens))
+    scalars += (*table_scalars(requests), selection.top_k, selection.local_blocks, max_blocks, splits)
+    options: dict[str, Any] = {"HEADS": heads, "PER_PAGE": requests.entries_per_page, "FLUSH": config.flush}
+    options |= {"num_warps": config.num_warps, "enable_fp_fusion": False, **gpu.pdl_options}
     if config.sm90:
-        scalars += (key_pages.stride(0) // key_pages.stride(1), config.rows)
-        tiles = {"ROWS": config.compiled_rows, "STAGES": config.num_stages}
-        keys = score_sm90.descriptor(key_pages)
-        score_sm90._block_scores_sm90[(programs,)](query, keys, *shared, *scalars, **tiles, **options)
-        return
+        page_rows = key_pages.stride(0) // key_pages.stride(1)
+        matrix = (key_pages.dtype, (len(key_pages) - 1) * page_rows + BLOCK_SIZE, key_pages.stride(1))
+        options |= {
+            "ROWS": config.compiled_rows,
+            "STAGES": config.num_stages,
+            "REGISTER_SLICES": config.register_slices,
+        }
+        launch = Launch(
+            score_sm90._block_scores_sm90, (programs,), device, (*scalars, page_rows, config.rows), **options
+        )
+        return lambda q, keys, *rest: launch(q, score_sm90.descriptor(keys.data_ptr(), *matrix), *rest)
     sharers = configs.sharing_programs(gpu, config, count, rows, max_blocks)
     scalars += (*key_pages.stride(), sharers, *prefetch.extent(key_pages, count))
     options |= {"DIM": dim, "ROWS": config.rows, "num_stages": config.num_stages}
-    options |= {"DENSE": key_pages.stride(1) == dim, "CAUSAL": local_blocks == 0, "DECODE": config.decode}
-    prefetches = config.decode and gpu.has_pdl and gpu.has_tma
-    _block_scores[(programs,)](query, key_pages, *shared, *scalars, PREFETCH=prefetches, **options)
+    options |= {
+        "DENSE": key_pages.stride(1) == dim,
+        "CAUSAL": selection.local_blocks == 0,
+        "DECODE": config.decode,
+    }
+    options["PREFETCH"] = config.decode and gpu.has_pdl and gpu.has_tma
+    return Launch(_block_scores, (programs,), device, scalars, **options)

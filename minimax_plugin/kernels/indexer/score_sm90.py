@@ -5,6 +5,7 @@ shared memory for every page. Here the queries stay in registers, in slices; one
 the maximum of the last is taken; and TMA fetches the pages.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -95,6 +96,7 @@ def _score_split(
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     FLUSH: tl.constexpr,
+    REGISTER_SLICES: tl.constexpr,
 ) -> None:
     STAGES: tl.constexpr = pipe.buffers.shape[0]
     WARPS: tl.constexpr = gl.num_warps()
@@ -110,7 +112,7 @@ def _score_split(
         return
 
     entries: tl.tuple = ()
-    for stage in gl.static_range(STAGES):
+    for stage in gl.static_range(STAGES + 1):
         entries += (
             gl.load(entry_ptr(table, split.table_row, gl.minimum(first_block + stage, end_block - 1))),
         )
@@ -124,20 +126,31 @@ def _score_split(
     q: tl.tuple = ()
     pending: tl.tuple = ()
     for index in gl.static_range(ROWS // SLICE):
-        q += (gl.convert_layout(loaded[index], gl.DotOperandLayout(0, QK, 32 // BITS)),)
+        if index < REGISTER_SLICES:
+            q += (gl.convert_layout(loaded[index], gl.DotOperandLayout(0, QK, 32 // BITS)),)
+        else:
+            q += (
+                gl.allocate_shared_memory(
+                    pipe.buffers.dtype, [SLICE, DIM], pipe.k_desc.layout, loaded[index]
+                ),
+            )
         pending += (gl.zeros([SLICE, FLUSH], tl.float32, PENDING),)
+    if ROWS // SLICE > REGISTER_SLICES:
+        hopper.fence_async_shared()
     row = split.first_row + gl.arange(0, SLICE, gl.SliceLayout(1, PENDING))[:, None]
     lane = gl.arange(0, FLUSH, gl.SliceLayout(0, PENDING))[None, :]
     scores = job.scores_ptr + ((row - job.batch.first_token * HEADS) * job.stride_scores + lane)
 
+    entry = entries[STAGES]
     for turn in range(end_block - first_block):
         block = first_block + turn
-        entry = gl.load(entry_ptr(table, split.table_row, gl.minimum(block + STAGES, end_block - 1)))
         buffer = turn % STAGES
         mbarrier.wait(pipe.arrived.index(buffer), turn // STAGES & 1)
         best = _max_qk(q, pipe.buffers.index(buffer).permute((1, 0)), QK)
         _barrier()  # Every warp is done with this buffer.
         _fetch(pipe, entry // table.entries_per_page, buffer, block + STAGES < end_block)
+        # A turn ahead. Read in its own turn, ptxas waits for it between two WGMMAs.
+        entry = gl.load(entry_ptr(table, split.table_row, gl.minimum(block + STAGES + 1, end_block - 1)))
 
         updated: tl.tuple = ()
         for index in gl.static_range(ROWS // SLICE):
@@ -184,6 +197,7 @@ def _block_scores_sm90(
     ROWS: tl.constexpr,
     FLUSH: tl.constexpr,
     STAGES: tl.constexpr,
+    REGISTER_SLICES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     batch = Batch(query_start_ptr, seq_lens_ptr, stride_start, stride_len, requests, first_token, end_token)
@@ -202,7 +216,7 @@ def _block_scores_sm90(
     # Every size of tile is compiled in, so that a larger batch compiles nothing.
     for size in gl.static_range(len(ROWS)):
         if rows == ROWS[size]:
-            _score_split(job, queries, pipe, HEADS, ROWS[size], FLUSH)
+            _score_split(job, queries, pipe, HEADS, ROWS[size], FLUSH, REGISTER_SLICES)
     for stage in gl.static_range(STAGES):
         mbarrier.invalidate(arrived.index(stage))
 
@@ -216,8 +230,19 @@ def takes(gpu: Gpu, query: torch.Tensor, key_pages: torch.Tensor) -> bool:
     return usual and aligned and rows and len(key_pages) * (stride_page // stride_slot) < 2**31 - BLOCK.value
 
 
-def descriptor(key_pages: torch.Tensor) -> TensorDescriptor:
-    stride_page, stride_slot, _ = key_pages.stride()
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * key_pages.itemsize)
-    shape = [(len(key_pages) - 1) * (stride_page // stride_slot) + BLOCK.value, DIM.value]
-    return TensorDescriptor(key_pages, shape, [stride_slot, 1], [BLOCK.value, DIM.value], layout)
+class _Address(NamedTuple):
+    """Stands for a cache in a descriptor that is kept, and must not keep the cache alive."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+@lru_cache(maxsize=1024)
+def descriptor(address: int, dtype: torch.dtype, rows: int, stride_slot: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * dtype.itemsize)
+    return TensorDescriptor(
+        _Address(address, dtype), [rows, DIM.value], [stride_slot, 1], [BLOCK.value, DIM.value], layout
+    )

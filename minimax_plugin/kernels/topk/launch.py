@@ -1,12 +1,14 @@
 """Top-k over windows of rows. The shapes choose between `row.py` and `large_k/`."""
 
+from collections.abc import Callable
+
 import torch
 import triton.language as tl
 
 from ...limits import MAX_TOP_K
 from ..common.device import describe, wait_for_inputs
 from . import cta_per_row
-from .large_k.launch import large_topk
+from .large_k import launch as large_k
 from .row import RowKernel, arange, fill_short_row, many_rows_from, rows_of_program, select_window
 from .span import Ids, Span
 
@@ -49,13 +51,16 @@ def _topk(
 _TOPK = RowKernel(_topk, specialized=("scores_ptr", "stride_row", "stride_column", "columns"))
 
 
-def topk(
+def plan(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> None:
-    (rows, columns), k, gpu = scores.shape, out.shape[1], describe(scores.device)
-    if k > MAX_TOP_K or (columns > cta_per_row.MAX_COLUMNS and rows < many_rows_from(gpu)):
-        large_topk(scores, starts, ends, out)
-        return
+) -> Callable[..., None]:
+    """Returns a function of tensors like these."""
+    (rows, columns), k = scores.shape, out.shape[1]
+    if k > MAX_TOP_K or (
+        columns > cta_per_row.MAX_COLUMNS and rows < many_rows_from(describe(scores.device))
+    ):
+        return large_k.plan(scores, starts, ends, out)
     strides = (0 if bound is None else bound.stride(0) for bound in (starts, ends))
-    launch = _TOPK.sized(gpu, rows, columns, k)
-    launch(scores, starts, ends, out, *scores.stride(), rows, columns, *strides, k, *out.stride())
+    return _TOPK.plan(
+        scores.device, rows, columns, k, (*scores.stride(), rows, columns, *strides, k, *out.stride())
+    )

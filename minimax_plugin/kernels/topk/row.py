@@ -5,14 +5,15 @@ maximum and then by position: the best `k` scores lie in the best `k` groups, ti
 """
 
 import inspect
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 
+import torch
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 
-from ..common.device import INTERPRETED, Gpu
+from ..common.device import INTERPRETED, Gpu, describe
+from ..common.launcher import Launch
 from . import cta_per_row, warp_per_row
 from .span import Ids, Span
 
@@ -82,13 +83,31 @@ class RowKernel:
         self._warp = triton.jit(function, do_not_specialize=others)
         self._cta = None if INTERPRETED else gluon.jit(function, do_not_specialize=others)
 
-    def sized(self, gpu: Gpu, rows: int, columns: int, k: int) -> Callable[..., object]:
+    def plan(
+        self, device: torch.device, rows: int, columns: int, k: int, scalars: Sequence[int], **constants: int
+    ) -> Launch:
         """The launch that suits these sizes. All give the same ids."""
-        options = {"SLOTS": max(cta_per_row.KEPT.value, triton.next_power_of_2(k)), **gpu.pdl_options}
+        gpu = describe(device)
         small = k <= cta_per_row.KEPT.value and columns <= cta_per_row.MAX_COLUMNS
+        kernel, warps, programs = self._warp, 1, rows
         if self._cta and gpu.takes_gluon and small and rows < many_rows_from(gpu):
-            return partial(self._cta[(rows,)], METHOD="cta", num_warps=cta_per_row.WARPS, **options)
-        if columns > warp_per_row.SHORT.value:
-            return partial(self._warp[(rows,)], METHOD="warp_long", num_warps=1, **options)
-        programs = min(rows, SHORT_ROW_PROGRAMS_PER_SM * gpu.num_sms)
-        return partial(self._warp[(programs,)], METHOD="warp_short", num_warps=1, **options)
+            kernel, warps, method = self._cta, cta_per_row.WARPS, "cta"
+        elif columns > warp_per_row.SHORT.value:
+            method = "warp_long"
+        else:
+            programs, method = min(rows, SHORT_ROW_PROGRAMS_PER_SM * gpu.num_sms), "warp_short"
+        options = {
+            "SLOTS": max(cta_per_row.KEPT.value, triton.next_power_of_2(k)),
+            "METHOD": method,
+            **constants,
+        }
+        return Launch(
+            kernel,
+            (programs,),
+            device,
+            scalars,
+            enable_fp_fusion=False,
+            num_warps=warps,
+            **options,
+            **gpu.pdl_options,
+        )

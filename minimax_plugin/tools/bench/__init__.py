@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from types import ModuleType
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from ..errors import CannotRun, first_line
 from . import contenders, timing
 from .floors import measure_ceilings
+from .host import ADAPTERS
 from .problems import Problem
-from .serve import PAIRS, Pair
+from .serve import PAIRS, Pair, serve
 from .shapes import SUITES
 
 Results = dict[str, Any]
@@ -24,30 +25,48 @@ NOT_INSTALLED = "not installed"
 
 def bench(suites: Sequence[str], only: Sequence[str] = ()) -> Results:
     """Run these suites, or just their shapes whose labels are in `only`. Progress goes to stderr."""
-    offered = [(suite, each) for suite in suites for each in (PAIRS if suite == "serve" else SUITES[suite]())]
-    if unknown := set(only) - {each.label for _, each in offered}:
-        labels = "; ".join(each.label for _, each in offered)
+    everything: dict[str, Callable[[], Iterable[Any]]] = {
+        **SUITES,
+        "host": lambda: ADAPTERS,
+        "serve": lambda: PAIRS,
+    }
+    chosen = [(suite, each) for suite in suites for each in everything[suite]()]
+    if unknown := set(only) - {each.label for _, each in chosen}:
+        labels = "; ".join(each.label for _, each in chosen)
         raise CannotRun(f"no shape is labelled {sorted(unknown)[0]!r}. The labels are: {labels}")
     if not torch.cuda.is_available():
         raise CannotRun("the benchmark needs a CUDA GPU, and none is visible")
-    chosen = [(suite, each) for suite, each in offered if not only or each.label in only]
-    del offered
-    loaded, missing = _load_contenders() if any(suite != "serve" for suite, _ in chosen) else ({}, {})
+    chosen = [(suite, each) for suite, each in chosen if not only or each.label in only]
+    loaded, missing = _load_contenders() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
     ceilings = measure_ceilings()
-    rows: list[Results] = []
-    servers: list[Results] = []
+    results: Results = {
+        "card": torch.cuda.get_device_name(),
+        "versions": _versions(),
+        "ceilings": asdict(ceilings),
+    }
+    results |= {"missing": missing, "rows": [], "host": [], "servers": [], "traces": []}
+    pairs: dict[str, list[Pair]] = {}
     total = len(chosen)
     while chosen:
         suite, each = chosen.pop(0)  # Its tensors go with it.
         print(f"[{total - len(chosen)}/{total}] {suite} {each.label}", file=sys.stderr, flush=True)
-        if isinstance(each, Pair):
-            servers += _serve(each, missing)
-        else:
+        if suite in SUITES:
             torch.manual_seed(0)
             row = {"suite": suite, "shape": each.label, "floor": ceilings.floor(each.work)}
-            rows.append(row | _time(each, loaded))
-    card = {"card": torch.cuda.get_device_name(), "versions": _versions(), "ceilings": asdict(ceilings)}
-    return {**card, "missing": missing, "rows": rows, "servers": servers}
+            results["rows"].append(row | _time(each, loaded))
+        elif importlib.util.find_spec(each.engine) is None:
+            missing[each.label] = NOT_INSTALLED
+        elif suite == "serve":
+            pairs.setdefault(each.engine, []).append(each)
+        else:
+            try:
+                results["host"].extend(each.rows())
+            except Exception as error:  # It runs the engine's code, which may fail in any way.
+                missing[f"{each.label} host"] = first_line(error)
+    for of_one_engine in pairs.values():
+        torch.cuda.empty_cache()
+        serve(of_one_engine, results)
+    return results
 
 
 def _versions() -> dict[str, str]:
@@ -56,19 +75,6 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def _serve(pair: Pair, missing: dict[str, str]) -> list[Results]:
-    if importlib.util.find_spec(pair.engine) is None:
-        missing[pair.label] = NOT_INSTALLED
-        return []
-    torch.cuda.empty_cache()
-    try:
-        with pair.serving() as sides:
-            return pair.rows(sides)
-    except (CannotRun, OSError) as error:
-        missing[pair.label] = str(error)
-        return []
 
 
 def _load_contenders() -> tuple[dict[str, ModuleType], dict[str, str]]:
@@ -99,6 +105,8 @@ def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
 
 
 def is_complete(results: Results) -> bool:
-    """Whether ours was timed on every shape, and every server that is installed was measured."""
-    served = all(results["missing"].get(pair.label, NOT_INSTALLED) == NOT_INSTALLED for pair in PAIRS)
-    return served and all(contenders.OURS in row["microseconds"] for row in results["rows"])
+    """Whether ours was timed on every shape, and in every engine that is installed."""
+    failed = [name for name, why in results["missing"].items() if why != NOT_INSTALLED]
+    return {*failed} <= {*contenders.PACKAGES} and all(
+        contenders.OURS in row["microseconds"] for row in results["rows"]
+    )

@@ -61,5 +61,4 @@ def _ratios(times: dict[str, float]) -> dict[str, float]:
 
 
 def _server_ratio(row: dict[str, Any]) -> tuple[str, dict[str, float]]:
-    ratio = row["on"] / row["off"] if row["unit"] == "tokens a second" else row["off"] / row["on"]
-    return f"{row['server']}, {row['what']}, {row['unit']}", {row["server"].split()[0]: ratio}
+    return f"{row['server']}, {row['what']}", {row["server"].split()[0]: 1 / (1 + row["change"])}

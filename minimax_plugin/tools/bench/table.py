@@ -12,24 +12,16 @@ HEADINGS = {
     "topk": "Top-k (rows, columns, k)",
     "serve": "Servers, plugin off and on",
 }
+Row = dict[str, Any]
 
 
 def render(results: dict[str, Any]) -> str:
-    ceilings = results["ceilings"]
-    rates = f"{ceilings['terabytes_per_second']:.2f} TB/s, {ceilings['bf16_teraflops']:.0f} TFLOP/s in bf16"
-    if ceilings["fp8_teraflops"]:
-        rates += f" and {ceilings['fp8_teraflops']:.0f} in fp8"
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    parts = [
-        f"{results['card']}; {versions}.\nFloors assume {rates}, as measured.\n"
-        "Microseconds a call. In brackets, a peer's time over ours: above 1, we are faster."
-    ]
-    parts += [
-        _table(suite, list(rows))
-        for suite, rows in itertools.groupby(results["rows"], lambda row: row["suite"])
-    ]
-    if results["servers"]:
-        parts.append(_servers(results["servers"]))
+    parts = [conditions(results)]
+    if results["rows"]:
+        parts += [kernel_method(results), *kernels(results["rows"])]
+    for key, draw in (("host", host), ("servers", servers), ("traces", traces), ("compared", _compared)):
+        if results.get(key):
+            parts.append(draw(results[key]))
     notes = [f"{name} was not timed: {why}" for name, why in results["missing"].items()]
     for row in results["rows"]:
         notes += [
@@ -38,25 +30,82 @@ def render(results: dict[str, Any]) -> str:
     return "\n\n".join([*parts, "\n".join(notes)] if notes else parts)
 
 
-def _table(suite: str, rows: list[dict[str, Any]]) -> str:
+def conditions(results: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    return f"{results['card']}; {versions}."
+
+
+def kernel_method(results: dict[str, Any]) -> str:
+    ceilings = results["ceilings"]
+    rates = f"{ceilings['terabytes_per_second']:.2f} TB/s, {ceilings['bf16_teraflops']:.0f} TFLOP/s in bf16"
+    if ceilings["fp8_teraflops"]:
+        rates += f" and {ceilings['fp8_teraflops']:.0f} in fp8"
+    return (
+        f"Floors assume {rates}, as measured.\n"
+        "Microseconds a call. In brackets, a peer's time over ours: above 1, we are faster."
+    )
+
+
+def kernels(rows: list[Row]) -> list[str]:
+    return [_table(suite, list(some)) for suite, some in itertools.groupby(rows, lambda row: row["suite"])]
+
+
+def _table(suite: str, rows: list[Row]) -> str:
     names = list(
         dict.fromkeys(name for row in rows for name in (OURS, *row["microseconds"], *row["failures"]))
     )
     cells = [[HEADINGS[suite], "floor", *names]]
-    cells += [[row["shape"], _figure(row["floor"]), *(_cell(row, name) for name in names)] for row in rows]
-    return _markdown(cells)
+    cells += [[row["shape"], figure(row["floor"]), *(_cell(row, name) for name in names)] for row in rows]
+    return markdown(cells)
 
 
-def _servers(rows: list[dict[str, Any]]) -> str:
-    cells = [[HEADINGS["serve"], "unit", "off", "on", "change"]]
+def servers(rows: list[Row]) -> str:
+    cells = [[f"{row['server']}, {row['what']}", row["unit"], *_sides(row)] for row in rows]
+    return markdown([[HEADINGS["serve"], "unit", "off", "on", "change", "95% interval"], *cells])
+
+
+def host(rows: list[Row]) -> str:
+    cells = [[f"{row['engine']} {row['part']}", *_sides(row)] for row in rows]
+    return markdown([["CPU µs a layer, mixed step", "engine", "ours", "change", "95% interval"], *cells])
+
+
+def _sides(row: Row) -> list[str]:
+    return [
+        figure(row["off"]),
+        figure(row["on"]),
+        f"{row['change']:+.1%}",
+        f"{row['low']:+.1%} to {row['high']:+.1%}",
+    ]
+
+
+def traces(rows: list[Row]) -> str:
+    cells = [["GPU ms in one round, off → on", *rows[0]["off"]]]
     for row in rows:
-        figures = [_figure(row[side]) for side in ("off", "on")]
-        change = f"{row['on'] / row['off'] - 1:+.1%}"
-        cells.append([f"{row['server']}, {row['what']}", row["unit"], *figures, change])
-    return _markdown(cells)
+        pairs = ((before, row["on"][kind]) for kind, before in row["off"].items())
+        cells.append(
+            [
+                f"{row['server']}, {row['what']}",
+                *(" → ".join(map(figure, pair)) if any(pair) else "" for pair in pairs),
+            ]
+        )
+    return markdown(cells)
 
 
-def _markdown(cells: list[list[str]]) -> str:
+def _compared(rows: list[Row]) -> str:
+    cells = [["Ours, against the stored result", "stored", "now", "change"]]
+    for what, stored, now in map(dict.values, rows):
+        cells.append(
+            [
+                what,
+                figure(stored) if stored else "none",
+                figure(now),
+                f"{now / stored - 1:+.1%}" if stored else "",
+            ]
+        )
+    return markdown(cells)
+
+
+def markdown(cells: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
@@ -67,8 +116,8 @@ def _cell(row: dict[str, Any], name: str) -> str:
     if name not in times:
         return "failed" if name in row["failures"] else ""
     ratio = f" ({times[name] / times[OURS]:.2f})" if name != OURS and OURS in times else ""
-    return _figure(times[name]) + ratio
+    return figure(times[name]) + ratio
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -15,6 +15,7 @@ from ..errors import CannotRun
 from .processes import Tree
 
 HOST = "127.0.0.1"
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port() -> int:
@@ -45,13 +46,18 @@ class Server(Tree):
 
     def request(self, path: str, body: object = None, seconds: float = 600, key: str | None = None) -> str:
         """A GET, or with a body a POST, past any proxy."""
+        with self.open(path, body, seconds, key) as page:
+            return page.read().decode(errors="replace")
+
+    def open(
+        self, path: str, body: object = None, seconds: float = 600, key: str | None = None
+    ) -> http.client.HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        request = urllib.request.Request(self.url + path, data, headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, None, seconds
-        ) as page:
-            return str(page.read().decode(errors="replace"))
+        page: http.client.HTTPResponse = _DIRECT.open(
+            urllib.request.Request(self.url + path, data, headers), None, seconds
+        )
+        return page
 
     def wait_until_ready(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -257,10 +257,11 @@ def test_a_path_that_takes_the_values_is_not(path, runner):
 
 
 def hands_on(code, value):
-    """Whether some call in this piece of SGLang's source is given that setting."""
+    """Whether this piece of SGLang's source gives that setting to a call, or picks a value from it."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(pkgutil.resolve_name(code))))
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     given = [node for call in calls for each in (*call.args, *call.keywords) for node in ast.walk(each)]
+    given += [node.body for node in ast.walk(tree) if isinstance(node, ast.IfExp)]
     return any(isinstance(node, ast.Attribute) and node.attr.endswith(value) for node in given)
 
 

@@ -10,7 +10,7 @@ from sglang.srt.layers.attention.minimax_sparse_ops import minimax_sparse
 from sglang.srt.layers.moe import topk as stock
 
 from minimax_plugin import Layout, reference
-from minimax_plugin.engines.core import options
+from minimax_plugin.engines.core import options, plans
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.sglang import compat, indexer, router, swiglu, targets
@@ -119,9 +119,9 @@ def decode(batch, each):
 
 
 def test_verification_reads_each_requests_keys_once(kernel_device):
-    with mock.patch.object(indexer, "select_blocks", wraps=indexer.select_blocks) as select:
+    with mock.patch.object(plans, "select_blocks", wraps=plans.select_blocks) as plan:
         decode(make_batch([(3, 300), (3, 200)], kernel_device), 3)
-    assert select.call_args.args[3].tolist() == [300, 200]
+    assert plan.call_args.args[0].seq_lens.tolist() == [300, 200]
 
 
 @pytest.mark.parametrize("key_dtype", [torch.bfloat16, FP8])

@@ -8,6 +8,7 @@ With many rows, a program builds and walks each of its rows in turn, in its own 
 With few, an earlier launch builds all the pyramids, on the whole GPU.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ import triton.language as tl
 
 from ....limits import SCRATCH_BYTES
 from ...common.device import describe, register_limit, wait_for_inputs
+from ...common.launcher import Launch
 from ...common.order import NAN_KEY, key_of
 from ..row import fill_short_row
 from .compact import compact
@@ -176,6 +178,7 @@ def _topk_wide(
     starts_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     stride_row: tl.int64,
     stride_column: tl.int64,
     columns: tl.tensor,
@@ -184,7 +187,6 @@ def _topk_wide(
     has_starts: tl.tensor,
     has_ends: tl.tensor,
     stride_scratch: tl.tensor,
-    out_ptr: tl.tensor,
     stride_out: tl.int64,
     rows: tl.int64,
     k: tl.tensor,
@@ -219,31 +221,40 @@ def _is_packed(scores: torch.Tensor) -> bool:
     return aligned and stride_column == 1 and reach * scores.itemsize <= scores.untyped_storage().nbytes()
 
 
-def large_topk(
+def plan(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> None:
-    rows, columns = scores.shape
-    k = out.shape[1]
-    gpu = describe(scores.device)
+) -> Callable[..., None]:
+    (rows, columns), k, device = scores.shape, out.shape[1], scores.device
+    gpu = describe(device)
     walk = next(walk for walk in WALKS if k <= walk.kept)
     stored = stored_size(columns, walk.kept << walk.split, walk.split)
     programs = min(rows, walk.occupancy * gpu.num_sms, SCRATCH_BYTES // (4 * (walk.kept + stored)))
-    scratch = scores.new_empty((programs, walk.kept + stored), dtype=torch.float32)
     # A missing bound is a flag, and not one more variant to compile.
-    pointers, strides, given = zip(
-        *((out, 0, 0) if b is None else (b, b.stride(0), 1) for b in (starts, ends)), strict=True
-    )
-    shared = (scores, *pointers, scratch, *scores.stride(), columns, *strides, *given, scratch.stride(0))
+    strides, given = zip(*((0, 0) if b is None else (b.stride(0), 1) for b in (starts, ends)), strict=True)
+    shared = (*scores.stride(), columns, *strides, *given, walk.kept + stored)
     options = {"KEPT": walk.kept, "SPLIT": walk.split, "PACKED": _is_packed(scores), **gpu.pdl_options}
-    spread = stored > 0 and rows == programs < gpu.num_sms
-    if spread:
-        most = SPREAD_PROGRAMS_PER_SM * gpu.num_sms // rows
-        parts = min(triton.cdiv(columns, SPREAD_TILE.value), most)
-        _topk_spread[(rows * parts,)](*shared, parts, **options)
-    options |= register_limit(walk.num_warps * walk.occupancy)
-    ids = out if out.stride(1) == 1 else torch.empty_like(out, memory_format=torch.contiguous_format)
-    _topk_wide[(programs,)](
-        *shared, ids, ids.stride(0), rows, k, int(spread), num_warps=walk.num_warps, **options
-    )
-    if ids is not out:
-        out.copy_(ids)
+    spread = None
+    if stored > 0 and rows == programs < gpu.num_sms:
+        parts = min(triton.cdiv(columns, SPREAD_TILE.value), SPREAD_PROGRAMS_PER_SM * gpu.num_sms // rows)
+        spread = Launch(
+            _topk_spread, (rows * parts,), device, (*shared, parts), enable_fp_fusion=False, **options
+        )
+    in_place = out.stride(1) == 1
+    scalars = (*shared, out.stride(0) if in_place else k, rows, k, int(spread is not None))
+    options |= {"num_warps": walk.num_warps, **register_limit(walk.num_warps * walk.occupancy)}
+    # Fusion moves only the search's guesses, and sums of small whole numbers.
+    wide = Launch(_topk_wide, (programs,), device, scalars, enable_fp_fusion=True, **options)
+
+    def run(
+        scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        scratch = scores.new_empty(programs * (walk.kept + stored), dtype=torch.float32)
+        pointers = (scores, out if starts is None else starts, out if ends is None else ends, scratch)
+        ids = out if in_place else out.new_empty(out.shape)
+        if spread:
+            spread(*pointers)
+        wide(*pointers, ids)
+        if not in_place:
+            out.copy_(ids)
+
+    return run

@@ -1,18 +1,28 @@
-"""Real servers in pairs, plugin off and on. They start side by side, and are measured one at a time."""
+"""Real servers in pairs, plugin off and on. They start side by side, and are timed one at a time."""
 
 import contextlib
+import http.client
+import statistics
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ....config import Family
 from ....engines.core.status import STATUS_VARIABLE, living_workers
+from ...errors import CannotRun
+from ...intervals import paired_change
 from ...smoke.launch import launch
 from ...smoke.server import started
-from . import measures, models
-from .measures import Figures, Side
+from . import models, trace, workloads
+from .side import Side
+
+SIDES = ("off", "on")
+Sides = dict[str, Side]
 
 
 @dataclass(frozen=True)
@@ -20,44 +30,92 @@ class Pair:
     label: str
     engine: str
     family: Family
-    measure: Callable[[Side], Figures]
 
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[dict[str, Side]]:
-        with contextlib.ExitStack() as stack:
-            sides = {}
-            for name in ("off", "on"):
-                work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="minimax-bench-")))
-                recipe = models.recipe_for(self.engine, self.family, work)
-                plan = launch(recipe, plugin=name == "on")
-                environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
-                server = stack.enter_context(started(plan.command, plan.port, work / "log", environment))
-                sides[name] = Side(recipe, server, work)
+    def start(self, stack: contextlib.ExitStack) -> Sides:
+        sides = {}
+        for name in SIDES:
+            work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="minimax-bench-")))
+            recipe = models.recipe_for(self.engine, self.family, work)
+            plan = launch(recipe, plugin=name == "on")
+            command = [sys.executable, "-m", f"{__name__}.rank", *plan.arguments]
+            environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
+            sides[name] = Side(
+                recipe, stack.enter_context(started(command, plan.port, work / "log", environment)), work
+            )
+        return sides
+
+    def warm(self, sides: Sides) -> None:
+        for name, side in sides.items():
+            side.server.wait_until_ready(side.recipe.ready_seconds)
+            parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
+            if name == "on" and (not parts or any(row["runs"] == "engine" for row in parts)):
+                raise side.server.failure("the plugin does not run every part")
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_warm, sides.values()))
+
+    def rows(self, sides: Sides) -> Iterator[dict[str, Any]]:
+        for workload in workloads.WORKLOADS:
+            print(f"  {self.label}, {workload.name}", file=sys.stderr, flush=True)
+            times: dict[str, list[float]] = {name: [] for name in SIDES}
+            for turn in range(0 if workload.rehearsed else 1, workload.rounds + 1):
+                for name in SIDES[:: 1 if turn % 2 else -1]:
+                    with _answering(sides[name]):
+                        times[name].append(workload.run(sides[name], turn))
+            off, on = (times[name][-workload.rounds :] for name in SIDES)
+            row = {"server": self.label, "what": workload.name, "unit": "ms"}
+            medians = {"off": statistics.median(off), "on": statistics.median(on)}
+            yield {**row, **medians, **paired_change(off, on)._asdict(), "rounds": workload.rounds}
+
+    def traces(self, sides: Sides) -> Iterator[dict[str, Any]]:
+        """After the timings, since a profiler can leave a process slower."""
+        for workload in (each for each in workloads.WORKLOADS if each.traced):
+            row: dict[str, Any] = {"server": self.label, "what": workload.name}
             for name, side in sides.items():
-                side.server.wait_until_ready(side.recipe.ready_seconds)
-                parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
-                if name == "on" and (not parts or any(row["runs"] == "engine" for row in parts)):
-                    raise side.server.failure("the plugin does not run every part")
-                side.warm()
-            yield sides
-
-    def rows(self, sides: dict[str, Side]) -> list[dict[str, Any]]:
-        off, on = (_measured(self.measure, sides[name]) for name in ("off", "on"))
-        return [
-            {"server": self.label, "what": what, "unit": unit, "off": before, "on": after}
-            for (what, unit, before), (_, _, after) in zip(off, on, strict=True)
-        ]
+                with _answering(side):
+                    workload.run(side, -1)
+                    work = partial(workload.run, side, -2)
+                    row[name] = trace.gpu_time(side.server, side.recipe, side.work / "traces", work)
+            yield row
 
 
-def _measured(measure: Callable[[Side], Figures], side: Side) -> list[tuple[str, str, float]]:
+def _warm(side: Side) -> None:
+    with _answering(side):
+        workloads.warm(side)
+
+
+@contextlib.contextmanager
+def _answering(side: Side) -> Iterator[None]:
     try:
-        return list(measure(side))
-    except OSError as error:
+        yield
+    except (OSError, http.client.HTTPException) as error:
         raise side.server.failure(f"a request failed ({error})") from None
 
 
 PAIRS = (
-    Pair("vLLM M3", "vllm", "m3", measures.prefill_and_decode),
-    Pair("SGLang M3", "sglang", "m3", measures.append_and_decode),
-    Pair("vLLM M2", "vllm", "m2", measures.under_load),
+    Pair("vLLM M3", "vllm", "m3"),
+    Pair("vLLM M2", "vllm", "m2"),
+    Pair("SGLang M3", "sglang", "m3"),
+    Pair("SGLang M2", "sglang", "m2"),
 )
+
+
+def serve(pairs: list[Pair], results: dict[str, Any]) -> None:
+    """One engine's pairs share the GPU. A pair that fails is named in `missing`, and the rest go on."""
+
+    @contextlib.contextmanager
+    def noting(pair: Pair) -> Iterator[None]:
+        try:
+            yield
+        except (CannotRun, OSError) as error:
+            results["missing"][pair.label] = str(error)
+
+    with contextlib.ExitStack() as stack:
+        servers = {pair: pair.start(stack) for pair in pairs}
+        for pair, sides in servers.items():
+            with noting(pair):
+                pair.warm(sides)
+        for pair, sides in servers.items():
+            if pair.label not in results["missing"]:
+                with noting(pair):
+                    results["servers"].extend(pair.rows(sides))
+                    results["traces"].extend(pair.traces(sides))

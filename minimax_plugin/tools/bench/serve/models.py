@@ -1,4 +1,4 @@
-"""The served models: four layers at the widths of one rank of four, with dummy weights."""
+"""The served models: one rank of TP8 at full depth, without its collectives."""
 
 import secrets
 from pathlib import Path
@@ -7,40 +7,44 @@ from typing import Any
 from ....config import Family
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, write_settings
-from ..problems import LONGEST_CONTEXT
 from .trace import ADMIN_KEY_FLAG
 
-LAYERS = 4
-CONTEXTS = {"vllm": (2**13, 2**17, 2**19), "sglang": (2**17,)}
-SPARE_TOKENS = 2**14
-CACHE_BYTES_PER_TOKEN = LAYERS * 3 * 128 * 2
-"""Keys, values and index keys of one head, in bf16."""
-CONCURRENCY = (1, 16, 64)
+ENGINE_VARIABLE, MODEL_VARIABLE = "MINIMAX_BENCH_ENGINE", "MINIMAX_BENCH_MODEL"
+LAYERS = {"m2": 62, "m3": 57}
+"""M3's three dense layers are left out."""
+CACHED_VECTORS = {"m2": 2, "m3": 3}
+"""For a token and layer: a key, a value, and M3's index key."""
+CONTEXT = 2**17 + 2**11
+CACHED_TOKENS = CONTEXT + 2**13
+CHUNK = 8192
+CONCURRENCY = 16
+DECODE_GRAPHS = [1, 2, 4, 8, 16]
+PREFILL_GRAPHS = {
+    "vllm": [32, 128, 320, 384, 512],
+    "sglang": [128, 320, 384, 512, 1024, 1536, 2048, 4096, CHUNK],
+}
+"""Each engine's default range, in fewer sizes, so that it starts sooner."""
 
 
-def _config(family: Family) -> dict[str, Any]:
+def config_for(family: Family) -> dict[str, Any]:
+    layers = LAYERS[family]
     if family == "m2":
-        widths = {"hidden_size": 3072, "intermediate_size": 384, "num_attention_heads": 12}
-        layers = {"num_hidden_layers": LAYERS, "attn_type_list": [1] * LAYERS}
-        return {**configs.m2(), **widths, **layers, "num_key_value_heads": 2}
-    config = configs.m3(index_heads=1, sparse_layers=[1] * LAYERS)
+        widths = {"hidden_size": 3072, "intermediate_size": 192, "num_attention_heads": 6}
+        depth = {"num_hidden_layers": layers, "attn_type_list": [1] * layers}
+        return {**configs.m2(), **widths, **depth, "num_key_value_heads": 1}
+    config = configs.m3(index_heads=1, sparse_layers=[1] * layers)
     config["text_config"].update(
-        hidden_size=6144, intermediate_size=768, shared_intermediate_size=768, num_attention_heads=16
+        hidden_size=6144, intermediate_size=384, shared_intermediate_size=384, num_attention_heads=8
     )
     return config
 
 
 def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
-    """The tiny model's recipe, with room for this one. Its config goes into `work`.
-
-    An M3 is served at its published context length, as it is by default. That sizes the engine's graphs.
-    """
+    """The tiny model's recipe, with room for this one. Its config goes into `work`."""
     (work / family).mkdir()
-    write_settings(_config(family), work / family)
+    write_settings(config_for(family), work / family)
     flags: dict[str, Any]
-    if family == "m2":
-        flags = {"max-model-len": 2048, "max-num-seqs": max(CONCURRENCY), "kv-cache-memory-bytes": 2**29}
-    elif engine == "vllm":
+    if engine == "vllm":
         profiler = {
             "profiler": "torch",
             "torch_profiler_dir": str(work / "traces"),
@@ -50,18 +54,25 @@ def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
             "ignore_frontend": True,
         }
         flags = {
-            "max-model-len": LONGEST_CONTEXT,
-            "max-num-batched-tokens": 8192,
-            "kv-cache-memory-bytes": (LONGEST_CONTEXT + SPARE_TOKENS) * CACHE_BYTES_PER_TOKEN,
+            "max-model-len": CONTEXT,
+            "max-num-seqs": CONCURRENCY,
+            "max-num-batched-tokens": CHUNK,
+            "kv-cache-memory-bytes": CACHED_TOKENS * LAYERS[family] * CACHED_VECTORS[family] * 128 * 2,
+            "cudagraph-capture-sizes": DECODE_GRAPHS + PREFILL_GRAPHS[engine],
             "profiler-config": profiler,
         }
     else:
         flags = {
-            "context-length": LONGEST_CONTEXT,
-            "chunked-prefill-size": 8192,
-            "max-total-tokens": LONGEST_CONTEXT + SPARE_TOKENS,
+            "context-length": CONTEXT,
+            "max-running-requests": CONCURRENCY,
+            "chunked-prefill-size": CHUNK,
+            "max-total-tokens": CACHED_TOKENS,
             "mem-fraction-static": 0.97,
+            "cuda-graph-bs-prefill": PREFILL_GRAPHS[engine],
             ADMIN_KEY_FLAG: secrets.token_hex(16),
         }
-    tiny = load_recipe(f"tiny-{family}-{engine}")
-    return tiny.but(model=str(work / family), flags={**tiny.flags, **flags, "load-format": "dummy"})
+    tiny, model = load_recipe(f"tiny-{family}-{engine}"), str(work / family)
+    environment = {ENGINE_VARIABLE: engine, MODEL_VARIABLE: model}
+    return tiny.but(
+        model=model, flags={**tiny.flags, **flags, "load-format": "dummy"}, environment=environment
+    )

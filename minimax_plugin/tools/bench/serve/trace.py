@@ -1,22 +1,33 @@
-"""How long a server's GPU is busy, from the engine's own profiler."""
+"""Where a server's GPU time goes, from the engine's own profiler."""
 
 import gzip
 import json
+import re
 import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ...smoke.recipe import Recipe
 from ...smoke.server import Server
 
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+KINDS = {
+    "router": r"^_route|topkGating|topk_?sigmoid|fused_gate|_router_triton",
+    "indexer": r"^_block_s|index.*(score|topk)|topk.*(index|idx)|with_block_score|decode_score|decode_topk",
+    "attention": r"sparse|attn|attention|flash|^_fwd",
+    "experts": r"fused_moe_kernel",
+    "rest": r"",
+}
+"""A kernel is of the first kind that its name matches."""
 WRITE_SECONDS = 60
 ADMIN_KEY_FLAG = "admin-api-key"
 """SGLang profiles only for the holder of this key."""
 
 
-def gpu_microseconds(server: Server, recipe: Recipe, folder: Path, work: Callable[[], object]) -> float:
-    """vLLM was told `folder` as it started."""
+def gpu_time(server: Server, recipe: Recipe, folder: Path, work: Callable[[], object]) -> dict[str, float]:
+    """Milliseconds for each kind of kernel. vLLM was told `folder` as it started."""
     settings = {"output_dir": str(folder), "activities": ["GPU"], "with_stack": False}
     key = recipe.flags.get(ADMIN_KEY_FLAG)
     server.request("/start_profile", settings if recipe.engine == "sglang" else {}, key=key)
@@ -30,16 +41,22 @@ def gpu_microseconds(server: Server, recipe: Recipe, folder: Path, work: Callabl
             except (EOFError, ValueError, OSError):  # Still being written.
                 continue
             file.unlink()
-            if spans := [(e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") in GPU_WORK]:
-                return covered(spans)
+            if kernels := [event for event in events if event.get("cat") in GPU_WORK]:
+                return by_kind(kernels)
         server.require_alive(within=0.1)
     raise server.failure("the profiler wrote no trace of the GPU")
 
 
-def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """The length of their union. Kernels overlap, on two streams or by dependent launch."""
-    total, reached = 0.0, -float("inf")
-    for start, end in sorted(spans):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+def by_kind(kernels: Iterable[dict[str, Any]]) -> dict[str, float]:
+    """Kernels overlap, on two streams or by PDL. Time that two share counts for the one that began first."""
+    times, reached = dict.fromkeys(KINDS, 0.0), -float("inf")
+    for kernel in sorted(kernels, key=lambda kernel: kernel["ts"]):
+        end = max(reached, kernel["ts"] + kernel["dur"])
+        times[_kind(kernel["name"])] += (end - max(kernel["ts"], reached)) / 1000
+        reached = end
+    return times
+
+
+@cache
+def _kind(name: str) -> str:
+    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, name.partition("<")[0]))

@@ -1,0 +1,21 @@
+"""An operation's settings as one value: checked by `ops`, and part of what a plan is kept under."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Routing(NamedTuple):
+    top_k: int
+    scoring_func: str
+    renormalize: bool
+    scale: float
+    shared_experts: int
+    shared_weight: float
+    ids_dtype: torch.dtype
+
+
+class Selection(NamedTuple):
+    top_k: int
+    init_blocks: int
+    local_blocks: int

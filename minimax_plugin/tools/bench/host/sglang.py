@@ -1,0 +1,67 @@
+"""The two functions that SGLang's layers call, with and without our hooks on them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqblocks
+
+from ....engines.sglang import indexer, router, targets
+from ....limits import BLOCK_SIZE
+from ..problems import TOP_BLOCKS
+from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, Contest, Step, key_caches
+
+
+def contests(device: str) -> Iterator[tuple[str, Contest]]:
+    yield "router", _router(device)
+    yield "indexer", _indexer(device)
+
+
+def _router(device: str) -> Contest:
+    bias = torch.zeros(EXPERTS, device=device)
+    setattr(bias, router.MARK, True)
+    settings = {"correction_bias": bias, "topk": TOP_K + 1, "renormalize": True, "scoring_func": "sigmoid"}
+    settings |= {"num_fused_shared_experts": 1, "num_token_non_padded": None}
+    settings |= {"routed_scaling_factor": SCALE, "apply_routed_scaling_factor_on_output": True}
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        with targets.GATE.wrapped(router.gate) if plugin else contextlib.nullcontext():
+            call = partial(
+                targets.GATE.get(), hidden_states=step.logits, gating_output=step.logits, **settings
+            )
+            yield lambda _: call()
+
+    return contest
+
+
+def _indexer(device: str) -> Contest:
+    """SGLang sends a whole mixed step through its prefill."""
+    caches = [keys.flatten(0, 1)[:, None] for keys in key_caches(device)]
+    settings = {"v_cache": None, "sink": None, "topk": TOP_BLOCKS, "init_blocks": 0, "local_blocks": 1}
+    sizes = {"block_size_q": 1, "block_size_k": BLOCK_SIZE, "page_size": BLOCK_SIZE}
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        within = torch.arange(BLOCK_SIZE, dtype=torch.int32, device=device)
+        tiles = get_cu_seqblocks(step.query_start, step.new, 1, BLOCK_SIZE)
+        with targets.PREFILL.wrapped(indexer.prefill) if plugin else contextlib.nullcontext():
+            call = partial(
+                targets.PREFILL.get(),
+                q=step.query,
+                req_to_token=(step.table[..., None] * BLOCK_SIZE + within).flatten(1),
+                slot_ids=torch.arange(len(step.table), device=device),
+                cu_seqlens=step.query_start,
+                seq_lens=step.seq_lens,
+                prefix_lens=step.seq_lens - step.query_start.diff(),
+                max_seqlen_q=step.new,
+                max_seqlen_k=CONTEXT + step.new,
+                disable_index_value=True,
+                **dict(zip(("cu_seqblocks_q", "max_seqblock_q", "all_seqblock_q"), tiles[:3], strict=True)),
+                **settings,
+                **sizes,
+            )
+            yield lambda number: call(k_cache=caches[number])
+
+    return contest

@@ -1,0 +1,47 @@
+"""A mixed step of an M3 rank: fifteen decodes and one prefill of about 300 tokens, all on 4K."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+
+from ....limits import BLOCK_SIZE
+from ..problems import DIM
+
+LAYERS = 57
+DECODES = 15
+CONTEXT = 4096
+PAGES = 40
+"""For each request."""
+EXPERTS, TOP_K, SCALE = 128, 4, 2.0
+
+
+class Step(NamedTuple):
+    new: int
+    """The prefill's tokens, which follow the decodes'."""
+    query: torch.Tensor
+    table: torch.Tensor
+    seq_lens: torch.Tensor
+    query_start: torch.Tensor
+    logits: torch.Tensor
+
+
+Contest = Callable[[Step, bool], AbstractContextManager[Callable[[int], object]]]
+"""From a step, and whether the plugin is on, to the call that a layer of that number makes."""
+
+
+def mixed_step(turn: int, device: str) -> Step:
+    new = 300 + turn
+    return Step(
+        new,
+        torch.randn(DECODES + new, 1, DIM, dtype=torch.bfloat16, device=device),
+        torch.arange(PAGES, dtype=torch.int32, device=device).repeat(DECODES + 1, 1),
+        torch.tensor([CONTEXT + 1] * DECODES + [CONTEXT + new], dtype=torch.int32, device=device),
+        torch.tensor([*range(DECODES + 1), DECODES + new], dtype=torch.int32, device=device),
+        torch.randn(DECODES + new, EXPERTS, device=device),
+    )
+
+
+def key_caches(device: str) -> list[torch.Tensor]:
+    return [torch.randn(PAGES, BLOCK_SIZE, DIM, dtype=torch.bfloat16, device=device) for _ in range(LAYERS)]

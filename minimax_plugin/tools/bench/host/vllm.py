@@ -1,0 +1,76 @@
+"""vLLM's own router and indexer objects, with and without our adapter in them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.forward_context import override_forward_context
+from vllm.models.minimax_m3.common import indexer as stock
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from ....engines.vllm import indexer, router, targets
+from ....limits import BLOCK_SIZE
+from ..problems import DIM, TOP_BLOCKS
+from .steps import CONTEXT, DECODES, EXPERTS, LAYERS, PAGES, SCALE, TOP_K, Contest, Step, key_caches
+
+MOST_TOKENS = 8192
+
+
+def contests(device: str) -> Iterator[tuple[str, Contest]]:
+    yield "router", _router(device)
+    yield "indexer", _indexer(device)
+
+
+def _router(device: str) -> Contest:
+    bias = torch.zeros(EXPERTS, device=device)
+    routers = [targets.BIAS_ROUTER.get()(TOP_K, EXPERTS, bias, True, SCALE) for _ in range(2)]
+    router.take_over(routers[True])
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        padding = torch.zeros(len(step.logits), dtype=torch.bool, device=device)
+        with override_forward_context(SimpleNamespace(is_padding=padding)):
+            yield lambda _: routers[plugin]._compute_routing(step.logits, step.logits, None)
+
+    return contest
+
+
+def _indexer(device: str) -> Contest:
+    init_workspace_manager(torch.device(device))
+    settings = {"num_kv_heads": 1, "num_index_heads": 1, "index_head_dim": DIM, "scale": DIM**-0.5}
+    settings |= {"topk_blocks": TOP_BLOCKS, "sparse_block_size": BLOCK_SIZE, "local_blocks": 1}
+    buffer = torch.zeros(MOST_TOKENS, 1, TOP_BLOCKS, dtype=torch.int32, device=device)
+    caches, layers = key_caches(device), []
+    for kind in (targets.TRITON_INDEXER.get(), indexer.indexer_class()):
+        with set_current_vllm_config(VllmConfig()):
+            layers.append(
+                [kind(prefix=str(n), topk_indices_buffer=buffer, **settings) for n in range(LAYERS)]
+            )
+        for layer, keys in zip(layers[-1], caches, strict=True):
+            layer.index_cache.kv_cache = keys
+    for layer in layers[True]:
+        layer.prepare(MOST_TOKENS, PAGES * BLOCK_SIZE)
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        query, metadata = step.query.flatten(1), _metadata(step)
+        shared = {layer.index_cache.prefix: metadata for layer in layers[plugin]}
+        with override_forward_context(SimpleNamespace(attn_metadata=shared)):
+            yield lambda number: layers[plugin][number].forward(query)
+
+    return contest
+
+
+def _metadata(step: Step) -> Any:
+    longest, (decoding, filling) = CONTEXT + step.new, step.seq_lens.split(DECODES)
+    starts = step.query_start[DECODES:] - DECODES
+    return stock.MiniMaxM3IndexerMetadata(
+        *(step.seq_lens, longest, None, len(step.query), DECODES, DECODES, 1, step.new),
+        prefill=stock.MiniMaxM3IndexerPrefillMetadata(
+            starts, filling, filling - step.new, step.table[DECODES:], step.new, longest
+        ),
+        decode=stock.MiniMaxM3IndexerDecodeMetadata(decoding, step.table[:DECODES], longest, 1, 1),
+    )

@@ -1,0 +1,50 @@
+"""`python -m ...rank serve ...` is an engine's command, with a model that fits a small part of one GPU.
+
+All layers share one set of experts, and `weights.py` is loaded over the dummy weights. Both sides start so.
+"""
+
+import importlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....engines.core.patching import Target
+from .models import ENGINE_VARIABLE, MODEL_VARIABLE
+from .weights import steering
+
+COMMANDS = {"vllm": "vllm.entrypoints.cli.main", "sglang": "sglang.cli.main"}
+FILLS = {
+    "vllm": Target("vllm.model_executor.model_loader.dummy_loader:DummyModelLoader.load_weights"),
+    "sglang": Target("sglang.srt.model_loader.loader:initialize_dummy_weights"),
+}
+EXPERT_WEIGHTS = ("w13_weight", "w2_weight")
+
+
+def install() -> Any:
+    """Returns a handle that removes torch's hook."""
+    first: dict[tuple[str, torch.Size], torch.Tensor] = {}
+
+    def share(module: torch.nn.Module, name: str, weight: torch.Tensor | None) -> None:
+        if name in EXPERT_WEIGHTS and weight is not None:
+            if not first:  # Only now is it safe to import the engine's loader.
+                FILLS[os.environ[ENGINE_VARIABLE]].wrap(_fill)
+            weight.data = first.setdefault((name, weight.shape), weight.data)
+
+    return torch.nn.modules.module.register_module_parameter_registration_hook(share)
+
+
+def _fill(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    model: Any = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module))
+    model.load_weights(steering(json.loads(Path(os.environ[MODEL_VARIABLE], "config.json").read_text())))
+
+
+if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.
+    install()
+
+if __name__ == "__main__":
+    importlib.import_module(COMMANDS[os.environ[ENGINE_VARIABLE]]).main()

@@ -1,0 +1,61 @@
+"""The few weights that decide how much work a step is. The rest stay the engine's tiny dummy ones.
+
+Beside those the embedding is nearly the whole hidden state, so a token's experts follow from its id, with
+no ties, and the head always says the next token of a cycle. Both sides then see the same tokens and wake the
+same experts, and requests that start apart stay apart.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...tiny import tokenizer
+
+WORDS = [token for token, plain in enumerate(tokenizer.spoken()) if plain]
+COMMON = 16.0
+"""The first coordinate of every embedding. Only the index queries read it."""
+QUERY_NOISE = 0.12
+"""A token's own part of its index query, beside the part that all share. See `index_weights`."""
+FAST_PAIRS = 8
+"""The rotary pairs that turn noticeably from one token to the next."""
+
+
+def steering(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Under their published names."""
+    text, root = (config["text_config"], "language_model.") if "text_config" in config else (config, "")
+    hidden, experts = text["hidden_size"], text["num_local_experts"]
+    generator = torch.Generator().manual_seed(0)
+    embedding = _normal(generator, text["vocab_size"], hidden)
+    head = torch.zeros_like(embedding)
+    head[WORDS[1:] + WORDS[:1]] = embedding[WORDS] / hidden**0.5
+    embedding[:, 0] = COMMON
+    unit = torch.full((hidden,), 0.0 if text.get("use_gemma_norm") else 1.0, device="cpu")
+    yield from {f"{root}model.embed_tokens.weight": embedding, f"{root}lm_head.weight": head}.items()
+    yield f"{root}model.norm.weight", unit
+    for layer in range(text["num_hidden_layers"]):
+        weights = {
+            "input_layernorm.weight": unit,
+            "post_attention_layernorm.weight": unit,
+            "block_sparse_moe.gate.weight": _normal(generator, experts, hidden) / hidden**0.5,
+            "block_sparse_moe.e_score_correction_bias": unit.new_zeros(experts),
+            **(index_weights(generator, text) if "sparse_attention_config" in text else {}),
+        }
+        yield from ((f"{root}model.layers.{layer}.{name}", weight) for name, weight in weights.items())
+
+
+def index_weights(generator: torch.Generator, text: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Neighbouring tokens choose nearly the same blocks, as on real weights: about 22 for four at 128K."""
+    hidden, dim, pairs = text["hidden_size"], text["head_dim"], text["rotary_dim"] // 2
+    query, key = (_normal(generator, dim, hidden) / hidden**0.5 for _ in range(2))
+    shared = torch.randn(dim, generator=generator, dtype=torch.float32, device="cpu")
+    shared[:FAST_PAIRS] = shared[pairs : pairs + FAST_PAIRS] = shared[2 * pairs :] = 0
+    query *= QUERY_NOISE * shared.square().mean().sqrt()
+    query[:, 0] = shared / COMMON
+    return {"self_attn.index_q_proj.weight": query, "self_attn.index_k_proj.weight": key}
+
+
+def _normal(generator: torch.Generator, rows: int, hidden: int) -> torch.Tensor:
+    values = torch.randn(rows, hidden, generator=generator, dtype=torch.float32, device="cpu")
+    values[:, 0] = 0
+    return values

@@ -1,0 +1,48 @@
+"""The benchmark's model in vLLM's real loader, and its mixed step through the real adapter."""
+
+import pytest
+import torch
+
+from minimax_plugin import Layout, reference
+from minimax_plugin.tools.bench.host import steps
+from minimax_plugin.tools.bench.serve import models, rank, weights
+
+from .support import DEVICE, build, config_for
+
+
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_layers_share_their_experts_and_get_the_steering_weights(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(models.LAYERS, family, 2)
+    config = models.config_for(family)
+    config.get("text_config", config).update(hidden_size=256)
+    monkeypatch.setattr(models, "config_for", lambda _: config)
+    recipe = models.recipe_for("vllm", family, tmp_path)
+    for name, value in recipe.environment.items():
+        monkeypatch.setenv(name, value)
+    with rank.FILLS["vllm"].wrapped(lambda original, *args: original(*args)), rank.install():
+        model = build(config_for(recipe.model, "--load-format", "dummy")).model
+    first, second = (layer.block_sparse_moe for layer in model.layers)
+    assert len({moe.experts.routed_experts.w13_weight.data_ptr() for moe in (first, second)}) == 1
+    steering = {name.removeprefix("language_model."): each for name, each in weights.steering(config)}
+    assert torch.equal(second.gate.weight.cpu(), steering["model.layers.1.block_sparse_moe.gate.weight"])
+    assert (model.embed_tokens.weight[:, 0] == weights.COMMON).all()
+    if family == "m3":
+        index_query = model.layers[1].self_attn.qkv_proj.weight[-256:-128].cpu()
+        assert torch.equal(index_query, steering["model.layers.1.self_attn.index_q_proj.weight"].bfloat16())
+
+
+def test_the_host_suite_runs_our_adapter(tiny, monkeypatch):
+    from minimax_plugin.tools.bench.host import vllm
+
+    caches = steps.key_caches(DEVICE)
+    monkeypatch.setattr(vllm, "key_caches", lambda _: caches)
+    monkeypatch.setattr(vllm, "VllmConfig", lambda: config_for(tiny["m3"]))
+    monkeypatch.setattr(steps, "CONTEXT", 100)
+    monkeypatch.setattr(vllm, "CONTEXT", 100)
+    step, contests = steps.mixed_step(-295, DEVICE), dict(vllm.contests(DEVICE))
+    with contests["router"](step, True) as layer:
+        assert torch.equal(layer(0)[1], reference.route(step.logits, steps.TOP_K)[1])
+    with contests["indexer"](step, True) as layer:
+        ids = torch.cat(layer(3), dim=1)
+    batch = (step.query, caches[3], step.table, step.seq_lens, step.query_start)
+    assert torch.equal(ids, reference.select_blocks(*batch, layout=Layout.HEAD_MAJOR).tensor)
