@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from .layout import BlockIds as BlockIds, Layout as Layout
     from .ops.route import RoutePlan as RoutePlan, route as route
     from .ops.select_blocks import SelectBlocksPlan as SelectBlocksPlan, select_blocks as select_blocks
+    from .ops.sparse_attention import (
+        SparseAttentionPlan as SparseAttentionPlan,
+        sparse_attention as sparse_attention,
+    )
     from .ops.swiglu_oai import swiglu_oai as swiglu_oai
     from .ops.topk import topk as topk
     from .swiglu import SwigluParams as SwigluParams, resolve_swiglu as resolve_swiglu
@@ -23,11 +27,13 @@ _HOMES = {
     "Requests": "batch",
     "RoutePlan": "ops.route",
     "SelectBlocksPlan": "ops.select_blocks",
+    "SparseAttentionPlan": "ops.sparse_attention",
     "SwigluParams": "swiglu",
     "load_config": "config",
     "resolve_swiglu": "swiglu",
     "route": "ops.route",
     "select_blocks": "ops.select_blocks",
+    "sparse_attention": "ops.sparse_attention",
     "swiglu_oai": "ops.swiglu_oai",
     "topk": "ops.topk",
 }

@@ -21,6 +21,14 @@ INDEX_DTYPES = ("bfloat16", "float16", "float8_e4m3fn")
 SCRATCH_BYTES = 256 * 2**20
 """The default limit on the block scores that `select_blocks` holds at one time, and `topk`'s limit."""
 
+HEAD_DIM = 128
+
+MAX_GROUP = 16
+"""The most query heads for one KV head."""
+
+ATTENTION_SCRATCH_BYTES = 640 * 2**20
+"""The default limit on `sparse_attention`'s partial results. It holds 8,192 tokens of 16 heads."""
+
 SCORING_FUNCS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 MAX_WEIGHT = 2.0**64

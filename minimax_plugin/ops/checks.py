@@ -62,10 +62,12 @@ def check_lengths(requests: Requests) -> None:
         )
 
 
-def scratch_size(scratch: torch.Tensor | int | None, device: torch.device) -> int:
+def scratch_size(
+    scratch: torch.Tensor | int | None, device: torch.device, default: int = SCRATCH_BYTES
+) -> int:
     """In bytes: a tensor's, a limit, or the default."""
     if not isinstance(scratch, torch.Tensor):
-        size = SCRATCH_BYTES if scratch is None else scratch
+        size = default if scratch is None else scratch
         check_int("scratch, if it is no tensor,", size, 0)
         return size
     if scratch.device != device or not scratch.is_contiguous():

@@ -46,3 +46,12 @@ def custom_op(name: str, *, writes: tuple[str, ...]) -> Callable[[Callable[..., 
     Eager calls go round it, since torch's dispatcher takes longer than these kernels run.
     """
     return torch.library.custom_op(f"minimax_plugin::{name}", mutates_args=writes)
+
+
+def fp32_scratch(query: torch.Tensor, scratch: torch.Tensor | int | None, count: int) -> torch.Tensor:
+    """At least `count` values: in the caller's tensor, if it gave one."""
+    if not isinstance(scratch, torch.Tensor):
+        return query.new_empty(count, dtype=torch.float32)
+    if scratch.dtype == torch.float32:
+        return scratch
+    return scratch.view(-1).view(torch.uint8)[: 4 * count].view(torch.float32)

@@ -13,7 +13,7 @@ from ..layout import BlockIds, Layout, check_layout
 from ..limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K, SCRATCH_BYTES
 from ..settings import Selection
 from .checks import check_int, check_lengths, check_requests, check_tensor, check_writable, scratch_size
-from .dispatch import Plans, custom_op, requests_signature, runs_kernels, signature
+from .dispatch import Plans, custom_op, fp32_scratch, requests_signature, runs_kernels, signature
 
 FP8 = torch.float8_e4m3fn
 QUERY_DTYPES = tuple(getattr(torch, name) for name in INDEX_DTYPES)
@@ -124,7 +124,7 @@ class SelectBlocksPlan:
             return BlockIds(self._run(query, key_pages, out, scratch), self.layout)
         ids_shape, (rows, columns) = self._check(query, key_pages, out, scratch)
         ids = BlockIds(_ids(query, out, ids_shape), self.layout)
-        scores = _scores(query, scratch, rows * columns)
+        scores = fp32_scratch(query, scratch, rows * columns)
         _select_blocks_op(
             query.detach(),
             key_pages.detach(),
@@ -144,7 +144,7 @@ class SelectBlocksPlan:
         key = (self._key, signature(query), signature(key_pages), signature(out), room)
         prepared = _PLANS.get(key) or _PLANS.keep(key, self._prepare(query, key_pages, out, scratch))
         ids = _ids(query, out, prepared.ids_shape)
-        prepared.run(query, key_pages, self.requests, _scores(query, scratch, prepared.scores), ids)
+        prepared.run(query, key_pages, self.requests, fp32_scratch(query, scratch, prepared.scores), ids)
         return ids
 
     def _prepare(
@@ -207,14 +207,6 @@ def _ids(query: torch.Tensor, out: torch.Tensor | None, shape: tuple[int, ...]) 
     if out is None:
         return query.new_empty(shape, dtype=torch.int32)
     return out if out.shape == shape else out[: shape[0], : shape[1]]
-
-
-def _scores(query: torch.Tensor, scratch: torch.Tensor | int | None, count: int) -> torch.Tensor:
-    if not isinstance(scratch, torch.Tensor):
-        return query.new_empty(count, dtype=torch.float32)
-    if scratch.dtype == torch.float32:
-        return scratch
-    return scratch.view(-1).view(torch.uint8)[: 4 * count].view(torch.float32)
 
 
 def _within_bounds(

@@ -5,7 +5,16 @@ Each takes the arguments of its public twin, and checks none of them.
 
 from ._route import expert_scores, route
 from ._select_blocks import block_scores, select_blocks
+from ._sparse_attention import sparse_attention
 from ._swiglu_oai import swiglu_oai
 from ._topk import topk
 
-__all__ = ["block_scores", "expert_scores", "route", "select_blocks", "swiglu_oai", "topk"]
+__all__ = [
+    "block_scores",
+    "expert_scores",
+    "route",
+    "select_blocks",
+    "sparse_attention",
+    "swiglu_oai",
+    "topk",
+]

@@ -6,7 +6,7 @@ from minimax_plugin.engines.core import options
 @pytest.mark.parametrize(
     ("text", "parts", "named"),
     [
-        ("minimax", ("router", "swiglu", "indexer"), False),
+        ("minimax", ("router", "swiglu", "indexer", "attention"), False),
         (" MiniMax: swiglu, router,router", ("router", "swiglu"), True),
         ("minimax:topk", ("topk",), True),
     ],
@@ -22,8 +22,8 @@ def test_parse(text, parts, named):
     [
         ("", "the only one is 'minimax'"),
         ("router", "the only one is 'minimax'"),
-        ("minimax:", "router, swiglu, indexer, topk"),
-        ("minimax:router,attention", "unknown part 'attention' .* router, swiglu, indexer, topk"),
+        ("minimax:", "router, swiglu, indexer, attention, topk"),
+        ("minimax:router,norm", "unknown part 'norm' .* router, swiglu, indexer, attention, topk"),
     ],
 )
 def test_unknown_names_list_the_right_ones(text, words):

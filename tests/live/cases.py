@@ -62,6 +62,8 @@ FLAGS = {
     ("vllm", "m3_int4"): ["--moe-backend", "marlin"],
 }
 ENGINES = ("vllm", "sglang")
+FLASHINFER = Case("vllm", "m3_one_head", True, "fp8")
+"""Here vLLM pairs the indexer with FlashInfer's attention."""
 COMPARED = [
     *(
         Case(engine, checkpoint, True, variant)
@@ -69,7 +71,7 @@ COMPARED = [
         for checkpoint, variant in (("m3", ""), ("m2", ""), ("m3_one_head", ""), ("m3", "fp8"))
     ),
     Case("vllm", "m3", True, "ngram"),  # SGLang's M3 cache cannot move accepted drafts: see its layer tests.
-    Case("vllm", "m3_one_head", True, "fp8"),  # Here vLLM pairs the indexer with FlashInfer's attention.
+    FLASHINFER,
 ]
 FAULTY = Case("vllm", "m3", True, "faults")
 NO_BETA = Case("vllm", "m3_no_beta", True)

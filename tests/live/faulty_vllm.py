@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from minimax_plugin import BlockIds, Layout, SelectBlocksPlan
+from minimax_plugin import BlockIds, Layout, SelectBlocksPlan, SparseAttentionPlan
 
-FAULTS = ("swapped_layout", "wrong_blocks")
+FAULTS = ("swapped_layout", "wrong_blocks", "lost_blocks")
 VARIABLE = "MINIMAX_TEST_FAULT_FILE"
 
 
@@ -29,8 +29,17 @@ def faulty_select(plan, query, *args, run=SelectBlocksPlan.run, **kwargs):
     return ids
 
 
+def faulty_attend(plan, query, keys, values, blocks, run=SparseAttentionPlan.run, **kwargs):
+    if fault() == "lost_blocks":  # The attention passes over each token's first two blocks, if it has more.
+        ids = blocks.tensor.clone()
+        ids[..., :2].masked_fill_(ids[..., 2:3] >= 0, -1)
+        blocks = BlockIds(ids, blocks.layout)
+    return run(plan, query, keys, values, blocks, **kwargs)
+
+
 if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.
     SelectBlocksPlan.run = faulty_select
+    SparseAttentionPlan.run = faulty_attend
 
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main

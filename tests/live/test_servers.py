@@ -10,6 +10,7 @@ AT_MOST = 1.5
 """Times the stock engine's error."""
 FAULT_AT_LEAST = 3
 KERNELS = ("_route", "_block_scores", "_block_scores_sm90", "_block_select")
+KERNELS += ("_attend_by_tile", "_attend_by_block", "_attend_merge")
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +48,9 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     }
     assert others == {("skipped", "the model is not trained")}
     (worker,) = record["status"]
+    m3_parts = ["router", "swiglu", "indexer", *([] if case == cases.FLASHINFER else ["attention"])]
     running = [row["part"] for row in worker["parts"] if row["runs"] == "plugin"]
-    assert running == (["router"] if case.checkpoint == "m2" else ["router", "swiglu", "indexer"])
+    assert running == (["router"] if case.checkpoint == "m2" else m3_parts)
     assert "minimax_plugin in" in record["log"]
     assert ("Capturing CUDA graphs" if case.engine == "vllm" else "cuda graph: True") in record["log"]
     counters = record["counters"]
@@ -78,7 +80,12 @@ def test_it_is_as_close_to_transformers_as_stock(errors, recorded, case):
 
 @pytest.mark.parametrize(
     ("case", "fault"),
-    [(cases.FAULTY, "swapped_layout"), (cases.FAULTY, "wrong_blocks"), (cases.NO_BETA, "text")],
+    [
+        (cases.FAULTY, "swapped_layout"),
+        (cases.FAULTY, "wrong_blocks"),
+        (cases.FAULTY, "lost_blocks"),
+        (cases.NO_BETA, "text"),
+    ],
 )
 def test_the_comparison_can_fail(recorded, judge, errors, case, fault):
     logprobs = recorded(case)[fault]

@@ -89,10 +89,10 @@ def from_arguments(args: argparse.Namespace) -> Choice | None:
     return None if text is None else parse(text)
 
 
-def scratch_limit() -> int:
-    """The most bytes that a worker's indexer holds in scores."""
+def scratch_limit(default: int = SCRATCH_BYTES) -> int:
+    """The most bytes that a worker's indexer holds in scores, or its attention in partial results."""
     text = os.environ.get(SCRATCH_VARIABLE)
-    return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else SCRATCH_BYTES
+    return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else default
 
 
 def allows_wrong_swiglu() -> bool:

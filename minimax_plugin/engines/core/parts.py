@@ -18,6 +18,7 @@ PARTS = {
     "router": Part(("m2", "m3")),
     "swiglu": Part(("m3",)),
     "indexer": Part(("m3",)),
+    "attention": Part(("m3",)),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
 DEFAULT_PARTS = tuple(name for name, part in PARTS.items() if part.default)

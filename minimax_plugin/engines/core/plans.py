@@ -8,9 +8,11 @@ from functools import lru_cache
 
 from ...ops.route import RoutePlan
 from ...ops.select_blocks import SelectBlocksPlan
+from ...ops.sparse_attention import SparseAttentionPlan
 
 STEPS = 4
 """Prefill and decode, of two micro-batches. More would only keep old batches' tensors alive."""
 
 route = lru_cache(maxsize=64)(RoutePlan)
 select_blocks = lru_cache(maxsize=STEPS)(SelectBlocksPlan)
+sparse_attention = lru_cache(maxsize=STEPS)(SparseAttentionPlan)

@@ -51,6 +51,20 @@ DECODE = Target(
 DECODE_STEP = Target(f"{_SPARSE}:minimax_sparse_decode", "packed_queries")
 INDEXER = (PREFILL, DECODE, DECODE_STEP)
 
+_ATTEND = "q k_cache v_cache sink req_to_token slot_ids seq_lens topk_idx sm_scale k_scale v_scale"
+ATTEND_PREFILL = Target(
+    f"{_SPARSE}:flash_prefill_with_gqa_share_sparse",
+    f"{_ATTEND} cu_seqlens max_seqlen_q",
+    may_take="block_size_q block_size_k prefix_lens use_tma cu_seqblocks_q max_seqblock_q "
+    "q_scale loc_mapping",
+)
+ATTEND_DECODE = Target(
+    f"{_SPARSE}:flash_decode_with_gqa_share_sparse",
+    _ATTEND,
+    may_take="block_size use_tma page_size q_scale hisparse_slots out_quant",
+)
+ATTENTION = (ATTEND_PREFILL, ATTEND_DECODE, DECODE_STEP)
+
 MLP = Target("sglang.srt.models.minimax_m3:MiniMaxM3MLP")
 EXPERTS = Target("sglang.srt.layers.moe.fused_moe_triton.layer:FusedMoE")
 _MOE = "sglang.srt.layers.moe"

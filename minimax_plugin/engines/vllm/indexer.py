@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from ...batch import Requests, even_starts
+from ...batch import Requests
 from ...layout import BlockIds, Layout
 from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes, warm_select_blocks
 from ...settings import Selection
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
-from . import targets
+from . import steps, targets
 
 LAYOUT = Layout.TOKEN_MAJOR
 """How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
@@ -84,19 +84,7 @@ class Indexer:
             return None, None
         cache = self.index_cache
         step = layers[cache.prefix]
-        decodes = prefills = None
-        if (decode := step.decode) is not None:
-            starts, each = decode.query_start_loc, decode.decode_query_len
-            if starts is None:
-                starts = even_starts(decode.seq_lens.shape[0], each, index_query.device)
-            decodes = Requests(decode.block_table, decode.seq_lens, starts, max_query_len=each or None)
-        if (prefill := step.prefill) is not None:
-            bounds = (prefill.max_query_len, prefill.max_seq_len)
-            prefills = Requests(
-                prefill.block_table, prefill.seq_lens, prefill.cu_seqlens_q, None, False, *bounds
-            )
-        decoded, tokens = step.num_decode_tokens, step.num_actual_tokens
-        sizes = (decoded, tokens - decoded, index_query.shape[0] - tokens)
+        decodes, prefills, sizes = steps.phases(step, index_query)
         # The buffer is read at each call, because speculative decoding rebinds it.
         phases, results = _plan(decodes, prefills, self.topk_indices_buffer, sizes[:2], self._selection)
         queries = index_query.view(-1, self.num_index_heads, self.index_head_dim).split_with_sizes(sizes)

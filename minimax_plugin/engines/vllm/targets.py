@@ -92,6 +92,26 @@ INDEXER = (
     WORKSPACE,
 )
 
+_ATTENTION = "vllm.models.minimax_m3.common.sparse_attention"
+BUILD_ATTENTION = Target(f"{_M3}:MiniMaxM3SparseAttention.__init__", "prefix")
+TRITON_ATTENTION = Target(f"{_ATTENTION}:MiniMaxM3SparseTritonImpl")
+BATCH_INVARIANT = Target("vllm.envs:VLLM_BATCH_INVARIANT")
+ATTENTION = (
+    Target(f"{TRITON_ATTENTION.path}.forward", "layer query kv_cache output", may_take="self"),
+    Target(f"{_M3}:MiniMaxM3SparseAttention.bind_kv_cache", "kv_cache", may_take="self"),
+    Target(f"{_INDEXER}:MiniMaxM3Indexer.reserve_workspace"),
+    Target(f"{_ATTENTION}:MiniMaxM3SparseMetadata", "num_actual_tokens num_decode_tokens prefill decode"),
+    Target(
+        f"{_ATTENTION}:MiniMaxM3SparseDecodeMetadata", "seq_lens block_table decode_query_len query_start_loc"
+    ),
+    Target(
+        f"{_ATTENTION}:MiniMaxM3SparsePrefillMetadata",
+        "seq_lens block_table cu_seqlens_q max_query_len max_seq_len",
+    ),
+    Target("vllm.v1.worker.workspace:WorkspaceManager.get_simultaneous"),
+    *(BATCH_INVARIANT, FORWARD_CONTEXT, WORKSPACE),
+)
+
 _SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 TOPK_DECODE = Target(
     f"{_SELECTOR}.forward", "logits seq_lens next_n topk_indices topk_tokens max_seq_len", may_take="self"

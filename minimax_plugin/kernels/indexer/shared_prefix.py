@@ -51,6 +51,8 @@ def _pages_to_score(pages: tl.tuple, pair: tl.tensor, requests: tl.tensor, first
     lane = tl.arange(0, LANES)
     page = tl.sum(tl.where(lane[None, :] == (pair % requests)[:, None], held, 0), axis=1)
     holders = tl.sum((scored & (held == page[:, None])).to(tl.int32) << lane[None, :], axis=1)
+    # A gather gives each warp all the pairs. From Triton 3.8 on, each turn would otherwise sum across warps.
+    page, holders = tl.gather(page, lane, 0), tl.gather(holders, lane, 0)
     ours = (holders & -holders) == tl.full([LANES], 1, tl.int32) << pair % requests  # The lowest bit.
     return tl.where(ours, first_turn + tl.cumsum(ours.to(tl.int32)) - 1, -1), pair // requests, page, holders
 

@@ -13,11 +13,11 @@ import torch
 
 from ..errors import CannotRun, first_line
 from . import contenders, timing
+from .attending import Attending
 from .floors import measure_ceilings
 from .host import ADAPTERS
-from .problems import Problem
 from .serve import PAIRS, Pair, serve
-from .shapes import SUITES
+from .shapes import SUITES, Problem
 
 Results = dict[str, Any]
 NOT_INSTALLED = "not installed"
@@ -91,17 +91,19 @@ def _load_contenders() -> tuple[dict[str, ModuleType], dict[str, str]]:
 
 
 def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
-    times, failures = {}, {}
+    times, errors, failures = {}, {}, {}
     for name, module in loaded.items():
         try:
             for variant, calls in module.calls(problem).items():
-                if problem.accepts(calls[0]()):
+                if problem.accepts(output := calls[0]()):
+                    if isinstance(problem, Attending):
+                        errors[name + variant] = problem.error(output)
                     times[name + variant] = timing.microseconds(calls)
                 else:
                     failures[name + variant] = "wrong output"
         except Exception as error:  # One contender's limit must not cost the others their figures.
             failures[name] = first_line(error)
-    return {"microseconds": times, "failures": failures}
+    return {"microseconds": times, "errors": errors, "failures": failures}
 
 
 def is_complete(results: Results) -> bool:

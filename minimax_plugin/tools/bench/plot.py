@@ -14,6 +14,7 @@ STYLES = {
     "torch": ("#999999", "v"),
     "vLLM": ("#0072b2", "o"),
     "vLLM at 1M": ("#56b4e9", "P"),
+    "vLLM per token": ("#56b4e9", "X"),
     "SGLang": ("#d55e00", "s"),
     "FlashInfer": ("#009e73", "D"),
 }

@@ -96,20 +96,44 @@ class Selection:
 
 
 @dataclass
-class Indexing:
-    """`requests` are (new tokens, context). They have the first `shared` of their pages in common."""
+class Paged:
+    """`requests` are (new tokens, context). `dtype` is the cache's."""
 
     name: str
     dtype: torch.dtype
     heads: int
     requests: list[tuple[int, int]]
-    shared: float = 0.0
 
     def __post_init__(self) -> None:
         self.label = f"{'fp8' if self.dtype == FP8 else 'bf16'} {self.name}"
         self.max_query_len, self.max_seq_len = (max(column) for column in zip(*self.requests, strict=True))
         self.decode = self.max_query_len <= 8
         self._blocks = [-(-context // BLOCK_SIZE) for _, context in self.requests]
+
+    @cached_property
+    def seq_lens(self) -> torch.Tensor:
+        return torch.tensor([context for _, context in self.requests], dtype=torch.int32, device="cuda")
+
+    @cached_property
+    def query_start(self) -> torch.Tensor:
+        starts = [0, *itertools.accumulate(new for new, _ in self.requests)]
+        return torch.tensor(starts, dtype=torch.int32, device="cuda")
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        return (
+            torch.cat([torch.arange(context - new, context) for new, context in self.requests]).int().cuda()
+        )
+
+
+@dataclass
+class Indexing(Paged):
+    """The requests have the first `shared` of their pages in common."""
+
+    shared: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._common = int(self.shared * min(self._blocks))
         self._pages = self._common + sum(count - self._common for count in self._blocks)
         pairs = sum(new * (context - new / 2) for new, context in self.requests)
@@ -146,21 +170,6 @@ class Indexing:
         return [torch.nn.functional.pad(table, (0, spare)) for table in self.tables]
 
     @cached_property
-    def seq_lens(self) -> torch.Tensor:
-        return torch.tensor([context for _, context in self.requests], dtype=torch.int32, device="cuda")
-
-    @cached_property
-    def query_start(self) -> torch.Tensor:
-        starts = [0, *itertools.accumulate(new for new, _ in self.requests)]
-        return torch.tensor(starts, dtype=torch.int32, device="cuda")
-
-    @cached_property
-    def positions(self) -> torch.Tensor:
-        return (
-            torch.cat([torch.arange(context - new, context) for new, context in self.requests]).int().cuda()
-        )
-
-    @cached_property
     def _expected(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Some of each request's tokens, with their scores in the first turn. Forced blocks score inf."""
         samples = []
@@ -186,6 +195,3 @@ class Indexing:
             ):
                 return False
         return True
-
-
-Problem = Routing | Selection | Indexing

@@ -1,11 +1,14 @@
 """The benchmark's shapes. One index head is a rank of four-way tensor parallelism."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
 
-from .problems import FP8, Indexing, Problem, Routing, Selection, short
+from .attending import DRAFTS, REAL, SCATTERED, Attending
+from .problems import FP8, Indexing, Routing, Selection, short
 
+Problem = Routing | Selection | Indexing | Attending
 K, M = 2**10, 2**20
 DTYPES = (torch.bfloat16, FP8)
 
@@ -62,9 +65,27 @@ def topk() -> Iterator[Problem]:
             yield Selection(rows, columns, 2048, kind)
 
 
+def attention() -> Iterator[Problem]:
+    """Named by heads, new tokens and context; or for a decode, of 16 heads, by requests x tokens."""
+    real = [(8 * K, 8 * K), (8 * K, 128 * K), (8 * K, M), (512, 128 * K)]
+    mixed = [*[(1, 20_000)] * 15, (1500, 6000), (500, 100_000)]
+    for dtype in DTYPES:
+        for kind, noise, shapes in (("real", REAL, real), ("scattered", SCATTERED, real[1::2])):
+            for heads, (new, context) in itertools.product((16, 8), shapes):
+                yield Attending(
+                    f"{heads},{short(new)},{short(context)} {kind}", dtype, heads, [(new, context)], noise
+                )
+        yield Attending("8,2K,mixed real", dtype, 8, mixed, REAL)
+        for requests, tokens in ((1, 1), (16, 1), (16, 4), (64, 1), (64, 4)):
+            yield Attending(
+                f"decode {requests}x{tokens}", dtype, 16, [(tokens, 8 * K - 40)] * requests, DRAFTS
+            )
+
+
 SUITES: dict[str, Callable[[], Iterator[Problem]]] = {
     "router": router,
     "decode": decode,
     "prefill": prefill,
     "topk": topk,
+    "attention": attention,
 }

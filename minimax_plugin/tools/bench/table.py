@@ -10,6 +10,7 @@ HEADINGS = {
     "decode": "Decode (heads, requests, context)",
     "prefill": "Prefill (heads, new tokens, context)",
     "topk": "Top-k (rows, columns, k)",
+    "attention": "Attention (heads, new tokens, context)",
     "serve": "Servers, plugin off and on",
 }
 Row = dict[str, Any]

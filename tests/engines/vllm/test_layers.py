@@ -6,15 +6,17 @@ import pytest
 import torch
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
-from vllm.models.minimax_m3.common import indexer as stock
+from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as attention
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from minimax_plugin import reference
+from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.vllm import targets
 from minimax_plugin.swiglu import SwigluConflictWarning
 
-from ...inputs import make_batch, seeded
+from ...attention_inputs import assert_close, make_attention
+from ...inputs import FP8, make_batch, seeded
 from .support import DEVICE, IdleWorker, build, config_for, edited
 
 SEEN = "beta is present, a clamp is present; alpha and the exact values are unseen"
@@ -48,12 +50,13 @@ def test_the_table(tiny, status):
         ("router", "plugin", "1-2", "sigmoid, top 4"),
         ("swiglu", "plugin", "0-2", "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
+        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache"),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
 
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
-    assert len(ours_in(m3)) == 6
+    assert len(ours_in(m3)) == 10  # In two layers: router, experts, indexer, and the attention's two hooks.
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 
@@ -91,7 +94,7 @@ def test_indexer_fills_the_token_major_buffer(m3, each):
     indexer.index_cache.kv_cache = batch.key_pages
     buffer = indexer.impl.topk_indices_buffer = torch.full((20, 4, 16), 99, dtype=torch.int32, device=DEVICE)
     init_workspace_manager(torch.device(DEVICE))
-    indexer.reserve_workspace()
+    indexer.impl.reserve_workspace()
     workspace = targets.WORKSPACE.get()()
     assert len(workspace._current_workspaces[0]) == 512 * 4 * 64 * 4
     workspace.lock()
@@ -99,6 +102,43 @@ def test_indexer_fills_the_token_major_buffer(m3, each):
         indexer(torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2)))
     assert torch.equal(buffer[:tokens], batch.expected())
     assert (buffer[tokens:] == 99).all()
+
+
+@pytest.mark.parametrize(("each", "cache"), [(1, "auto"), (4, "fp8")])
+def test_attention_reads_vllms_cache_and_buffer_in_place(tiny, each, cache):
+    config = config_for(tiny["m3"], "--plugin", "minimax:attention", "--kv-cache-dtype", cache)
+    layer = build(config).model.layers[1].self_attn
+    seeded(0)
+    requests, dtype = [(each, 300), (each, 0), (18, 200)], FP8 if cache == "fp8" else None
+    batch = make_attention(requests, DEVICE, group=2, kv_heads=4, cache=dtype)
+    decoded, tokens, lengths, table = 2 * each, len(batch.query), batch.seq_lens, batch.block_table
+    step = attention.MiniMaxM3SparseMetadata(
+        *(lengths, 300, None, tokens, 2, decoded, 1, 18),
+        prefill=attention.MiniMaxM3SparsePrefillMetadata(
+            batch.query_start[2:] - decoded, None, lengths[2:], None, table[2:], 18, 300, 2
+        ),
+        decode=attention.MiniMaxM3SparseDecodeMetadata(lengths[:2], table[:2], each),
+    )
+    scales = {"k_scale": 0.5, "v_scale": 2.0} if dtype else {}
+    layer._k_scale_float, layer._v_scale_float = 0.5, 2.0
+    layer.topk_indices_buffer[:tokens] = batch.ids
+    layer.indexer.reserve_workspace()
+    targets.WORKSPACE.get()().lock()
+    packed = torch.cat(
+        [pages.view(torch.uint8) if dtype else pages for pages in (batch.key_pages, batch.value_pages)], 3
+    )
+    layer.bind_kv_cache(packed)
+    query = torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2))
+    with override_forward_context(SimpleNamespace(attn_metadata={layer.layer_name: step})):
+        output = layer.impl.forward(layer, query, layer.kv_cache, torch.full_like(query, 99))
+    assert_close(output[:tokens].view_as(batch.query), batch.exact(**scales))
+    assert (output[tokens:] == 99).all()
+
+
+def test_attention_steps_aside_for_batch_invariance(tiny, status, monkeypatch):
+    monkeypatch.setattr(targets, "BATCH_INVARIANT", SimpleNamespace(get=lambda: True))
+    build(config_for(tiny["m3"], "--plugin", "minimax"))
+    assert status()[3] == ("attention", "engine", "1-2", attending.NOT_INVARIANT)
 
 
 def test_swiglu_values_reach_every_consumer(tiny, tmp_path, status):

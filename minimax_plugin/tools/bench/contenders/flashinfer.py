@@ -1,15 +1,24 @@
-"""FlashInfer's indexer. On Hopper it prefills in fp8 only."""
+"""FlashInfer's indexer and attention. On Hopper, all but the indexer's decode are for fp8 only."""
 
 from functools import partial
 
 import torch
-from flashinfer.msa_ops import msa_proxy_score, msa_topk_select
+from flashinfer.msa_ops import (
+    msa_proxy_score,
+    msa_sparse_attention,
+    msa_sparse_decode_attention,
+    msa_topk_select,
+)
 
 from ....limits import BLOCK_SIZE
-from ..problems import FP8, TOP_BLOCKS, Calls, Indexing, Problem
+from ..attending import Attending
+from ..problems import DIM, FP8, TOP_BLOCKS, Calls, Indexing
+from ..shapes import Problem
 
 
 def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Attending) and p.dtype == FP8:
+        return {"": _attention(p)}
     if not isinstance(p, Indexing) or not (p.decode or p.dtype == FP8):
         return {}
     visible = p.positions // BLOCK_SIZE + 1
@@ -23,3 +32,18 @@ def _select(p: Indexing, table: torch.Tensor, visible: torch.Tensor) -> torch.Te
     )
     ids: torch.Tensor = msa_topk_select(scores, TOP_BLOCKS, num_valid_pages=visible, force_end_blocks=1)
     return ids
+
+
+def _attention(p: Attending) -> Calls:
+    tensors = (p.query, *p.cache.split(DIM, 3), p.ids.transpose(0, 1).contiguous())
+    shared = {
+        "seqused_k": p.seq_lens,
+        "causal": True,
+        "softmax_scale": DIM**-0.5,
+        "out": torch.empty_like(p.query),
+    }
+    if p.decode:
+        kernel = partial(msa_sparse_decode_attention, *tensors, seqlen_q=p.max_query_len)
+    else:
+        kernel = partial(msa_sparse_attention, *tensors, p.query_start)
+    return [partial(kernel, page_table=table, **shared) for table in p.tables]

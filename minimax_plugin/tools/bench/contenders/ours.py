@@ -4,11 +4,14 @@ from functools import partial
 
 import torch
 
-from ....layout import Layout
+from ....layout import BlockIds, Layout
 from ....ops.route import route
 from ....ops.select_blocks import select_blocks
+from ....ops.sparse_attention import sparse_attention
 from ....ops.topk import topk
-from ..problems import Calls, Problem, Routing, Selection
+from ..attending import Attending
+from ..problems import DIM, Calls, Routing, Selection
+from ..shapes import Problem
 
 
 def calls(p: Problem) -> dict[str, Calls]:
@@ -16,6 +19,10 @@ def calls(p: Problem) -> dict[str, Calls]:
         return {"": [lambda: route(p.logits, p.top_k, bias=p.bias, scale=p.scale)]}
     if isinstance(p, Selection):
         return {"": [lambda: topk(p.scores, p.k)]}
+    if isinstance(p, Attending):
+        (keys, values), blocks = p.cache.split(DIM, 3), BlockIds(p.ids, Layout.TOKEN_MAJOR)
+        attend = partial(sparse_attention, p.query, keys, values, blocks, max_query_len=p.max_query_len)
+        return {"": [partial(attend, table, p.seq_lens, p.query_start) for table in p.tables]}
 
     def select(table: torch.Tensor) -> torch.Tensor:
         batch = (p.query, p.keys, table, p.seq_lens, p.query_start)

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..problems import Calls, Problem, Routing, Selection
+from ..problems import Calls, Routing, Selection
+from ..shapes import Problem
 
 
 def calls(p: Problem) -> dict[str, Calls]:

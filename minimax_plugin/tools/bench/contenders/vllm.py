@@ -1,12 +1,16 @@
 """vLLM's own kernels, called as its models call them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from vllm import _custom_ops as ops
-from vllm.models.minimax_m3.common.ops import index_topk
+from vllm.models.minimax_m3.common.ops import index_topk, sparse_attn
+from vllm.models.minimax_m3.nvidia.ops import sparse_prefill
 
-from ..problems import LONGEST_CONTEXT, TOP_BLOCKS, Calls, Indexing, Problem, Routing, Selection
+from ..attending import Attending
+from ..problems import DIM, FP8, LONGEST_CONTEXT, TOP_BLOCKS, Calls, Indexing, Routing, Selection
+from ..shapes import Problem
 from . import retune
 
 TOPK_WORKSPACE_BYTES = 2**20
@@ -22,6 +26,8 @@ def calls(p: Problem) -> dict[str, Calls]:
             return {"": [partial(_topk, p, starts, starts + p.columns)]}
         workspace = torch.zeros(TOPK_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
         return {"": [partial(_long_topk, p, starts + p.columns, workspace)]}
+    if isinstance(p, Attending):
+        return _attention(p)
     retune(index_topk)
     if not p.decode:
         return {"": [partial(_prefill, p, p.seq_lens - p.query_start.diff())]}
@@ -68,3 +74,32 @@ def _decode(p: Indexing, table: torch.Tensor, sized_for: int) -> torch.Tensor:
         p.query, p.keys, table, p.seq_lens, sized_for, TOP_BLOCKS, 0, 1, p.heads, each, each
     )
     return ids.transpose(0, 1)
+
+
+def _attention(p: Attending) -> dict[str, Calls]:
+    out, one = torch.empty_like(p.query), torch.ones((), device="cuda")
+    scales = {"k_scale": one, "v_scale": one} if p.dtype == FP8 else {}
+
+    def attend(kernel: Callable[..., None], *arguments: object) -> torch.Tensor:
+        kernel(p.query, p.cache, p.ids.transpose(0, 1), *arguments, **scales)
+        return out
+
+    if p.decode:
+        rest = (p.seq_lens, 1, DIM**-0.5, out, p.max_query_len)
+        return {
+            "": [
+                partial(attend, sparse_attn.minimax_m3_sparse_attn_decode, table, *rest) for table in p.tables
+            ]
+        }
+    batch = (
+        p.tables[0],
+        p.query_start,
+        p.seq_lens,
+        p.seq_lens - p.query_start.diff(),
+        p.max_query_len,
+        1,
+        DIM**-0.5,
+        out,
+    )
+    kinds = {"": sparse_prefill, " per token": sparse_attn}
+    return {kind: [partial(attend, module.minimax_m3_sparse_attn, *batch)] for kind, module in kinds.items()}

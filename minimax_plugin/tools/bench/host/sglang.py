@@ -9,6 +9,7 @@ from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqb
 
 from ....engines.sglang import indexer, router, targets
 from ....limits import BLOCK_SIZE
+from ..contenders.sglang import slots_of
 from ..problems import TOP_BLOCKS
 from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, Contest, Step, key_caches
 
@@ -44,13 +45,12 @@ def _indexer(device: str) -> Contest:
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
-        within = torch.arange(BLOCK_SIZE, dtype=torch.int32, device=device)
         tiles = get_cu_seqblocks(step.query_start, step.new, 1, BLOCK_SIZE)
         with targets.PREFILL.wrapped(indexer.prefill) if plugin else contextlib.nullcontext():
             call = partial(
                 targets.PREFILL.get(),
                 q=step.query,
-                req_to_token=(step.table[..., None] * BLOCK_SIZE + within).flatten(1),
+                req_to_token=slots_of(step.table),
                 slot_ids=torch.arange(len(step.table), device=device),
                 cu_seqlens=step.query_start,
                 seq_lens=step.seq_lens,

@@ -72,7 +72,7 @@ def warm(side: Side) -> None:
     _agents(side, 0)
 
 
-COLD_LONG = Workload("TTFT, 128K cold", 3, partial(_cold, LONG), rehearsed=False)
+COLD_LONG = Workload("TTFT, 128K cold", 2, partial(_cold, LONG), rehearsed=False)
 WORKLOADS = (
     Workload("TTFT, 300 new tokens on 4K", 20, partial(_on_a_chat, 300)),
     Workload("TTFT, 1,500 new tokens on 4K", 16, partial(_on_a_chat, 1500), traced=True),

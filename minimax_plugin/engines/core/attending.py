@@ -1,0 +1,27 @@
+"""Which attentions `sparse_attention` can stand in for, and their row in the table."""
+
+import torch
+
+from ...limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
+from ...ops.sparse_attention import FP8, QUERY_DTYPES
+
+NOT_INVARIANT = "the engine is to be batch-invariant, and our order of summation follows the batch"
+
+
+def uncovered(block_size: int, top_k: int, dim: int, group: int, dtype: object, cache: object) -> str | None:
+    """Why it cannot, if it cannot. `dtype` is the queries', and `cache` that of the keys and values."""
+    if (block_size, dim) != (BLOCK_SIZE, HEAD_DIM):
+        return f"its blocks hold {block_size} keys of {dim}, not {BLOCK_SIZE} of {HEAD_DIM}"
+    if top_k > MAX_TOP_K or group > MAX_GROUP:
+        return f"it reads more than {MAX_TOP_K} blocks, or has more than {MAX_GROUP} heads for a KV head"
+    if dtype not in QUERY_DTYPES:
+        return f"its queries are {dtype}, not bf16 or fp16"
+    if cache not in (dtype, FP8):
+        return f"its cache is {cache}, not {dtype} or fp8 e4m3"
+    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9:
+        return "ours has been measured on Hopper only"
+    return None
+
+
+def describe(group: int, cache: object) -> str:
+    return f"{group} heads a KV head, {str(cache).removeprefix('torch.')} cache"

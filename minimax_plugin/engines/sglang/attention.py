@@ -1,0 +1,106 @@
+"""Our sparse attention in M3's layers in SGLang. It reads SGLang's caches and table of slots in place."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ...batch import Requests
+from ...layout import BlockIds
+from ...limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM
+from ...ops.sparse_attention import FP8, attention_scratch_bytes, warm_sparse_attention
+from ..core import attending, options, plans
+from ..core.install import BaseInstaller
+from . import sparse, targets
+from .compat import SGLANG
+
+_scratch_limit = cache(partial(options.scratch_limit, ATTENTION_SCRATCH_BYTES))
+
+
+class Installer(BaseInstaller):
+    TARGETS = targets.ATTENTION
+
+    def after_load(self) -> None:
+        """Hold memory while SGLang sizes its caches, as the indexer does."""
+        runner = self.worker
+        heads = (sparse.heads_of(runner, "num_heads"), sparse.heads_of(runner, "num_kv_heads"))
+        size = attention_scratch_bytes(
+            sparse.RESERVED_TOKENS, *heads, 16, runner.model_config.context_len, _scratch_limit()
+        )
+        self._reserved: torch.Tensor | None = torch.empty(size, dtype=torch.uint8, device=runner.device)
+
+    def finish(self) -> None:
+        runner, self._reserved = self.worker, None
+        if not (layers := sparse.layers_of(runner)):
+            return
+        backend, heads = sparse.backend_of(runner), sparse.heads_of(runner, "num_heads")
+        if reason := sparse.uncovered(backend) or _uncovered(runner, backend, layers[0]):
+            for layer in layers:
+                self.report.left("attention", layer, reason)
+            return
+        keys, values = map(_pages, backend.kv_pool.get_kv_buffer(layers[0]))
+        for layer in layers:
+            self.report.installed("attention", layer, attending.describe(heads // keys.shape[1], keys.dtype))
+        hook()
+        token = keys.new_zeros((1, heads, HEAD_DIM), dtype=runner.model_config.dtype)
+        table = {"table_rows": keys.new_zeros(1, dtype=torch.int64), "slot_table": True}
+        warm_sparse_attention(
+            token,
+            keys,
+            values,
+            backend.topk_blocks,
+            (torch.int32, torch.int64),
+            scratch=_scratch_limit(),
+            **table,
+        )
+
+
+def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
+    read = partial(SGLANG.read, backend)
+    if SGLANG.read(runner, "server_args.enable_deterministic_inference"):
+        return attending.NOT_INVARIANT
+    if read("hisparse_coordinator") is not None:
+        return "HiSparse moves its pages"
+    if getattr(backend, "kv_is_nvfp4", False):
+        return "its cache is NVFP4"
+    keys, _ = read("kv_pool.get_kv_buffer")(layer)
+    if sparse.heads_of(runner, "num_idx_heads") != keys.shape[1]:
+        return "it has several index heads for a KV head"
+    group = sparse.heads_of(runner, "num_heads") // keys.shape[1]
+    dtype = FP8 if read("fp8_attn_gemm") else runner.model_config.dtype
+    return attending.uncovered(
+        read("block_size_k"), read("topk_blocks"), keys.shape[2], group, dtype, keys.dtype
+    )
+
+
+def hook() -> None:
+    targets.ATTEND_PREFILL.wrap(partial(_attend, sparse.prefills))
+    targets.ATTEND_DECODE.wrap(partial(_attend, sparse.decodes))
+    sparse.hook()
+
+
+def _pages(slots: torch.Tensor) -> torch.Tensor:
+    (count, heads, dim), (stride_slot, stride_head, stride_dim) = slots.shape, slots.stride()
+    return slots.as_strided(
+        (count // BLOCK_SIZE, heads, BLOCK_SIZE, dim),
+        (BLOCK_SIZE * stride_slot, stride_head, stride_slot, stride_dim),
+    )
+
+
+def _attend(
+    requests_of: Callable[[dict[str, Any]], Requests], original: Callable[..., Any], **call: Any
+) -> Any:
+    """SGLang's M3 has no sink. Another model in this process might."""
+    if call["sink"] is not None:
+        return original(**call)
+    return plans.sparse_attention(requests_of(call)).run(
+        call["q"],
+        _pages(call["k_cache"]),
+        _pages(call["v_cache"]),
+        BlockIds(call["topk_idx"], sparse.LAYOUT),
+        scale=call["sm_scale"],
+        k_scale=call["k_scale"] or 1.0,
+        v_scale=call["v_scale"] or 1.0,
+        scratch=_scratch_limit(),
+    )

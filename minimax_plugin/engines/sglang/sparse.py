@@ -1,0 +1,83 @@
+"""What the indexer and the attention share: SGLang's sparse backend, and a step's requests."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from ...batch import Requests, even_starts
+from ...layout import Layout
+from ...limits import BLOCK_SIZE
+from . import compat, targets
+from .compat import SGLANG
+
+LAYOUT = Layout.HEAD_MAJOR
+"""How SGLang's attention reads the ids."""
+
+RESERVED_TOKENS = 16384
+"""SGLang's largest default prefill batch."""
+
+_rows_per_request: ContextVar[int] = ContextVar("rows_per_request", default=1)
+
+
+def backend_of(runner: Any) -> Any:
+    backend = SGLANG.read(runner, "attn_backend")
+    backend = getattr(backend, "primary", backend)  # Two-batch overlap wraps it.
+    return getattr(backend, "sparse", backend)
+
+
+def layers_of(runner: Any) -> list[int]:
+    """The sparse layers that this worker holds."""
+    return list(getattr(SGLANG.read(runner, "token_to_kv_pool"), "sparse_layer_id_mapping", ()))
+
+
+def heads_of(runner: Any, kind: str) -> int:
+    """This worker's share of `num_idx_heads`, `num_heads` or `num_kv_heads` in a sparse layer."""
+    layers = (module for module in runner.model.modules() if hasattr(module, "num_idx_heads"))
+    return max((SGLANG.read(layer, kind) for layer in layers), default=0)
+
+
+def uncovered(backend: Any) -> str | None:
+    """Why neither part can stand in this backend, if neither can."""
+    read = SGLANG.read
+    if type(backend).__name__ not in compat.HOOKED_BACKENDS:
+        return f"{type(backend).__name__} has its own"
+    if read(backend, "page_size") % BLOCK_SIZE:
+        return f"the page size is {backend.page_size}; pass --page-size {BLOCK_SIZE}"
+    if read(backend, "use_dense_sparse_decode"):
+        return "dense sparse decode needs SGLang's page tables"
+    if getattr(backend, "use_msa", False):
+        return "Blackwell's attention has not been tested with ours"
+    return None
+
+
+def hook() -> None:
+    targets.DECODE_STEP.wrap(_decode_step)
+
+
+def _decode_step(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
+    """Verification arrives as a row for each draft token. Taken together, they read the keys once."""
+    token = _rows_per_request.set(call.get("packed_queries") or 1)
+    try:
+        return original(*args, **call)
+    finally:
+        _rows_per_request.reset(token)
+
+
+def decodes(call: dict[str, Any]) -> Requests:
+    query, each = call["q"], _rows_per_request.get()
+    rows, lengths = call["slot_ids"], call["seq_lens"]
+    if each > 1:
+        rows, lengths = rows[each - 1 :: each], lengths[each - 1 :: each]
+    return Requests(
+        call["req_to_token"],
+        lengths,
+        even_starts(query.shape[0] // each, each, query.device),
+        rows,
+        True,
+        each,
+    )
+
+
+def prefills(call: dict[str, Any]) -> Requests:
+    batch = (call["req_to_token"], call["seq_lens"], call["cu_seqlens"], call["slot_ids"])
+    return Requests(*batch, True, call["max_seqlen_q"], call.get("max_seqlen_k"))

@@ -1,0 +1,122 @@
+"""Our sparse attention in M3's layers in vLLM. It keeps the Triton attention's cache and metadata."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from ...batch import Requests
+from ...layout import BlockIds, Layout
+from ...limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
+from ...ops.sparse_attention import FP8, SparseAttentionPlan, attention_scratch_bytes, warm_sparse_attention
+from ..core import attending, options, plans
+from ..core.install import BaseInstaller, Hooks
+from ..core.patching import layer_of
+from . import steps, targets
+from .compat import VLLM
+from .indexer import LAYOUT
+
+CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Installer(BaseInstaller):
+    TARGETS = targets.ATTENTION
+
+    def before_load(self) -> Hooks:
+        return {targets.BUILD_ATTENTION: self._build}
+
+    def _build(self, original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        config, read = self.worker.vllm_config, partial(VLLM.read, layer)
+        number, impl, dtype = layer_of(read("layer_name")), read("impl"), config.model_config.dtype
+        group, named = read("impl.num_heads") // read("impl.num_kv_heads"), read("impl.kv_cache_dtype")
+        cache = dtype if named == "auto" else CACHE_DTYPES.get(named, named)
+        geometry = (read("impl.block_size"), read("impl.topk_blocks"), read("impl.head_size"), group)
+        if type(impl) is not targets.TRITON_ATTENTION.get():
+            self.report.left("attention", number, f"vLLM picks {type(impl).__name__} for this GPU and cache")
+        elif targets.BATCH_INVARIANT.get():
+            self.report.left("attention", number, attending.NOT_INVARIANT)
+        elif reason := attending.uncovered(*geometry, dtype, cache):
+            self.report.left("attention", number, reason)
+        else:
+            ours = Attention(impl, dtype, cache, config)
+            impl.forward = ours.forward
+            layer.bind_kv_cache = partial(ours.bind, layer.bind_kv_cache)
+            layer.indexer.reserve_workspace = partial(ours.reserve, layer.indexer.reserve_workspace)
+            self.report.installed("attention", number, attending.describe(group, cache))
+
+
+class Attention:
+    def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
+        self._context, self._workspace = targets.FORWARD_CONTEXT.get(), targets.WORKSPACE.get()
+        self._heads, self._top_k, self._scale = impl.num_heads, impl.topk_blocks, impl.scale
+        self._dtype, self._cache = dtype, cache
+        sizes = (
+            config.scheduler_config.max_num_batched_tokens,
+            impl.num_heads,
+            impl.num_kv_heads,
+            impl.topk_blocks,
+        )
+        limit = options.scratch_limit(ATTENTION_SCRATCH_BYTES)
+        self._words = attention_scratch_bytes(*sizes, config.model_config.max_model_len, limit) // 4
+
+    def reserve(self, for_the_indexer: Callable[[], None]) -> None:
+        """vLLM calls this while it measures memory, before it sizes the caches."""
+        for_the_indexer()
+        self._scratch()
+
+    def bind(self, original: Callable[[torch.Tensor], None], kv_cache: torch.Tensor) -> None:
+        """Only now are the cache's strides known, and no graph has been captured yet."""
+        original(kv_cache)
+        token = kv_cache.new_zeros((1, self._heads, HEAD_DIM), dtype=self._dtype)
+        warm_sparse_attention(
+            token, *self._pages(kv_cache), self._top_k, [torch.int32], scratch=self._scratch()
+        )
+
+    def forward(
+        self, layer: Any, query: torch.Tensor, kv_cache: torch.Tensor, output: torch.Tensor
+    ) -> torch.Tensor:
+        layers = self._context().attn_metadata
+        if not isinstance(layers, dict):  # A run without caches.
+            return output
+        decodes, prefills, sizes = steps.phases(layers[layer.layer_name], query)
+        queries, outs = (
+            each.view(-1, self._heads, HEAD_DIM).split_with_sizes(sizes) for each in (query, output)
+        )
+        (keys, values), scratch = self._pages(kv_cache), self._scratch()
+        k_scale, v_scale = (layer._k_scale_float, layer._v_scale_float) if self._cache == FP8 else (1.0, 1.0)
+        for phase, plan, blocks in _plan(decodes, prefills, layer.topk_indices_buffer, sizes[:2]):
+            plan.run(
+                queries[phase],
+                keys,
+                values,
+                blocks,
+                scale=self._scale,
+                k_scale=k_scale,
+                v_scale=v_scale,
+                out=outs[phase],
+                scratch=scratch,
+            )
+        return output
+
+    def _pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        typed = kv_cache if kv_cache.dtype == self._cache else kv_cache.view(self._cache)
+        keys, values = typed.split_with_sizes((HEAD_DIM, HEAD_DIM), 3)
+        return keys, values
+
+    def _scratch(self) -> torch.Tensor:
+        scratch: torch.Tensor = self._workspace().get_simultaneous(((self._words,), torch.float32))[0]
+        return scratch
+
+
+@lru_cache(maxsize=plans.STEPS)
+def _plan(
+    decodes: Requests | None, prefills: Requests | None, buffer: torch.Tensor, sizes: tuple[int, int]
+) -> list[tuple[int, SparseAttentionPlan, BlockIds]]:
+    rows = BlockIds(buffer, LAYOUT).view(Layout.TOKEN_MAJOR)[: sum(sizes)].split_with_sizes(sizes)
+    return [
+        (phase, SparseAttentionPlan(requests), BlockIds(rows[phase], Layout.TOKEN_MAJOR))
+        for phase, requests in enumerate((decodes, prefills))
+        if requests
+    ]

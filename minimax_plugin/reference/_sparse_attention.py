@@ -1,0 +1,60 @@
+import torch
+
+from ..layout import BlockIds, Layout
+from ..limits import BLOCK_SIZE
+
+
+def sparse_attention(
+    query: torch.Tensor,
+    key_pages: torch.Tensor,
+    value_pages: torch.Tensor,
+    blocks: BlockIds,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    query_start: torch.Tensor,
+    *,
+    scale: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    out: torch.Tensor | None = None,
+    max_query_len: int | None = None,
+    max_seq_len: int | None = None,
+    scratch: torch.Tensor | int | None = None,
+    table_rows: torch.Tensor | None = None,
+    slot_table: bool = False,
+) -> torch.Tensor:
+    """In fp64, a block at a time, rounded once to the dtype of `out` or else of the query."""
+    tokens, _, dim = query.shape
+    if slot_table:
+        block_table = block_table[:, ::BLOCK_SIZE] // BLOCK_SIZE
+    rows = range(len(seq_lens)) if table_rows is None else table_rows.tolist()
+    ids, starts = blocks.view(Layout.TOKEN_MAJOR), query_start.tolist()
+    queries = query.double().unflatten(1, (key_pages.shape[1], -1)) * (
+        k_scale * (dim**-0.5 if scale is None else scale)
+    )
+    result, lse = torch.zeros_like(queries), torch.full_like(queries[..., :1], -torch.inf)
+    for request, length in enumerate(seq_lens.tolist()):
+        token = torch.arange(
+            min(starts[request], tokens), min(starts[request + 1], tokens), device=query.device
+        )
+        position = token + length - starts[request + 1]
+        for head in range(key_pages.shape[1]):
+            chosen = ids[token, head]
+            chosen = chosen.masked_fill(chosen * BLOCK_SIZE > position[:, None], -1)
+            for block in chosen[chosen >= 0].unique().tolist():
+                theirs = (chosen == block).any(1)
+                at, page = (token[theirs], head), block_table[rows[request], block]
+                keys, values = (
+                    pages[page, head, : length - block * BLOCK_SIZE].double()
+                    for pages in (key_pages, value_pages)
+                )
+                later = (
+                    block * BLOCK_SIZE + torch.arange(len(keys), device=query.device)
+                    > position[theirs, None, None]
+                )
+                scores = (queries[at] @ keys.T).masked_fill(later, -torch.inf)
+                joint = torch.logaddexp(lse[at], scores.logsumexp(2, keepdim=True))
+                result[at] = result[at] * (lse[at] - joint).exp() + (scores - joint).exp() @ values
+                lse[at] = joint
+    result = result.flatten(1, 2) * v_scale
+    return result.to(query.dtype) if out is None else out.copy_(result)
