@@ -130,11 +130,11 @@ def test_a_neighbours_block_does_not_leak_in(device, new, poison):
     seeded(0)
     batch = only(make_attention([(new, 500)], device), [0, 3], [1, 3])
     before = batch.result()
+    assert_close(before, batch.exact())
     batch.key_pages[batch.page(0, 1)] = batch.value_pages[batch.page(0, 1)] = poison
     after = batch.result()
     assert torch.equal(after[::2], before[::2])
-    assert_close(before, batch.exact())
-    assert after[1::2].isnan().any() or poison == 1e30
+    assert not torch.equal(after[1::2], before[1::2])
 
 
 @each_phase

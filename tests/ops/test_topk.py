@@ -77,7 +77,7 @@ def test_kernel_equals_reference(kernel_device, seed, monkeypatch):
     expected = reference.topk(scores, k, **windows)
     assert torch.equal(topk(scores, k, **windows), expected)
     if kernel_device == "cuda":  # So few rows have a method of their own there.
-        monkeypatch.setattr("minimax_plugin.kernels.window.FEW_ROWS_PER_PROCESSOR", 0)
+        monkeypatch.setattr("minimax_plugin.kernels.topk.row.FEW_ROWS_PER_SM", 0)
         assert torch.equal(topk(scores, k, **windows), expected)
 
 

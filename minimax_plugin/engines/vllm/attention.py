@@ -18,6 +18,7 @@ from .compat import VLLM
 from .indexer import LAYOUT
 
 CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
+PLAIN_DECODE = "; steps of plain decode stay vLLM's, which is quicker there"
 
 
 class Installer(BaseInstaller):
@@ -44,14 +45,15 @@ class Installer(BaseInstaller):
             impl.forward = ours.forward
             layer.bind_kv_cache = partial(ours.bind, layer.bind_kv_cache)
             layer.indexer.reserve_workspace = partial(ours.reserve, layer.indexer.reserve_workspace)
-            self.report.installed("attention", number, attending.describe(group, cache))
+            but = "" if cache == FP8 else PLAIN_DECODE
+            self.report.installed("attention", number, attending.describe(group, cache) + but)
 
 
 class Attention:
     def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
         self._context, self._workspace = targets.FORWARD_CONTEXT.get(), targets.WORKSPACE.get()
         self._heads, self._top_k, self._scale = impl.num_heads, impl.topk_blocks, impl.scale
-        self._dtype, self._cache = dtype, cache
+        self._dtype, self._cache, self._stock = dtype, cache, impl.forward
         sizes = (
             config.scheduler_config.max_num_batched_tokens,
             impl.num_heads,
@@ -81,6 +83,9 @@ class Attention:
         if not isinstance(layers, dict):  # A run without caches.
             return output
         decodes, prefills, sizes = steps.phases(layers[layer.layer_name], query)
+        if self._cache != FP8 and prefills is None and decodes and decodes.max_query_len == 1:
+            self._stock(layer, query, kv_cache, output)
+            return output
         queries, outs = (
             each.view(-1, self._heads, HEAD_DIM).split_with_sizes(sizes) for each in (query, output)
         )

@@ -28,12 +28,11 @@ class Config(NamedTuple):
     decode: bool = False
 
 
-# By the cache's bytes an element.
-DECODE = {2: Config(16, 128, 4, 3, 1, decode=True), 1: Config(16, 128, 4, 3, 2, decode=True)}
-VERIFY = {2: Config(64, 128, 4, 3, 1, decode=True), 1: Config(64, 128, 4, 3, 1, decode=True)}
-SMALL_PREFILL = {2: Config(64, 128, 4, 3, 1), 1: Config(64, 128, 4, 3, 1)}
-PREFILL = {2: Config(128, 128, 8, 3, 1), 1: Config(128, 128, 8, 3, 1)}
-BY_BLOCK = Config(64, 128, 4, 3, 2)
+DECODE = Config(rows=16, keys=128, num_warps=4, num_stages=2, occupancy=2, decode=True)
+VERIFY = Config(rows=64, keys=64, num_warps=4, num_stages=3, occupancy=2, decode=True)
+SMALL_PREFILL = Config(rows=64, keys=128, num_warps=4, num_stages=3, occupancy=1)
+PREFILL = Config(rows=128, keys=128, num_warps=8, num_stages=3, occupancy=1)
+BY_BLOCK = Config(rows=64, keys=128, num_warps=4, num_stages=2, occupancy=2)
 
 
 def large_prefill_from(gpu: Gpu) -> int:
@@ -41,16 +40,14 @@ def large_prefill_from(gpu: Gpu) -> int:
     return 96 * gpu.num_sms
 
 
-def tile_for(
-    gpu: Gpu, tokens: int, longest: int, width: int, slots: int, itemsize: int
-) -> tuple[Config, int]:
+def tile_for(gpu: Gpu, tokens: int, longest: int, width: int, slots: int) -> tuple[Config, int]:
     """The config, and the tokens in a tile. `tokens` counts each KV head's, and `width` is a token's rows."""
     if longest <= LONGEST_DRAFT:
-        config = (DECODE if longest == 1 else VERIFY)[itemsize]
+        config = DECODE if longest == 1 else VERIFY
         most = 1 if longest == 1 else CAPACITY.value // slots
     else:
         large = tokens * width >= large_prefill_from(gpu)
-        config, most = (PREFILL if large else SMALL_PREFILL)[itemsize], MOST_IDS // slots
+        config, most = PREFILL if large else SMALL_PREFILL, MOST_IDS // slots
     if (config.rows * 2 + 2 * config.num_stages * config.keys * 2) * HEAD_DIM > gpu.shared_bytes:
         config = config._replace(keys=64, num_stages=2)
     return config, max(1, min(config.rows // width, most, MOST_TOKENS))

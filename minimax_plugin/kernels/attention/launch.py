@@ -65,7 +65,7 @@ def plan(
     gpu, group, count = describe(device), query.shape[1] // kv_heads, len(requests.seq_lens)
     width, slots = triton.next_power_of_2(group), max(configs.MOST_SPLITS, triton.next_power_of_2(top_k))
     longest, max_blocks = max(requests.longest_query(tokens), 1), requests.max_blocks
-    config, tile = configs.tile_for(gpu, tokens * kv_heads, longest, width, slots, key_pages.itemsize)
+    config, tile = configs.tile_for(gpu, tokens * kv_heads, longest, width, slots)
     hands_over = not config.decode and min(max_blocks, tile * top_k) > CAPACITY.value
     splits = configs.splits_for(gpu, config, max(count, 1) * triton.cdiv(longest, tile) * kv_heads, top_k)
     programs = max(1, configs.BY_BLOCK.occupancy * gpu.num_sms // kv_heads)

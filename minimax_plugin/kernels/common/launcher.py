@@ -29,20 +29,33 @@ class Launch:
         """Each kernel says whether it wants fusion, since Triton's default differs between versions."""
         self._kernel, self._grid, self._device = kernel, (*grid, 1, 1)[:3], device.index
         self._scalars, self._options = scalars, {**options, "enable_fp_fusion": enable_fp_fusion}
-        self._direct: Callable[..., None] | None = None
-        self._rest: tuple[Any, ...] = ()
+        self._direct: Callable[[list[Any]], None] | None = None
 
     def __call__(self, *pointers: Any) -> None:
         if self._device is not None and self._device != torch.cuda.current_device():
             with torch.cuda.device(self._device):
                 self(*pointers)
         elif self._direct:
-            addresses = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in pointers]
-            stream = triton.runtime.driver.active.get_current_stream(self._device)
-            self._direct(*addresses, *self._rest, stream=stream)
+            self._direct([each.data_ptr() if isinstance(each, torch.Tensor) else each for each in pointers])
         else:
             compiled = self._kernel[self._grid](*pointers, *self._scalars, **self._options)
             if compiled is not None and not INTERPRETED:
                 constants = self._kernel.arg_names[len(pointers) + len(self._scalars) :]
-                self._rest = (*self._scalars, *(self._options[name] for name in constants))
-                self._direct = compiled[self._grid]
+                rest = (*self._scalars, *(self._options[name] for name in constants))
+                self._direct = _direct(compiled, self._grid, self._device, rest)
+
+
+def _direct(
+    compiled: Any, grid: Sequence[int], device: int, rest: Sequence[Any]
+) -> Callable[[list[Any]], None]:
+    """Triton describes each launch for its hooks, even when it has none. This does so only if it has."""
+    stream_of, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def launch(addresses: list[Any]) -> None:
+        if getattr(knobs.launch_enter_hook, "calls", True) or getattr(knobs.launch_exit_hook, "calls", True):
+            compiled[grid](*addresses, *rest, stream=stream_of(device))
+        else:
+            run(*grid, stream_of(device), function, metadata, None, None, None, *addresses, *rest)
+
+    return launch

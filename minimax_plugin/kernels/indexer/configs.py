@@ -23,8 +23,8 @@ class Config(NamedTuple):
     sm90: bool = False
     """For `score_sm90.py`, which has every size of `compiled_rows` in one kernel."""
     compiled_rows: tuple[int, ...] = ()
-    register_slices: int = 4
-    """Its slices of queries that stay in registers. The rest are read from shared memory."""
+    register_slices: int = 1
+    """Its slices of queries that stay in registers. With more, Triton 3.9's assembler spills."""
 
 
 DECODE = Config(rows=64, flush=1, occupancy=2, num_warps=4, num_stages=3, decode=True)
@@ -33,7 +33,7 @@ PREFILL_FP8 = Config(rows=128, flush=8, occupancy=2, num_warps=4, num_stages=3)
 SM90_16_BIT = Config(
     rows=128, flush=8, occupancy=2, num_warps=4, num_stages=3, sm90=True, compiled_rows=(128,)
 )
-SM90_FP8 = SM90_16_BIT._replace(num_stages=4, compiled_rows=(128, 256))
+SM90_FP8 = SM90_16_BIT._replace(num_stages=4, compiled_rows=(128, 256), register_slices=2)
 
 LARGE_PREFILL = 2**21
 """Queries times blocks. From here on, fewer reads of the keys matter more than an even spread of the work."""

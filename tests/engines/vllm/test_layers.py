@@ -1,6 +1,7 @@
 """The parts in vLLM's real M2 and M3 layers."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.vllm import targets
+from minimax_plugin.engines.vllm.attention import PLAIN_DECODE
 from minimax_plugin.swiglu import SwigluConflictWarning
 
 from ...attention_inputs import assert_close, make_attention
@@ -50,7 +52,7 @@ def test_the_table(tiny, status):
         ("router", "plugin", "1-2", "sigmoid, top 4"),
         ("swiglu", "plugin", "0-2", "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
-        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache"),
+        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + PLAIN_DECODE),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
 
@@ -182,3 +184,22 @@ def test_a_changed_signature_stops_the_start(tiny, monkeypatch):
         PluginError, match="_compute_routing takes expert_mask, which the plugin does not know"
     ):
         build(config_for(tiny["m2"], "--plugin", "minimax"))
+
+
+@pytest.mark.parametrize(
+    ("each", "cache", "stock_runs"), [(1, "auto", True), (4, "auto", False), (1, "fp8", False)]
+)
+def test_vllm_keeps_only_plain_decode_on_16_bits(tiny, monkeypatch, each, cache, stock_runs):
+    stock_forward = mock.create_autospec(attention.MiniMaxM3SparseTritonImpl.forward)
+    monkeypatch.setattr(attention.MiniMaxM3SparseTritonImpl, "forward", stock_forward)
+    config = config_for(tiny["m3"], "--plugin", "minimax:attention", "--kv-cache-dtype", cache)
+    layer = build(config).model.layers[1].self_attn
+    batch = make_attention([(each, 300)], DEVICE, group=2, kv_heads=4, cache=FP8 if cache == "fp8" else None)
+    decode = attention.MiniMaxM3SparseDecodeMetadata(batch.seq_lens, batch.block_table, each)
+    step = attention.MiniMaxM3SparseMetadata(batch.seq_lens, 300, None, each, 1, each, 0, 0, decode=decode)
+    layer.topk_indices_buffer[:each] = batch.ids
+    packed = torch.cat([pages.view(torch.uint8) for pages in (batch.key_pages, batch.value_pages)], 3)
+    query = batch.query.flatten(1)
+    with override_forward_context(SimpleNamespace(attn_metadata={layer.layer_name: step})):
+        output = layer.impl.forward(layer, query, packed, torch.full_like(query, 99))
+    assert stock_forward.called == (output == 99).all() == stock_runs

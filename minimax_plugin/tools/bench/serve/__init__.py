@@ -51,7 +51,11 @@ class Pair:
             if name == "on" and (not parts or any(row["runs"] == "engine" for row in parts)):
                 raise side.server.failure("the plugin does not run every part")
         with ThreadPoolExecutor() as pool:
-            list(pool.map(_warm, sides.values()))
+            list(pool.map(self._warm, sides.values()))
+
+    def _warm(self, side: Side) -> None:
+        with _answering(side):
+            workloads.warm(side, self.family)
 
     def rows(self, sides: Sides) -> Iterator[dict[str, Any]]:
         for workload in workloads.WORKLOADS:
@@ -76,11 +80,6 @@ class Pair:
                     work = partial(workload.run, side, -2)
                     row[name] = trace.gpu_time(side.server, side.recipe, side.work / "traces", work)
             yield row
-
-
-def _warm(side: Side) -> None:
-    with _answering(side):
-        workloads.warm(side)
 
 
 @contextlib.contextmanager

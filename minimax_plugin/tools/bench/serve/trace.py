@@ -16,7 +16,7 @@ GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 KINDS = {
     "router": r"^_route|topkGating|topk_?sigmoid|fused_gate|_router_triton",
     "indexer": r"^_block_s|index.*(score|topk)|topk.*(index|idx)|with_block_score|decode_score|decode_topk",
-    "attention": r"^_attend|sparse|attn|attention|flash|^_fwd",
+    "attention": r"^_attend|sparse|attn|attention|flash(?!infer)|^_fwd",
     "experts": r"fused_moe_kernel",
     "rest": r"",
 }

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
+from ....config import Family
 from .models import CHUNK, CONCURRENCY
 from .side import Prompt, Side
 from .weights import WORDS
@@ -66,16 +67,16 @@ def _on_the_long_prompt(side: Side, turn: int) -> float:
     return side.ask([_prompt(LONG, COLD_LONG.rounds) + _prompt(512, turn)]).ttft
 
 
-def warm(side: Side) -> None:
+def warm(side: Side, family: Family) -> None:
     """The engine compiles and tunes some kernels only when it meets their shapes."""
-    _cold(LONG, side, 0)
+    _cold(LONG if family == "m3" else 2 * CHUNK, side, 0)  # Only M3's depend on the context.
     _agents(side, 0)
 
 
 COLD_LONG = Workload("TTFT, 128K cold", 2, partial(_cold, LONG), rehearsed=False)
 WORKLOADS = (
-    Workload("TTFT, 300 new tokens on 4K", 20, partial(_on_a_chat, 300)),
-    Workload("TTFT, 1,500 new tokens on 4K", 16, partial(_on_a_chat, 1500), traced=True),
+    Workload("TTFT, 300 new tokens on 4K", 30, partial(_on_a_chat, 300)),
+    Workload("TTFT, 1,500 new tokens on 4K", 30, partial(_on_a_chat, 1500), traced=True),
     Workload("TPOT, concurrency 1", 8, partial(_decode, 1, 65)),
     Workload(f"TPOT, concurrency {CONCURRENCY}", 5, partial(_decode, CONCURRENCY, 33), traced=True),
     Workload(f"{CONCURRENCY} agents, {TURNS} turns each", 3, _agents, rehearsed=False),
