@@ -18,10 +18,11 @@ def test_the_table_is_a_warning_when_a_part_is_left(caplog):
     notice, table = caplog.messages
     assert "is untested" in notice
     assert table.splitlines()[1:] == [
-        "  part     runs     layers  detail",
-        "  router   plugin   3-5,9   sigmoid",
-        "  swiglu   nothing  -       this worker holds no such layer",
-        "  indexer  engine   3       too wide",
+        "  part       runs     layers  detail",
+        "  router     plugin   3-5,9   sigmoid",
+        "  swiglu     nothing  -       this worker holds no such layer",
+        "  indexer    engine   3       too wide",
+        "  attention  nothing  -       this worker holds no such layer",
     ]
 
 

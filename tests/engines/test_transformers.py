@@ -1,9 +1,11 @@
 """The adapter in transformers' real models. Fewer chosen blocks let a short prompt test the indexer."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from minimax_plugin.engines.transformers import apply, indexer
+from minimax_plugin.engines.transformers import apply, attention, indexer, targets
 
 from ..inputs import seeded
 
@@ -20,14 +22,14 @@ def _no_grad():
 
 @pytest.fixture
 def load(tiny):
-    def load(family):
+    def load(family, dtype=torch.float32):
         config = transformers.AutoConfig.from_pretrained(tiny[family])
         config.get_text_config().index_topk_blocks = 3
         loader = (
             transformers.AutoModelForCausalLM if family == "m2" else transformers.AutoModelForImageTextToText
         )
         model, loading = loader.from_pretrained(
-            tiny[family], config=config, dtype=torch.float32, output_loading_info=True
+            tiny[family], config=config, dtype=dtype, output_loading_info=True
         )
         assert not any(loading.values())
         return model
@@ -75,6 +77,23 @@ def test_generation_with_a_cache_and_padding(load):
     got = apply(model).generate(tokens, **options)
     assert torch.equal(got.sequences, expected.sequences)
     assert (torch.stack(got.logits) - torch.stack(expected.logits)).abs().mean() < 5e-3
+
+
+@pytest.mark.parametrize("padding", [0, 150])
+def test_the_attention_runs_in_a_16_bit_model_unless_the_batch_is_padded(load, monkeypatch, padding):
+    if targets.INDEX_BY_MASK.problem():
+        pytest.skip("this version has the older M3")
+    model, tokens = load("m3", torch.float16), prompts(2)[:, :500]
+    mask = torch.ones_like(tokens)
+    mask[1, :padding] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 3, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(tokens, **options)
+    monkeypatch.setattr(attention, "sparse_attention", ours := mock.Mock(wraps=attention.sparse_attention))
+    got = apply(model, "minimax:attention").generate(tokens, **options)
+    assert ours.call_count == (0 if padding else 2 * 3)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert (torch.stack(got.logits) - torch.stack(expected.logits)).abs().mean() < 2e-2
 
 
 def test_another_model_is_untouched():

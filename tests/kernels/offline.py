@@ -14,6 +14,7 @@ from minimax_plugin import SwigluParams, route, swiglu_oai, topk
 from minimax_plugin.limits import SCORING_FUNCS
 from minimax_plugin.ops.topk import warm_topk
 
+from ..attention_inputs import make_attention
 from ..inputs import FP8, make_batch
 
 SHARED_KIB = {86: 99, 90: 227, 100: 227, 120: 99}
@@ -41,7 +42,7 @@ def compiling_for(capability):
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(triton.JITFunction, "run", compile_only))
         patches.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=card))
-        for op in ("topk", "route", "select_blocks", "swiglu_oai"):
+        for op in ("topk", "route", "select_blocks", "sparse_attention", "swiglu_oai"):
             patches.enter_context(mock.patch(f"minimax_plugin.ops.{op}.runs_kernels", return_value=True))
         yield kernels
 
@@ -55,6 +56,12 @@ def serve(tokens, length):
         block_table=batch.block_table[1:], seq_lens=batch.seq_lens[1:], query_start=batch.query_start[1:]
     )
     one.ids()
+    attend(tokens, length)
+
+
+def attend(tokens, length, **dtypes):
+    batch = make_attention([(tokens, length)], "cpu", **dtypes)
+    batch.result(max_query_len=tokens)
 
 
 def other_variants(capability):
@@ -72,12 +79,14 @@ def other_variants(capability):
     for dtype in (FP8, torch.bfloat16) if capability >= 89 else ():
         for tokens in (1, 200):
             make_batch([(tokens, 3000)], "cpu", dtype=dtype, key_dtype=FP8).ids()
+    attend(800, 1000, cache=FP8 if capability >= 89 else None)
 
 
 def main(capability):
     with compiling_for(capability) as kernels:
         serve(2, 3000)
-        serve(100, 3000)
+        serve(100, 9000)
+        attend(1, 3000)
         warm_topk(torch.float32, 2048, "cpu")
         warm = len(kernels)
         for tokens, length in ((1, 1), (16, 2048), (17, 2049), (64, 4096), (333, 9999)):

@@ -32,6 +32,9 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_swiglu_oai",
         "_block_scores",
         "_block_select",
+        "_attend_by_tile",
+        "_attend_by_block",
+        "_attend_merge",
     } <= names
     assert ("_block_scores_sm90" in names) == (capability == 90)
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024

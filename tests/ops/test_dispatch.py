@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from minimax_plugin import Layout, SwigluParams, route, select_blocks, swiglu_oai, topk
 
+from ..attention_inputs import make_attention
 from ..inputs import make_batch, seeded
 
 PARAMS = SwigluParams(1.702, 1, 7)
@@ -108,7 +109,8 @@ def test_each_custom_op_passes_opcheck(device):
 
     with Recorder(), mock.patch("torch.compiler.is_compiling", return_value=True):
         everything(*inputs)
-    assert len(calls) == 4
+        make_attention([(3, 300)], device).result()
+    assert len(calls) == 5
     for op, args in calls.items():
         # Garbage would not compare equal to itself.
         args = [arg.nan_to_num() if torch.is_tensor(arg) else arg for arg in args]

@@ -1,4 +1,4 @@
-"""The same router, indexer and activation in transformers' reference models, with or without a GPU."""
+"""The same parts in transformers' reference models, with or without a GPU."""
 
 import logging
 from typing import Any

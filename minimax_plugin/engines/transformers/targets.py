@@ -12,6 +12,7 @@ MLP = "MiniMaxM3VLDenseMLP"
 EXPERTS = "MiniMaxM3VLExperts"
 EXPERT_ACTIVATION = "_apply_gate"
 INDEXER = "MiniMaxM3VLIndexer"
+ATTENTION = "MiniMaxM3VLAttention"
 
 _M3 = "transformers.models.minimax_m3_vl.modeling_minimax_m3_vl"
 ROTATE = Target(f"{_M3}:apply_rotary_pos_emb", "q k cos sin")
@@ -27,6 +28,11 @@ INDEX_BY_MASK = Target(
     may_take="self kwargs",
 )
 """The indexer of 5.27."""
+ATTEND = Target(
+    f"{_M3}:{ATTENTION}.forward",
+    "hidden_states position_embeddings attention_mask cache",
+    may_take="self kwargs",
+)
 DENSE_ATTENTION = ("eager", "sdpa")
 
 LOAD = Target("transformers.modeling_utils:PreTrainedModel.from_pretrained")
