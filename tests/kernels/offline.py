@@ -79,13 +79,13 @@ def other_variants(capability):
     for dtype in (FP8, torch.bfloat16) if capability >= 89 else ():
         for tokens in (1, 200):
             make_batch([(tokens, 3000)], "cpu", dtype=dtype, key_dtype=FP8).ids()
-    attend(800, 1000, cache=FP8 if capability >= 89 else None)
+    attend(800, 9000, cache=FP8 if capability >= 89 else None)
 
 
 def main(capability):
     with compiling_for(capability) as kernels:
         serve(2, 3000)
-        serve(100, 9000)
+        serve(100, 3000)
         attend(1, 3000)
         warm_topk(torch.float32, 2048, "cpu")
         warm = len(kernels)
