@@ -23,6 +23,8 @@ class Installer(BaseInstaller):
 
     def after_load(self) -> None:
         """Hold memory while SGLang sizes its caches, as the indexer does."""
+        if "attention" not in self.report.choice.named:
+            return
         runner = self.worker
         heads = (sparse.heads_of(runner, "num_heads"), sparse.heads_of(runner, "num_kv_heads"))
         size = attention_scratch_bytes(
@@ -35,7 +37,8 @@ class Installer(BaseInstaller):
         if not (layers := sparse.layers_of(runner)):
             return
         backend, heads = sparse.backend_of(runner), sparse.heads_of(runner, "num_heads")
-        if reason := sparse.uncovered(backend) or _uncovered(runner, backend, layers[0]):
+        untimed = None if "attention" in self.report.choice.named else attending.UNTIMED.format("in SGLang")
+        if reason := sparse.uncovered(backend) or _uncovered(runner, backend, layers[0]) or untimed:
             for layer in layers:
                 self.report.left("attention", layer, reason)
             return

@@ -40,6 +40,8 @@ class Installer(BaseInstaller):
             self.report.left("attention", number, attending.NOT_INVARIANT)
         elif reason := attending.uncovered(*geometry, dtype, cache):
             self.report.left("attention", number, reason)
+        elif cache == FP8 and "attention" not in self.report.choice.named:
+            self.report.left("attention", number, attending.UNTIMED.format("on an fp8 cache"))
         else:
             ours = Attention(impl, dtype, cache, config)
             impl.forward = ours.forward

@@ -72,4 +72,6 @@ def _takeover(findings: dict[str, Any]) -> list[str]:
     left = [
         f"leaves the {name}: {part['reason']}" for name, part in parts.items() if part and part.get("reason")
     ]
+    if findings["indexer"]:
+        left.append("the attention's takeover depends on the engine, the GPU and the cache's format")
     return [f"takes over {', '.join(taken)}; a worker's start-up table has the last word", *left]

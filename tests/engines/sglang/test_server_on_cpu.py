@@ -54,7 +54,7 @@ def test_our_router_runs_in_the_scheduler(tiny, tmp_path):
     (status,) = (tmp_path / "status").iterdir()
     row = {"part": "router", "runs": "plugin", "layers": "0-1", "detail": "sigmoid, top 8"}
     assert json.loads(status.read_text())["parts"][0] == row
-    assert "router   plugin   0-1     sigmoid, top 8" in (tmp_path / "log").read_text()
+    assert "router plugin 0-1 sigmoid, top 8" in " ".join((tmp_path / "log").read_text().split())
     (scheduler,) = set((tmp_path / "calls").read_text().split())
     assert f"-{scheduler}-" in status.name
 

@@ -203,3 +203,8 @@ def test_vllm_keeps_only_plain_decode_on_16_bits(tiny, monkeypatch, each, cache,
     with override_forward_context(SimpleNamespace(attn_metadata={layer.layer_name: step})):
         output = layer.impl.forward(layer, query, packed, torch.full_like(query, 99))
     assert stock_forward.called == (output == 99).all() == stock_runs
+
+
+def test_attention_on_an_fp8_cache_waits_to_be_named(tiny, status):
+    build(config_for(tiny["m3"], "--plugin", "minimax", "--kv-cache-dtype", "fp8"))
+    assert status()[3] == ("attention", "engine", "1-2", attending.UNTIMED.format("on an fp8 cache"))

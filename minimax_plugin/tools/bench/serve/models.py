@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ....config import Family
+from ....engines.core.options import NAME
+from ....engines.core.parts import DEFAULT_PARTS, inapplicable
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, write_settings
 from .trace import ADMIN_KEY_FLAG
@@ -73,6 +75,10 @@ def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
         }
     tiny, model = load_recipe(f"tiny-{family}-{engine}"), str(work / family)
     environment = {ENGINE_VARIABLE: engine, MODEL_VARIABLE: model}
+    parts = ",".join(part for part in DEFAULT_PARTS if not inapplicable(part, family))
     return tiny.but(
-        model=model, flags={**tiny.flags, **flags, "load-format": "dummy"}, environment=environment
+        plugin=f"{NAME}:{parts}",
+        model=model,
+        flags={**tiny.flags, **flags, "load-format": "dummy"},
+        environment=environment,
     )
