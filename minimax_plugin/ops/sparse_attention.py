@@ -105,8 +105,8 @@ class SparseAttentionPlan:
                 f"blocks must be BlockIds, which declare their layout, got {type(blocks).__name__}"
             )
         scales = Scales(HEAD_DIM**-0.5 if scale is None else scale, k_scale, v_scale)
-        for name, value in zip(Scales._fields, scales, strict=True):
-            check_finite(name, value)
+        if not type(scales.scale) is type(k_scale) is type(v_scale) is float:  # A plan is kept under them.
+            _check_scales(scales)
         tensors = (query, key_pages, value_pages)
         if not torch.compiler.is_compiling():
             return self._run(tensors, blocks, scales, out, scratch)
@@ -205,18 +205,22 @@ class SparseAttentionPlan:
         )
         check_int("the number of tokens in blocks", ids.shape[0], tokens)
         check_int("the last axis of blocks", ids.shape[2], 1, MAX_TOP_K)
-        if not (
-            scales.scale > 0
-            and 1e-20 <= scales.scale * scales.k_scale <= 1e20
-            and abs(scales.v_scale) <= 1e20
-        ):
-            raise ValueError(
-                f"scale and k_scale must be above 0, and no scale past 1e20 or its inverse, got {scales}"
-            )
+        _check_scales(scales)
         if out is not None:
             check_tensor("out", out, (query.dtype,), device, tokens=tokens, heads=heads, dim=HEAD_DIM)
             check_writable("out", out)
         return min(scratch_size(scratch, device, ATTENTION_SCRATCH_BYTES), MOST_SCRATCH_BYTES)
+
+
+def _check_scales(scales: Scales) -> None:
+    for name, value in zip(Scales._fields, scales, strict=True):
+        check_finite(name, value)
+    if not (
+        scales.scale > 0 and 1e-20 <= scales.scale * scales.k_scale <= 1e20 and abs(scales.v_scale) <= 1e20
+    ):
+        raise ValueError(
+            f"scale and k_scale must be above 0, and no scale past 1e20 or its inverse, got {scales}"
+        )
 
 
 @torch.no_grad()

@@ -98,8 +98,6 @@ def record(case, folder, checkpoints):
     model, log = checkpoint(case.checkpoint, checkpoints), folder / f"{case.name}.log"
     recipe = load_recipe(f"tiny-{case.checkpoint[:2]}-{case.engine}").but(model=str(model))
     flags = [*case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
-    if case in cases.COMPARED and case.checkpoint != "m2" and case != cases.FLASHINFER:
-        recipe = recipe.but(plugin="minimax:router,swiglu,indexer,attention")
     plan = launch(recipe, case.plugin, Placement(flags))
     command = plan.command
     if case == cases.FAULTY:

@@ -6,7 +6,6 @@ from ...limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
 from ...ops.sparse_attention import FP8, QUERY_DTYPES
 
 NOT_INVARIANT = "the engine is to be batch-invariant, and our order of summation follows the batch"
-UNTIMED = "servers have not been timed with ours {}; name the part to run it"
 
 
 def uncovered(block_size: int, top_k: int, dim: int, group: int, dtype: object, cache: object) -> str | None:

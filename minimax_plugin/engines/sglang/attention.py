@@ -8,7 +8,7 @@ import torch
 
 from ...batch import Requests
 from ...layout import BlockIds
-from ...limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM
+from ...limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
 from ...ops.sparse_attention import FP8, attention_scratch_bytes, warm_sparse_attention
 from ..core import attending, options, plans
 from ..core.install import BaseInstaller
@@ -23,8 +23,6 @@ class Installer(BaseInstaller):
 
     def after_load(self) -> None:
         """Hold memory while SGLang sizes its caches, as the indexer does."""
-        if "attention" not in self.report.choice.named:
-            return
         runner = self.worker
         heads = (sparse.heads_of(runner, "num_heads"), sparse.heads_of(runner, "num_kv_heads"))
         size = attention_scratch_bytes(
@@ -37,12 +35,11 @@ class Installer(BaseInstaller):
         if not (layers := sparse.layers_of(runner)):
             return
         backend, heads = sparse.backend_of(runner), sparse.heads_of(runner, "num_heads")
-        untimed = None if "attention" in self.report.choice.named else attending.UNTIMED.format("in SGLang")
-        if reason := sparse.uncovered(backend) or _uncovered(runner, backend, layers[0]) or untimed:
+        if reason := sparse.uncovered(backend) or _uncovered(runner, backend, layers[0]):
             for layer in layers:
                 self.report.left("attention", layer, reason)
             return
-        keys, values = map(_pages, backend.kv_pool.get_kv_buffer(layers[0]))
+        keys, values = map(sparse.pages, backend.kv_pool.get_kv_buffer(layers[0]))
         for layer in layers:
             self.report.installed("attention", layer, attending.describe(heads // keys.shape[1], keys.dtype))
         hook()
@@ -83,14 +80,6 @@ def hook() -> None:
     sparse.hook()
 
 
-def _pages(slots: torch.Tensor) -> torch.Tensor:
-    (count, heads, dim), (stride_slot, stride_head, stride_dim) = slots.shape, slots.stride()
-    return slots.as_strided(
-        (count // BLOCK_SIZE, heads, BLOCK_SIZE, dim),
-        (BLOCK_SIZE * stride_slot, stride_head, stride_slot, stride_dim),
-    )
-
-
 def _attend(
     requests_of: Callable[[dict[str, Any]], Requests], original: Callable[..., Any], **call: Any
 ) -> Any:
@@ -99,8 +88,8 @@ def _attend(
         return original(**call)
     return plans.sparse_attention(requests_of(call)).run(
         call["q"],
-        _pages(call["k_cache"]),
-        _pages(call["v_cache"]),
+        sparse.pages(call["k_cache"]),
+        sparse.pages(call["v_cache"]),
         BlockIds(call["topk_idx"], sparse.LAYOUT),
         scale=call["sm_scale"],
         k_scale=call["k_scale"] or 1.0,

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ...batch import Requests
-from ...limits import BLOCK_SIZE
 from ...ops.select_blocks import scratch_bytes, warm_select_blocks
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller
@@ -115,11 +114,6 @@ def _decode(original: Callable[..., Any], **call: Any) -> Any:
 
 def _select(call: dict[str, Any], requests: Requests) -> torch.Tensor:
     """SGLang's scales are positive, so they change no choice."""
-    slots = call["k_cache"]
-    (count, _, dim), (stride_slot, _, stride_dim) = slots.shape, slots.stride()
-    pages = slots.as_strided(
-        (count // BLOCK_SIZE, BLOCK_SIZE, dim), (BLOCK_SIZE * stride_slot, stride_slot, stride_dim)
-    )
     plan = plans.select_blocks(
         requests,
         layout=LAYOUT,
@@ -127,4 +121,4 @@ def _select(call: dict[str, Any], requests: Requests) -> torch.Tensor:
         init_blocks=call["init_blocks"],
         local_blocks=call["local_blocks"],
     )
-    return plan.run(call["q"], pages, scratch=_scratch_limit()).tensor
+    return plan.run(call["q"], sparse.pages(call["k_cache"], heads=False), scratch=_scratch_limit()).tensor

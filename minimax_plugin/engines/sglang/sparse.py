@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from ...batch import Requests, even_starts
 from ...layout import Layout
 from ...limits import BLOCK_SIZE
@@ -48,6 +50,16 @@ def uncovered(backend: Any) -> str | None:
     if getattr(backend, "use_msa", False):
         return "Blackwell's attention has not been tested with ours"
     return None
+
+
+def pages(slots: torch.Tensor, heads: bool = True) -> torch.Tensor:
+    """`[slots, heads, dim]` as `[pages, heads, 128, dim]`, or without `heads` as its first head."""
+    (count, width, dim), (stride_slot, stride_head, stride_dim) = slots.shape, slots.stride()
+    shape, strides = ((width,), (stride_head,)) if heads else ((), ())
+    return slots.as_strided(
+        (count // BLOCK_SIZE, *shape, BLOCK_SIZE, dim),
+        (BLOCK_SIZE * stride_slot, *strides, stride_slot, stride_dim),
+    )
 
 
 def hook() -> None:

@@ -15,7 +15,6 @@ from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
 from . import steps, targets
 from .compat import VLLM
-from .indexer import LAYOUT
 
 CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
 PLAIN_DECODE = "; steps of plain decode stay vLLM's, which is quicker there"
@@ -40,8 +39,6 @@ class Installer(BaseInstaller):
             self.report.left("attention", number, attending.NOT_INVARIANT)
         elif reason := attending.uncovered(*geometry, dtype, cache):
             self.report.left("attention", number, reason)
-        elif cache == FP8 and "attention" not in self.report.choice.named:
-            self.report.left("attention", number, attending.UNTIMED.format("on an fp8 cache"))
         else:
             ours = Attention(impl, dtype, cache, config)
             impl.forward = ours.forward
@@ -53,7 +50,7 @@ class Installer(BaseInstaller):
 
 class Attention:
     def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
-        self._context, self._workspace = targets.FORWARD_CONTEXT.get(), targets.WORKSPACE.get()
+        self._context = targets.FORWARD_CONTEXT.get()
         self._heads, self._top_k, self._scale = impl.num_heads, impl.topk_blocks, impl.scale
         self._dtype, self._cache, self._stock = dtype, cache, impl.forward
         sizes = (
@@ -63,7 +60,9 @@ class Attention:
             impl.topk_blocks,
         )
         limit = options.scratch_limit(ATTENTION_SCRATCH_BYTES)
-        self._words = attention_scratch_bytes(*sizes, config.model_config.max_model_len, limit) // 4
+        self._scratch = steps.scratch(
+            attention_scratch_bytes(*sizes, config.model_config.max_model_len, limit)
+        )
 
     def reserve(self, for_the_indexer: Callable[[], None]) -> None:
         """vLLM calls this while it measures memory, before it sizes the caches."""
@@ -112,18 +111,12 @@ class Attention:
         keys, values = typed.split_with_sizes((HEAD_DIM, HEAD_DIM), 3)
         return keys, values
 
-    def _scratch(self) -> torch.Tensor:
-        scratch: torch.Tensor = self._workspace().get_simultaneous(((self._words,), torch.float32))[0]
-        return scratch
-
 
 @lru_cache(maxsize=plans.STEPS)
 def _plan(
     decodes: Requests | None, prefills: Requests | None, buffer: torch.Tensor, sizes: tuple[int, int]
 ) -> list[tuple[int, SparseAttentionPlan, BlockIds]]:
-    rows = BlockIds(buffer, LAYOUT).view(Layout.TOKEN_MAJOR)[: sum(sizes)].split_with_sizes(sizes)
     return [
-        (phase, SparseAttentionPlan(requests), BlockIds(rows[phase], Layout.TOKEN_MAJOR))
-        for phase, requests in enumerate((decodes, prefills))
-        if requests
+        (phase, SparseAttentionPlan(requests), BlockIds(rows, Layout.TOKEN_MAJOR))
+        for phase, requests, rows in steps.with_ids(decodes, prefills, buffer, sizes)
     ]

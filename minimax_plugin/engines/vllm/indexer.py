@@ -6,16 +6,13 @@ from typing import Any
 import torch
 
 from ...batch import Requests
-from ...layout import BlockIds, Layout
+from ...layout import Layout
 from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes, warm_select_blocks
 from ...settings import Selection
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
 from . import steps, targets
-
-LAYOUT = Layout.TOKEN_MAJOR
-"""How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
 
 
 class Installer(BaseInstaller):
@@ -40,7 +37,7 @@ class Installer(BaseInstaller):
             return stock(**settings)
         indexer = indexer_class()(**settings)
         indexer.prepare(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
-        detail = indexing.describe(LAYOUT.value, indexer.topk_blocks, indexer.index_cache.dtype)
+        detail = indexing.describe(steps.LAYOUT.value, indexer.topk_blocks, indexer.index_cache.dtype)
         self.report.installed("indexer", layer, detail)
         return indexer
 
@@ -63,10 +60,9 @@ class Indexer:
 
     def prepare(self, max_tokens: int, max_seq_len: int) -> None:
         self._context = targets.FORWARD_CONTEXT.get()
-        self._workspace = targets.WORKSPACE.get()
         self._max_seq_len = max_seq_len
-        self._scratch_bytes = scratch_bytes(
-            max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit()
+        self._scratch = steps.scratch(
+            scratch_bytes(max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit())
         )
         self._selection = Selection(self.topk_blocks, self.init_blocks, self.local_blocks)
 
@@ -93,12 +89,6 @@ class Indexer:
             plan.run(queries[phase], keys, out=out, scratch=scratch)
         return results
 
-    def _scratch(self) -> torch.Tensor:
-        scratch: torch.Tensor = self._workspace().get_simultaneous(
-            ((self._scratch_bytes // 4,), torch.float32)
-        )[0]
-        return scratch
-
 
 @lru_cache(maxsize=plans.STEPS)
 def _plan(
@@ -111,15 +101,9 @@ def _plan(
     """Each phase's plan and rows of the buffer, and those rows as vLLM's own indexer returns them."""
     phases = []
     results: list[torch.Tensor | None] = [None, None]
-    rows = BlockIds(buffer, LAYOUT).view(Layout.TOKEN_MAJOR)[: sum(sizes)].split_with_sizes(sizes)
-    for phase, requests in enumerate((decodes, prefills)):
-        if requests:
-            phases.append(
-                (
-                    phase,
-                    SelectBlocksPlan(requests, layout=Layout.TOKEN_MAJOR, **selection._asdict()),
-                    rows[phase],
-                )
-            )
-            results[phase] = rows[phase].transpose(0, 1)
+    for phase, requests, rows in steps.with_ids(decodes, prefills, buffer, sizes):
+        phases.append(
+            (phase, SelectBlocksPlan(requests, layout=Layout.TOKEN_MAJOR, **selection._asdict()), rows)
+        )
+        results[phase] = rows.transpose(0, 1)
     return phases, tuple(results)

@@ -1,10 +1,16 @@
-"""A step's requests, from the metadata of vLLM's indexer or of its attention."""
+"""What the indexer and the attention share: a step's requests, their ids, and vLLM's workspace."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ...batch import Requests, even_starts
+from ...layout import BlockIds, Layout
+from . import targets
+
+LAYOUT = Layout.TOKEN_MAJOR
+"""How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
 
 
 def phases(step: Any, tokens: torch.Tensor) -> tuple[Requests | None, Requests | None, tuple[int, int, int]]:
@@ -20,3 +26,19 @@ def phases(step: Any, tokens: torch.Tensor) -> tuple[Requests | None, Requests |
         prefills = Requests(prefill.block_table, prefill.seq_lens, prefill.cu_seqlens_q, None, False, *bounds)
     decoded, real = step.num_decode_tokens, step.num_actual_tokens
     return decodes, prefills, (decoded, real - decoded, tokens.shape[0] - real)
+
+
+def with_ids(
+    decodes: Requests | None, prefills: Requests | None, buffer: torch.Tensor, sizes: tuple[int, int]
+) -> Iterator[tuple[int, Requests, torch.Tensor]]:
+    """Each phase that the step has: its number, its requests, and its rows of the buffer, token-major."""
+    rows = BlockIds(buffer, LAYOUT).view(Layout.TOKEN_MAJOR)[: sum(sizes)].split_with_sizes(sizes)
+    for phase, requests in enumerate((decodes, prefills)):
+        if requests:
+            yield phase, requests, rows[phase]
+
+
+def scratch(size: int) -> Callable[[], torch.Tensor]:
+    """Gives this many bytes of the workspace, which vLLM may move until it has captured its graphs."""
+    workspace, wanted = targets.WORKSPACE.get(), ((size // 4,), torch.float32)
+    return lambda: workspace().get_simultaneous(wanted)[0]

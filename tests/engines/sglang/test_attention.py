@@ -23,7 +23,7 @@ def as_sglang_has_them(monkeypatch):
         monkeypatch.setattr(minimax_sparse, target.path.partition(":")[2], inspect.unwrap(target.get()))
 
 
-def install(keys, deterministic=False, named=(), **change):
+def install(keys, deterministic=False, **change):
     backend = sparse_backend_class().__new__(sparse_backend_class())
     vars(backend).update(page_size=128, use_dense_sparse_decode=False, block_size_k=128, topk_blocks=16)
     vars(backend).update({"hisparse_coordinator": None, "fp8_attn_gemm": False, **change})
@@ -34,7 +34,7 @@ def install(keys, deterministic=False, named=(), **change):
     runner.model, runner.model_config = torch.nn.Module(), SimpleNamespace(dtype=torch.bfloat16)
     runner.server_args = SimpleNamespace(enable_deterministic_inference=deterministic)
     vars(runner.model).update(num_idx_heads=2, num_heads=8)
-    report = Report(compat.SGLANG, Choice(named), "m3")
+    report = Report(compat.SGLANG, Choice(), "m3")
     attention.Installer(runner, report).finish()
     return report.rows()[3]
 
@@ -44,8 +44,7 @@ def test_prefill_decode_and_verification(kernel_device, each, cache):
     seeded(0)
     batch = make_attention([(each, 300), (each, 130)], kernel_device, group=4, kv_heads=2, cache=cache)
     keys, values = (pages.transpose(1, 2).flatten(0, 1) for pages in (batch.key_pages, batch.value_pages))
-    assert "name the part" in install(keys).detail
-    assert install(keys, named=("attention",)).runs == "plugin"
+    assert install(keys).runs == "plugin"
     slots = (
         (batch.block_table[..., None] * BLOCK + torch.arange(BLOCK).to(batch.block_table)).flatten(1).flip(0)
     )

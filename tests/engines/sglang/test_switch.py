@@ -68,8 +68,7 @@ def test_every_recipe_parses(name, tmp_path, load_plugins):
     ServerArgs.add_cli_args(parser)
     for plan in recipes.launches(name, tmp_path):
         args = parser.parse_args(plan.arguments[1:])
-        parts = ":router,swiglu,indexer,attention" if name == "SGLang M3" else ""
-        assert (args.plugin, args.port) == (f"minimax{parts}", plan.port)
+        assert (args.plugin, args.port) == ("minimax", plan.port)
         assert args.reasoning_parser in (None, *ReasoningParser.DetectorMap)
         assert args.tool_call_parser in (None, *FunctionCallParser.ToolCallParserEnum)
 

@@ -108,7 +108,7 @@ def test_indexer_fills_the_token_major_buffer(m3, each):
 
 @pytest.mark.parametrize(("each", "cache"), [(1, "auto"), (4, "fp8")])
 def test_attention_reads_vllms_cache_and_buffer_in_place(tiny, each, cache):
-    config = config_for(tiny["m3"], "--plugin", "minimax:attention", "--kv-cache-dtype", cache)
+    config = config_for(tiny["m3"], "--plugin", "minimax", "--kv-cache-dtype", cache)
     layer = build(config).model.layers[1].self_attn
     seeded(0)
     requests, dtype = [(each, 300), (each, 0), (18, 200)], FP8 if cache == "fp8" else None
@@ -192,7 +192,7 @@ def test_a_changed_signature_stops_the_start(tiny, monkeypatch):
 def test_vllm_keeps_only_plain_decode_on_16_bits(tiny, monkeypatch, each, cache, stock_runs):
     stock_forward = mock.create_autospec(attention.MiniMaxM3SparseTritonImpl.forward)
     monkeypatch.setattr(attention.MiniMaxM3SparseTritonImpl, "forward", stock_forward)
-    config = config_for(tiny["m3"], "--plugin", "minimax:attention", "--kv-cache-dtype", cache)
+    config = config_for(tiny["m3"], "--plugin", "minimax", "--kv-cache-dtype", cache)
     layer = build(config).model.layers[1].self_attn
     batch = make_attention([(each, 300)], DEVICE, group=2, kv_heads=4, cache=FP8 if cache == "fp8" else None)
     decode = attention.MiniMaxM3SparseDecodeMetadata(batch.seq_lens, batch.block_table, each)
@@ -203,8 +203,3 @@ def test_vllm_keeps_only_plain_decode_on_16_bits(tiny, monkeypatch, each, cache,
     with override_forward_context(SimpleNamespace(attn_metadata={layer.layer_name: step})):
         output = layer.impl.forward(layer, query, packed, torch.full_like(query, 99))
     assert stock_forward.called == (output == 99).all() == stock_runs
-
-
-def test_attention_on_an_fp8_cache_waits_to_be_named(tiny, status):
-    build(config_for(tiny["m3"], "--plugin", "minimax", "--kv-cache-dtype", "fp8"))
-    assert status()[3] == ("attention", "engine", "1-2", attending.UNTIMED.format("on an fp8 cache"))

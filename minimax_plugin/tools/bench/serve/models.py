@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ....config import Family
-from ....engines.core.options import NAME
-from ....engines.core.parts import DEFAULT_PARTS
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, write_settings
 from .trace import ADMIN_KEY_FLAG
@@ -75,9 +73,7 @@ def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
         }
     tiny, model = load_recipe(f"tiny-{family}-{engine}"), str(work / family)
     environment = {ENGINE_VARIABLE: engine, MODEL_VARIABLE: model}
-    must_be_named = (engine, family) == ("sglang", "m3")  # The plain flag leaves its attention.
     return tiny.but(
-        plugin=f"{NAME}:{','.join(DEFAULT_PARTS)}" if must_be_named else NAME,
         model=model,
         flags={**tiny.flags, **flags, "load-format": "dummy"},
         environment=environment,
