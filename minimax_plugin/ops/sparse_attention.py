@@ -273,9 +273,8 @@ def attention_scratch_bytes(
 ) -> int:
     """Enough, under `limit`, for any call within these bounds to take one pass."""
     partials = heads * (max(top_k, 16) + 1) * (2 * HEAD_DIM + 4)
-    return (
-        min(tokens * (partials + kv_heads * (max_seq_len // BLOCK_SIZE + 16) + 2048) + 1024, limit) // 16 * 16
-    )
+    planning = kv_heads * (max_seq_len // BLOCK_SIZE + 2304)
+    return min(tokens * (partials + planning) + 1024 * (kv_heads + 1), limit) // 16 * 16
 
 
 def warm_sparse_attention(
@@ -292,15 +291,13 @@ def warm_sparse_attention(
     """
     if not query.is_cuda:
         return
-    from ..kernels.attention.configs import LONGEST_DRAFT, large_prefill_from
-    from ..kernels.common.device import describe
+    from ..kernels.attention.configs import LONGEST_DRAFT
 
-    kv_heads, most = key_pages.shape[1], large_prefill_from(describe(query.device))
+    kv_heads = key_pages.shape[1]
     table = query.new_zeros(
         (1, 2 * MAX_TOP_K * (BLOCK_SIZE if options.get("slot_table") else 1)), dtype=torch.int32
     )
-    prefills = [(torch.int32, tokens) for tokens in (LONGEST_DRAFT + 1, -(-most // query.shape[1]))]
-    for dtype, tokens in (*itertools.product(length_dtypes, (1, 2)), *prefills):
+    for dtype, tokens in (*itertools.product(length_dtypes, (1, 2)), (torch.int32, LONGEST_DRAFT + 1)):
         blocks = BlockIds(query.new_zeros((tokens, kv_heads, top_k), dtype=torch.int32), Layout.TOKEN_MAJOR)
         batch = (table, query.new_zeros(1, dtype=dtype), even_starts(1, tokens, query.device))
         sparse_attention(query.repeat(tokens, 1, 1), key_pages, value_pages, blocks, *batch, **options)

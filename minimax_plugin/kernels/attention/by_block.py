@@ -1,71 +1,68 @@
 """The blocks that `by_tile` handed over: each is read once, for all of a request's tokens that chose it.
 
-The time then hardly depends on the choices. The price is a partial result for each choice. Such a block lies
-before its tokens' own, so nothing in it needs a mask.
+The time then hardly depends on the choices. The price is a partial result for each choice.
 """
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from ..common.device import wait_for_inputs
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr, find_token, request_tokens, table_row
-from .tensors import (
-    DIM,
-    UNSPECIALIZED,
-    Cache,
-    Heads,
-    Scratch,
-    cut_scratch,
-    dot,
-    head_ptrs,
-    lse_ptrs,
-    narrow,
-    partial_rows,
-    slot_ptrs,
-)
+from .gathered import SLOT_RANGE, Gathered, attend, attend_sm90
+from .tensors import UNSPECIALIZED, Cache, Handed, Heads, Scratch, cut_handed, cut_scratch
 
 SCAN = tl.constexpr(1024)
 """Tokens that are looked through at a time."""
-SLOT_RANGE = tl.constexpr(64)
-"""A listed choice is its token times this, plus its slot."""
 
 
 @triton.jit
-def _next_handed(scratch: Scratch, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The first of these tokens that handed a block over, or `end`."""
-    found = tl.zeros([4 * SCAN], tl.int32) + end
+def _range(COUNT: tl.constexpr, SM90: tl.constexpr) -> tl.tensor:
+    if SM90:
+        return gl.arange(0, COUNT, gl.BlockedLayout([max(COUNT // 128, 1)], [32], [4], [0]))
+    else:
+        return tl.arange(0, COUNT)
+
+
+@triton.jit
+def _next_handed(
+    scratch: Scratch, handed: Handed, begin: tl.tensor, end: tl.tensor, SM90: tl.constexpr
+) -> tl.tensor:
+    """The first of these tokens whose tile handed blocks over, or `end`."""
+    found = 0 * _range(4 * SCAN, SM90) + end
     for first in range(begin, end, 4 * SCAN):
-        token = first + tl.arange(0, 4 * SCAN)
-        parts = tl.load(scratch.parts_ptr + scratch.origin + token, mask=token < end, other=0)
-        found = tl.minimum(found, tl.where(parts != 0, token, end))
+        token = first + _range(4 * SCAN, SM90)
+        flag = tl.load(handed.flags_ptr + scratch.origin + token, mask=token < end, other=0)
+        found = tl.minimum(found, tl.where(flag != 0, token, end))
     return tl.min(found)
 
 
 @triton.jit
 def _list_choices(
     scratch: Scratch,
-    handed: tl.tuple,
+    handed: Handed,
     request: tl.tuple,
     some: tl.tuple,
     block: tl.tensor,
     list_ptr: tl.tensor,
     tile: tl.tensor,
+    SM90: tl.constexpr,
 ) -> tl.tensor:
     """List those of `some` of a request's tokens that handed this block over, and count them."""
-    handed_ptr, stride_handed = handed
     begin, end = request
     count = tl.cast(0, tl.int32)
     for first in range(some[0], some[1], SCAN):
-        token = first + tl.arange(0, SCAN)
+        token = first + _range(SCAN, SM90)
         member = (token - begin) & (tile - 1)
         place = (
-            (scratch.origin + token - member) * stride_handed
+            (scratch.origin + token - member) * handed.stride_token
             + block * tl.minimum(end - token + member, tile)
             + member
         )
-        slot = tl.load(handed_ptr + place, mask=token < some[1], other=0).to(tl.int32) - 1
+        slot = tl.load(handed.table_ptr + place, mask=token < some[1], other=0).to(tl.int32) - 1
         # A tile that handed nothing over left its part of that table as it was.
-        chose = (tl.load(scratch.parts_ptr + scratch.origin + token, mask=token < some[1], other=0) != 0) & (
+        chose = (tl.load(handed.flags_ptr + scratch.origin + token, mask=token < some[1], other=0) != 0) & (
             slot >= 0
         )
         tl.store(
@@ -77,7 +74,13 @@ def _list_choices(
     return count
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "max_blocks", "chunk", "tile"])
+@triton.jit
+def _page(table: BlockTable, row: tl.tensor, block: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    return tl.minimum(
+        tl.maximum(tl.load(entry_ptr(table, row, block)) // table.entries_per_page, 0), pages - 1
+    )
+
+
 def _attend_by_block(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -94,6 +97,8 @@ def _attend_by_block(
     stride_k_head: tl.tensor,
     stride_v_page: tl.tensor,
     stride_v_head: tl.tensor,
+    qk_scale: tl.tensor,
+    v_scale: tl.tensor,
     pages: tl.tensor,
     stride_start: tl.tensor,
     stride_len: tl.tensor,
@@ -106,11 +111,10 @@ def _attend_by_block(
     table_height: tl.tensor,
     lse_at: tl.tensor,
     partial_at: tl.tensor,
-    handed_at: tl.tensor,
     slots: tl.tensor,
+    flags_at: tl.tensor,
+    handed_at: tl.tensor,
     stride_handed: tl.tensor,
-    qk_scale: tl.tensor,
-    v_scale: tl.tensor,
     max_blocks: tl.tensor,
     lists_at: tl.tensor,
     chunk: tl.tensor,
@@ -119,7 +123,7 @@ def _attend_by_block(
     WIDTH: tl.constexpr,
     PAGE_STRIDES: tl.constexpr,
     PER_PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
+    SM90: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A piece of work is one block against `chunk` of a request's tokens. The programs take turns at them."""
@@ -134,49 +138,44 @@ def _attend_by_block(
     scratch = cut_scratch(
         scratch_ptr, lse_at, partial_at, slots, (first_token, end_token), q_ptr.dtype.element_ty
     )
-    handed_ptr = (scratch_ptr + handed_at).to(tl.pointer_type(tl.int8))
+    handed = cut_handed(scratch_ptr, flags_at, handed_at, stride_handed)
     program = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     list_ptr = (scratch_ptr + lists_at).to(tl.pointer_type(tl.int32)) + program * chunk
-    row = tl.arange(0, ROWS)
-    member, head = row // WIDTH, row % WIDTH
     wait_for_inputs(USE_PDL)
 
-    found, turn = _next_handed(scratch, first_token, end_token), tl.program_id(0)
+    found, turn = _next_handed(scratch, handed, first_token, end_token, SM90), tl.program_id(0)
     while found < end_token:
-        request = find_token(batch, found, tl.arange(0, LANES))[0]
+        request = find_token(batch, found, _range(LANES, SM90))[0]
         begin, end, to_position = request_tokens(batch, request)
         table_at = table_row(table, request, request < requests, "")
         blocks = tl.maximum(tl.minimum((end - 1 + to_position) // BLOCK, max_blocks), 1)
         pieces = blocks * tl.cdiv(end - begin, chunk)
         while turn < pieces:
             block, first = turn % blocks, begin + turn // blocks * chunk
-            page = tl.minimum(
-                tl.maximum(tl.load(entry_ptr(table, table_at, block)) // PER_PAGE, 0), pages - 1
+            page = _page(table, table_at, block, pages)
+            next_page = _page(
+                table,
+                table_at,
+                tl.where(turn + tl.num_programs(0) < pieces, turn + tl.num_programs(0), turn) % blocks,
+                pages,
             )
             some = (first, tl.minimum(first + chunk, end))
-            count = _list_choices(
-                scratch, (handed_ptr, stride_handed), (begin, end), some, block, list_ptr, tile
-            )
+            count = _list_choices(scratch, handed, (begin, end), some, block, list_ptr, tile, SM90)
             tl.debug_barrier()
             if count > 0:
-                k = tl.load(slot_ptrs(keys, page, page * 0, BLOCK))
-                v = tl.load(slot_ptrs(values, page, page * 0, BLOCK))
-                for listed in range(0, count, ROWS // WIDTH):
-                    live = (listed + member < count) & (head < GROUP)
-                    choice = tl.load(list_ptr + listed + member, mask=live, other=0)
-                    token, slot = begin + choice // SLOT_RANGE, choice % SLOT_RANGE
-                    q = tl.load(head_ptrs(queries, token, head, GROUP), mask=live[:, None], other=0.0)
-                    qk = dot(q, k.T, tl.zeros([ROWS, BLOCK], tl.float32))
-                    top = tl.max(qk, axis=1) * qk_scale
-                    weights = tl.exp2(qk * qk_scale - top[:, None])
-                    total = tl.sum(weights, axis=1)
-                    acc = dot(narrow(weights, q.dtype), v, tl.zeros([ROWS, DIM], tl.float32))
-                    partials = (
-                        partial_rows(scratch, token, slot, head, GROUP)[:, None] + tl.arange(0, DIM)[None, :]
-                    )
-                    tl.store(partials, narrow(acc * (v_scale / total)[:, None], q.dtype), mask=live[:, None])
-                    tl.store(lse_ptrs(scratch, token, slot, head, GROUP), top + tl.log2(total), mask=live)
+                job = Gathered(
+                    list_ptr, count, begin, page, next_page, queries, keys, values, scratch, qk_scale, v_scale
+                )
+                if SM90:
+                    attend_sm90(job, GROUP, WIDTH)
+                else:
+                    attend(job, GROUP, WIDTH)
                 tl.debug_barrier()  # The list is written again next.
             turn += tl.num_programs(0)
         turn -= pieces
-        found = _next_handed(scratch, tl.maximum(end, found + 1), end_token)
+        found = _next_handed(scratch, handed, tl.maximum(end, found + 1), end_token, SM90)
+
+
+_UNSPECIALIZED = [*UNSPECIALIZED, "max_blocks", "chunk", "tile"]
+in_triton = triton.jit(_attend_by_block, do_not_specialize=_UNSPECIALIZED)
+in_gluon = gluon.jit(_attend_by_block, do_not_specialize=_UNSPECIALIZED)

@@ -10,26 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.device import provided, wait_for_inputs, widen
-from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr, request_tokens, table_row
-from .tensors import (
-    DIM,
-    UNSPECIALIZED,
-    Cache,
-    Heads,
-    Scratch,
-    cut_scratch,
-    dot,
-    head_ptrs,
-    lse_ptrs,
-    narrow,
-    partial_rows,
-    slot_ptrs,
-)
-from .union import CAPACITY, Choices, Tile, at_turn, choosers_of, chosen, is_common, list_visits
-
-LOWEST = tl.constexpr(-3e38)
-FILL = tl.constexpr(4096)
+from ..common.device import wait_for_inputs
+from ..common.paging import BLOCK, Batch, BlockTable
+from .softmax import LOWEST, store_result, to_fp16, weigh
+from .tensors import DIM, Cache, Heads, cut_handed, cut_scratch, dot, head_ptrs, lse_ptrs, narrow, slot_ptrs
+from .tiles import TILE_UNSPECIALIZED, Step, find_tile, plan_visits, real_tokens, zero_padding
+from .union import Choices, Tile, at_turn, list_visits
 
 
 class Rows(NamedTuple):
@@ -38,39 +24,6 @@ class Rows(NamedTuple):
     q: tl.tensor
     scale: tl.tensor
     member: tl.tensor
-
-
-@triton.jit
-def _find_tile(batch: Batch, TOKENS: tl.constexpr) -> tl.tuple:
-    """This program's request, and its tile there. Each request is left room for one tile that is not full."""
-    request, before = -1, 0
-    for first in range(0, batch.requests, LANES):
-        each = first + tl.arange(0, LANES)
-        start = tl.load(
-            batch.query_start_ptr + each * batch.stride_start, mask=each < batch.requests, other=0
-        )
-        start = tl.minimum(tl.maximum(start.to(tl.int32), batch.first_token), batch.end_token)
-        tiles = (start - batch.first_token) // TOKENS + each
-        reached = (each < batch.requests) & (tiles <= tl.program_id(0))
-        request += tl.sum(reached.to(tl.int32))
-        before = tl.maximum(before, tl.max(tl.where(reached, tiles, 0)))
-    return tl.where(request < 0, batch.requests, request), tl.program_id(0) - before
-
-
-@triton.jit
-def _rows(q: tl.tensor, qk_scale: tl.tensor, member: tl.tensor, FP8: tl.constexpr) -> Rows:
-    """fp8 widens fastest to fp16. A bf16 query fits there too, once a power of two brings it into range."""
-    scale = tl.zeros([q.shape[0]], tl.float32) + qk_scale
-    if FP8 and q.dtype == tl.bfloat16:
-        exponent = tl.max(widen(q).to(tl.int32, bitcast=True) & 0x7F800000, axis=1) >> 23
-        shift = tl.minimum(tl.maximum(127 + 14 - exponent, -100), 40)
-        up, down = (
-            ((127 + shift) << 23).to(tl.float32, bitcast=True),
-            ((127 - shift) << 23).to(tl.float32, bitcast=True),
-        )
-        return Rows((widen(q) * up[:, None]).to(tl.float16), scale * down, member)
-    else:
-        return Rows(q, scale, member)
 
 
 @triton.jit
@@ -100,67 +53,23 @@ def _softmax_over(
             at_turn(visits, turn, 3),
         )
         readable = (key < tl.where((choosers & wanted) != 0, length - start, 0))[:, None]
-        k = tl.load(slot_ptrs(keys, page, offset, KEYS), mask=readable, other=0.0)
-        v = tl.load(slot_ptrs(values, page, offset, KEYS), mask=readable, other=0.0)
+        k = tl.load(slot_ptrs(keys, page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
+        v = tl.load(slot_ptrs(values, page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
         qk = dot(rows.q, k.T, tl.zeros([ROWS, KEYS], tl.float32))
         if start + KEYS > tile.position:
             qk = tl.where(key[None, :] <= (tile.position - start + rows.member)[:, None], qk, float("-inf"))
-        chose = (choosers >> rows.member & 1) != 0
-        new_top = tl.where(chose, tl.maximum(top, tl.max(qk, axis=1) * rows.scale), top)
-        weights = tl.exp2(qk * rows.scale[:, None] - tl.where(chose, new_top, float("inf"))[:, None])
-        shrink = tl.exp2(top - new_top)
-        top, total = new_top, total * shrink + tl.sum(weights, axis=1)
+        weights, shrink, top, total = weigh(qk, rows.scale, (choosers >> rows.member & 1) != 0, top, total)
         acc = dot(narrow(weights, rows.q.dtype), v, acc * shrink[:, None])
     return acc, top, total
 
 
-@triton.jit
-def _hand_over(
-    ptr: tl.tensor, width: tl.tensor, tile: Tile, ids: tl.tensor, handed: tl.tensor, SLOTS: tl.constexpr
-) -> None:
-    """Write the tile's `[block, token]`: 1 plus the slot of that choice, or 0."""
-    entry = tl.arange(0, ids.shape[0])
-    size = tile.count * width // 4
-    for first in range(0, size, FILL):
-        word = first + tl.arange(0, FILL)
-        tl.store(ptr.to(tl.pointer_type(tl.int32)) + word, 0, mask=word < size)
-    tl.debug_barrier()
-    tl.store(ptr + ids * tile.count + entry // SLOTS, (entry % SLOTS + 1).to(tl.int8), mask=handed)
-
-
-@triton.jit
-def _zero_padding(batch: Batch, real: tl.tuple, out: Heads, scratch: Scratch, GROUP: tl.constexpr) -> None:
-    """The tokens outside `real` belong to no request. All programs share them out."""
-    begin = tl.minimum(tl.maximum(real[0].to(tl.int32), batch.first_token), batch.end_token)
-    end = tl.minimum(tl.maximum(real[1].to(tl.int32), begin), batch.end_token)
-    head = tl.arange(0, 16)
-    program = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    for index in range(
-        batch.first_token + program, batch.end_token - (end - begin), tl.num_programs(0) * tl.num_programs(1)
-    ):
-        token = tl.where(index < begin, index, index + (end - begin))
-        tl.store(head_ptrs(out, token + 0 * head, head, GROUP), 0.0, mask=(head < GROUP)[:, None])
-        tl.store(scratch.parts_ptr + scratch.origin + token, 0)
-
-
-@triton.jit(
-    do_not_specialize=[
-        *UNSPECIALIZED,
-        "ids_ptr",
-        "stride_ids_token",
-        "stride_ids_head",
-        "stride_ids_slot",
-        "top_k",
-        "max_blocks",
-        "most_visits",
-    ]
-)
+@triton.jit(do_not_specialize=TILE_UNSPECIALIZED)
 def _attend_by_tile(
-    ids_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     query_start_ptr: tl.tensor,
     seq_lens_ptr: tl.tensor,
@@ -173,6 +82,8 @@ def _attend_by_tile(
     stride_k_head: tl.tensor,
     stride_v_page: tl.tensor,
     stride_v_head: tl.tensor,
+    qk_scale: tl.tensor,
+    v_scale: tl.tensor,
     pages: tl.tensor,
     stride_start: tl.tensor,
     stride_len: tl.tensor,
@@ -185,11 +96,10 @@ def _attend_by_tile(
     table_height: tl.tensor,
     lse_at: tl.tensor,
     partial_at: tl.tensor,
-    handed_at: tl.tensor,
     slots: tl.tensor,
+    flags_at: tl.tensor,
+    handed_at: tl.tensor,
     stride_handed: tl.tensor,
-    qk_scale: tl.tensor,
-    v_scale: tl.tensor,
     stride_ids_token: tl.tensor,
     stride_ids_head: tl.tensor,
     stride_ids_slot: tl.tensor,
@@ -209,87 +119,51 @@ def _attend_by_tile(
     DECODE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """`WIDTH` is `GROUP` rounded up. `DECODE` tiles may be split, and never hand a block over."""
+    """`WIDTH` is `GROUP` rounded up. The grid's middle axis splits a tile's visits."""
     batch = Batch(query_start_ptr, seq_lens_ptr, stride_start, stride_len, requests, first_token, end_token)
     table = BlockTable(
         table_ptr, table_rows_ptr, stride_table_row, stride_table_block, stride_rows, table_height, PER_PAGE
     )
     kv_head = tl.program_id(2).to(tl.int64)
-    queries = Heads(q_ptr, stride_q_token, stride_q_head, stride_q_dim)
-    keys = Cache(k_ptr + kv_head * stride_k_head, stride_k_page, PAGE_STRIDES[0], PAGE_STRIDES[1])
-    values = Cache(v_ptr + kv_head * stride_v_head, stride_v_page, PAGE_STRIDES[2], PAGE_STRIDES[3])
-    scratch = cut_scratch(
-        scratch_ptr, lse_at, partial_at, slots, (first_token, end_token), q_ptr.dtype.element_ty
-    )
-    handed_ptr = (scratch_ptr + handed_at).to(tl.pointer_type(tl.int8))
     out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
+    scratch = cut_scratch(
+        scratch_ptr, lse_at, partial_at, slots, (first_token, end_token), out_ptr.dtype.element_ty
+    )
     choices = Choices(
         ids_ptr + kv_head * stride_ids_head, stride_ids_token, stride_ids_slot, top_k, max_blocks
     )
-    split, splits = tl.program_id(1), tl.num_programs(1)
+    handed = cut_handed(scratch_ptr, flags_at, handed_at, stride_handed)
+    step = Step(batch, table, pages, choices, scratch, handed, most_visits)
+    queries = Heads(q_ptr, stride_q_token, stride_q_head, stride_q_dim)
+    keys = Cache(k_ptr + kv_head * stride_k_head, stride_k_page, PAGE_STRIDES[0], PAGE_STRIDES[1])
+    values = Cache(v_ptr + kv_head * stride_v_head, stride_v_page, PAGE_STRIDES[2], PAGE_STRIDES[3])
+    split = tl.program_id(1)
     wait_for_inputs(USE_PDL)
-    real = (tl.load(query_start_ptr), tl.load(query_start_ptr + requests * stride_start))
-    if DECODE and tl.num_programs(0) <= requests:
-        request, number = tl.program_id(0), tl.cast(0, tl.int32)
-    else:
-        request, number = _find_tile(batch, TOKENS)
-    begin, end, to_position = request_tokens(batch, request)
-    first = begin + number * TOKENS
-    tile = Tile(first, tl.minimum(end - first, TOKENS), first + to_position)
-    table_at = table_row(table, request, request < requests, "")
+    real = real_tokens(batch)
+    tile, table_at = find_tile(step, TOKENS, DECODE)
     if tile.count > 0:
-        row = tl.arange(0, max(16, TOKENS * WIDTH))
+        row, dim = tl.arange(0, max(16, TOKENS * WIDTH)), tl.arange(0, DIM)
         member, head = row // WIDTH, row % WIDTH
-        live = (member < tile.count) & (head < GROUP)
-        q = tl.load(head_ptrs(queries, first + member, head, GROUP), mask=live[:, None], other=0.0)
+        token, live = tile.first + member, (member < tile.count) & (head < GROUP)
+        q = tl.load(head_ptrs(queries, token, head, dim, GROUP), mask=live[:, None], other=0.0)
+        entries, count, splits = plan_visits(step, tile, table_at, tl.num_programs(1), TOKENS, SLOTS, DECODE)
+        visits, turns = list_visits(entries), (split * count // splits, (split + 1) * count // splits)
 
-        entry = tl.arange(0, TOKENS * SLOTS)
-        ids = chosen(choices, tile, entry // SLOTS, entry % SLOTS)
-        page = (tl.load(entry_ptr(table, table_at, ids), mask=ids >= 0, other=0) // PER_PAGE).to(tl.int32)
-        choosers = choosers_of(ids, choices, tile, SLOTS)
-        kept = (ids >= 0) & ((choosers & -choosers) == tl.full([], 1, tl.int32) << entry // SLOTS)
-        parts = tl.zeros([TOKENS], tl.int64) + ((1 << (splits - 1)) - 1)
-        if not DECODE:
-            scattered = tl.sum(kept.to(tl.int32)) > most_visits
-            handed = provided((ids >= 0) & (ids < tile.position // BLOCK) & ~is_common(choosers), scattered)
-            kept &= ~handed
-            bits = handed.to(tl.int64) << (entry % SLOTS).to(tl.int64)
-            parts = tl.sum(tl.reshape(bits, [TOKENS, SLOTS]), axis=1)
-            if scattered:
-                _hand_over(
-                    handed_ptr + (scratch.origin + first) * stride_handed,
-                    stride_handed,
-                    tile,
-                    ids,
-                    handed,
-                    SLOTS,
-                )
-        token = tl.arange(0, TOKENS)
-        tl.store(
-            scratch.parts_ptr + scratch.origin + first + token,
-            parts,
-            mask=token < tl.where(split == 0, tile.count, 0),
-        )
-        visits = list_visits(kept, ids, tl.minimum(tl.maximum(page, 0), pages - 1), choosers)
-        count = tl.minimum(tl.sum(kept.to(tl.int32)), CAPACITY)
-        turns = (split * count // splits, (split + 1) * count // splits)
-
-        rows = _rows(q, qk_scale, member, k_ptr.dtype.element_ty == tl.float8e4nv)
-        only, again = tl.cast(-1, tl.int32), tl.cast(0, tl.int32)
+        scale = tl.zeros(row.shape, tl.float32) + qk_scale
+        if k_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+            in_range, inverse = to_fp16(q)
+            rows = Rows(in_range, scale * inverse, member)
+        else:
+            rows = Rows(q, scale, member)
+        only, again = tl.where(split < splits, -1, 0), tl.cast(0, tl.int32)
         while only < again:
             acc, top, total = _softmax_over(rows, tile, keys, values, visits, turns, only, KEYS)
             ours = live & (member == tl.where(only < 0, member, only))
             result = narrow(acc * tl.where(total == 0, 0.0, v_scale / total)[:, None], q.dtype)
-            if DECODE and split > 0:
-                partials = partial_rows(scratch, first + member, split - 1, head, GROUP)
-                tl.store(partials[:, None] + tl.arange(0, DIM)[None, :], result, mask=ours[:, None])
-            else:
-                tl.store(head_ptrs(out, first + member, head, GROUP), result, mask=ours[:, None])
-            tl.store(
-                lse_ptrs(scratch, first + member, split - 1, head, GROUP), top + tl.log2(total), mask=ours
-            )
+            store_result(result, out, scratch, split, (token, head, dim), ours, GROUP)
+            tl.store(lse_ptrs(scratch, token, split - 1, head, GROUP), top + tl.log2(total), mask=ours)
             if TOKENS > 1:
                 poison = tl.sum(acc * 0.0)
                 again = tl.where(poison == poison, again, tile.count)
             only += 1
-    _zero_padding(batch, real, out, scratch, GROUP)
+    zero_padding(step, real, out, GROUP)

@@ -1,53 +1,28 @@
 """Attend for as many tokens at a time as the scratch memory holds partial results for."""
 
-import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import triton
 
 from ...batch import Requests
-from ...limits import HEAD_DIM
 from ...settings import Scales
-from ..common.device import describe
+from ..common.device import Gpu, describe, register_limit
 from ..common.launcher import Launch
-from ..common.paging import batch_scalars, table_scalars
-from . import configs
-from .by_block import _attend_by_block
+from ..common.paging import LANES, batch_scalars, table_scalars
+from . import by_block, configs
 from .by_tile import _attend_by_tile
+from .by_tile_sm90 import _attend_by_tile_sm90
 from .merge import _attend_merge
+from .room import Room
+from .tiles import RECORD, _attend_plan
 from .union import CAPACITY
 
-ALIGN = 32
-"""Each piece of the scratch starts on a cache line."""
-MERGED = 64
-"""Partial results that a program of the merge holds at a time."""
-
-
-class Room(NamedTuple):
-    """What one token of one KV head needs of the scratch."""
-
-    group: int
-    slots: int
-    handed: int
-    """Bytes, in whole words: one for each block."""
-    listed: int
-
-    def cut(self, count: int) -> list[int]:
-        """For this many, in words: where the lse, partials, handed table and lists start, and the end."""
-        each = (
-            2,
-            (self.slots + 1) * self.group,
-            self.slots * self.group * HEAD_DIM // 2,
-            self.handed // 4,
-            self.listed,
-        )
-        return list(itertools.accumulate(triton.cdiv(count * words, ALIGN) * ALIGN for words in each))
-
-    def holds(self, words: int) -> int:
-        return (words - 5 * ALIGN) // (self.cut(ALIGN)[-1] // ALIGN)
+READ, IDS, OUT, SCRATCH, STEP = (0, 1, 2), (3,), (4,), (5,), (6, 7, 8, 9)
+"""The places, among a call's tensors, of those that a kernel takes."""
 
 
 def plan(
@@ -65,94 +40,89 @@ def plan(
     gpu, group, count = describe(device), query.shape[1] // kv_heads, len(requests.seq_lens)
     width, slots = triton.next_power_of_2(group), max(configs.MOST_SPLITS, triton.next_power_of_2(top_k))
     longest, max_blocks = max(requests.longest_query(tokens), 1), requests.max_blocks
-    config, tile = configs.tile_for(gpu, tokens * kv_heads, longest, width, slots)
+    config, tile = configs.tile_for(gpu, longest, width, slots)
+    sm90 = not config.decode and _takes_sm90(gpu, key_pages, value_pages)
     hands_over = not config.decode and min(max_blocks, tile * top_k) > CAPACITY.value
-    splits = configs.splits_for(gpu, config, max(count, 1) * triton.cdiv(longest, tile) * kv_heads, top_k)
-    programs = max(1, configs.BY_BLOCK.occupancy * gpu.num_sms // kv_heads)
-    room = (
-        Room(group, top_k, triton.cdiv(max_blocks, 4) * 4, programs)
-        if hands_over
-        else Room(group, splits - 1, 0, 0)
+    busy = min(max(count, 1) * triton.cdiv(longest, tile), tokens // tile + count) * kv_heads
+    splits = configs.splits_for(gpu, config, busy, top_k)
+    gatherers = max(1, configs.GATHERERS_PER_SM * gpu.num_sms // kv_heads)
+    record = RECORD.value if sm90 else 0
+    partials, handed, listed = (
+        (top_k, triton.cdiv(max_blocks, 4) * 4, gatherers) if hands_over else (splits - 1, 0, 0)
     )
+    room = Room(group, partials, handed, listed, triton.cdiv(record, tile), (count + 1) * kv_heads * record)
     fit = room.holds(scratch_bytes // 4) // kv_heads
     if fit < 1:
-        least = 4 * (5 * ALIGN + kv_heads * (room.cut(ALIGN)[-1] // ALIGN))
         raise ValueError(
-            f"scratch must hold one token's partial results, which take {least} bytes, got {scratch_bytes}"
+            f"scratch must hold one token's partial results, which take {4 * room.least(kv_heads)} bytes, "
+            f"got {scratch_bytes}"
         )
     at_a_time = triton.cdiv(tokens, triton.cdiv(tokens, fit))
-    lse_at, partial_at, handed_at, lists_at, words = room.cut(at_a_time * kv_heads)
+    cuts = room.cut(at_a_time * kv_heads)
 
-    shared: dict[str, Any] = {"GROUP": group, "enable_fp_fusion": True, **gpu.pdl_options}
-    paged = {**shared, "WIDTH": width, "PER_PAGE": requests.entries_per_page}
-    paged["PAGE_STRIDES"] = (*key_pages.stride()[2:], *value_pages.stride()[2:])
-    passes = []
-    for first in range(0, tokens, at_a_time):
-        some = range(first, min(first + at_a_time, tokens))
-        common: tuple[float, ...] = (
-            *query.stride(),
-            *key_pages.stride()[:2],
-            *value_pages.stride()[:2],
-            len(key_pages),
-        )
-        common += (
-            *batch_scalars(requests, some),
-            *table_scalars(requests),
-            lse_at,
-            partial_at,
-            handed_at,
-            room.slots,
-        )
-        common += (room.handed, scales.scale * scales.k_scale * math.log2(math.e), scales.v_scale)
+    every: dict[str, Any] = {"GROUP": group, "enable_fp_fusion": True, **gpu.pdl_options}
+    reading = {**every, "WIDTH": width, "PAGE_STRIDES": (*key_pages.stride()[2:], *value_pages.stride()[2:])}
+    tiling: dict[str, Any] = {"PER_PAGE": requests.entries_per_page, "TOKENS": tile, "SLOTS": slots}
+    reads: tuple[float, ...] = (*query.stride(), *key_pages.stride()[:2], *value_pages.stride()[:2])
+    reads += (scales.scale * scales.k_scale * math.log2(math.e), scales.v_scale)
+    choices = (*ids.stride(), *out.stride(), top_k, max_blocks, configs.MOST_VISITS if hands_over else 2**30)
+    merged = (cuts.lse_at, cuts.partial_at, room.slots)
+
+    def one_pass(some: range) -> Iterator[tuple[Launch, tuple[int, ...]]]:
+        step = (len(key_pages), *batch_scalars(requests, some), *table_scalars(requests), *merged)
+        step += (cuts.flags_at, cuts.handed_at, room.handed)
+        results = (*out.stride(), some.start, some.stop, *merged)
         tiles = count if config.decode and longest <= tile and count else len(some) // tile + count + 1
-        visits = configs.MOST_VISITS if hands_over else 2**30
-        by_tile = Launch(
-            _attend_by_tile,
-            (tiles, splits, kv_heads),
-            device,
-            (*common, *ids.stride(), *out.stride(), top_k, max_blocks, visits),
-            TOKENS=tile,
-            SLOTS=slots,
-            KEYS=config.keys,
-            DECODE=config.decode,
-            num_warps=config.num_warps,
-            num_stages=config.num_stages,
-            **paged,
-        )
-        by_block = merge = None
+        if sm90:
+            scalars: tuple[float, ...] = (*step, *choices, cuts.records_at, splits)
+            launch = Launch(
+                _attend_plan,
+                (tiles, 1, kv_heads),
+                device,
+                scalars,
+                num_warps=max(1, tile * slots // 64),
+                **tiling,
+                **every,
+            )
+            yield launch, IDS + OUT + SCRATCH + STEP
+            grid = (min(tiles * splits, max(1, gpu.num_sms // kv_heads)), 1, kv_heads)
+            scalars = (*reads, *results, cuts.records_at, tiles, splits)
+            options = {"TOKENS": tile, **register_limit(12), **reading}
+            yield Launch(_attend_by_tile_sm90, grid, device, scalars, **options), READ + OUT + SCRATCH
+        else:
+            options = {
+                "KEYS": config.keys,
+                "DECODE": config.decode,
+                "num_warps": config.num_warps,
+                "num_stages": config.num_stages,
+            }
+            scalars, options = (*reads, *step, *choices), {**options, **tiling, **reading}
+            launch = Launch(_attend_by_tile, (tiles, splits, kv_heads), device, scalars, **options)
+            yield launch, READ + IDS + OUT + SCRATCH + STEP
         if hands_over:
-            scalars = (
-                *common,
-                max_blocks,
-                lists_at,
-                min(configs.chunk_for(programs, len(some), max_blocks), len(some)),
-                tile,
-            )
-            sizes: dict[str, Any] = {"ROWS": configs.BY_BLOCK.rows, "num_warps": configs.BY_BLOCK.num_warps}
-            stages = configs.BY_BLOCK.num_stages if gpu.shared_bytes >= 2**17 else 1
-            by_block = Launch(
-                _attend_by_block,
-                (programs, 1, kv_heads),
-                device,
-                scalars,
-                num_stages=stages,
-                **sizes,
-                **paged,
-            )
+            chunk = configs.chunk_for(gatherers, len(some), max_blocks)
+            scalars = (*reads, *step, max_blocks, cuts.lists_at, chunk, tile)
+            options = {"PER_PAGE": requests.entries_per_page, "SM90": sm90, "num_stages": 1, **reading}
+            kernel = by_block.in_gluon if sm90 else by_block.in_triton
+            yield Launch(kernel, (gatherers, 1, kv_heads), device, scalars, **options), READ + SCRATCH + STEP
         if room.slots:
-            heads = MERGED // slots
-            shares = max(1, min(triton.cdiv(group, heads), 4 * gpu.num_sms // (len(some) * kv_heads)))
-            scalars = (*out.stride(), some.start, some.stop, lse_at, partial_at, room.slots)
-            merge = Launch(
-                _attend_merge,
-                (len(some), shares, kv_heads),
-                device,
-                scalars,
-                SLOTS=slots,
-                HEADS=heads,
-                **shared,
+            heads = min(width, configs.MERGED_HEADS)
+            shares = triton.cdiv(group, heads)
+            programs = max(
+                configs.MERGES_PER_SM * gpu.num_sms // (shares * kv_heads),
+                triton.cdiv(len(some), LANES.value),
             )
-        passes.append((by_tile, by_block, merge))
+            grid, options = (
+                (min(len(some), programs), shares, kv_heads),
+                {"num_warps": 1, **every},
+            )
+            yield Launch(_attend_merge, grid, device, results, HEADS=heads, **options), OUT + SCRATCH
+
+    launches = [
+        (launch, operator.itemgetter(*places))
+        for first in range(0, tokens, at_a_time)
+        for launch, places in one_pass(range(first, min(first + at_a_time, tokens)))
+    ]
 
     def run(
         tensors: tuple[torch.Tensor, ...],
@@ -161,19 +131,17 @@ def plan(
         requests: Requests,
         scratch: torch.Tensor,
     ) -> None:
-        pointers = (
-            *tensors,
-            scratch,
-            requests.query_start,
-            requests.seq_lens,
-            requests.block_table,
-            requests.table_rows,
-        )
-        for by_tile, by_block, merge in passes:
-            by_tile(ids, out, *pointers)
-            if by_block:
-                by_block(*pointers)
-            if merge:
-                merge(out, scratch)
+        table, lengths, starts, rows = requests[:4]
+        pointers = (*tensors, ids, out, scratch, starts, lengths, table, rows)
+        for launch, pick in launches:
+            launch(*pick(pointers))
 
-    return run, words
+    return run, cuts.end
+
+
+def _takes_sm90(gpu: Gpu, *caches: torch.Tensor) -> bool:
+    """It copies 16 bytes at a time, where Triton can tell from the arguments that they are aligned."""
+    return gpu.has_wgmma and all(
+        pages.stride(3) == 1 and not any(each % 16 for each in (pages.data_ptr(), *pages.stride()[:3]))
+        for pages in caches
+    )

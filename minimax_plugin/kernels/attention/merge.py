@@ -3,8 +3,46 @@
 import triton
 import triton.language as tl
 
-from ..common.device import wait_for_inputs, widen
-from .tensors import DIM, Heads, cut_scratch, head_ptrs, lse_ptrs, narrow, partial_rows
+from ..common.device import provided, wait_for_inputs, widen
+from ..common.paging import LANES
+from .softmax import LOWEST
+from .tensors import DIM, Heads, Scratch, cut_scratch, head_ptrs, lse_ptrs, narrow, partial_rows
+
+AT_A_TIME = tl.constexpr(8)
+"""Slots whose loads are under way together."""
+
+
+@triton.jit
+def _merge_token(
+    out: Heads, scratch: Scratch, token: tl.tensor, parts: tl.tensor, GROUP: tl.constexpr, HEADS: tl.constexpr
+) -> None:
+    head, dim = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, DIM)
+    results, real = head_ptrs(out, token + 0 * head, head, dim, GROUP), head < GROUP
+    own = tl.load(results, mask=real[:, None], other=0.0)
+    top = tl.load(lse_ptrs(scratch, token, -1, head, GROUP), mask=real, other=0.0)
+    acc, total, first = widen(own), tl.full([HEADS], 1.0, tl.float32), 0
+    while parts != 0:
+        partials: tl.tuple = ()
+        lses: tl.tuple = ()
+        new_top = tl.maximum(top, LOWEST)
+        for slot in tl.static_range(AT_A_TIME):
+            used, rows = (
+                provided(real, parts >> slot & 1 != 0),
+                partial_rows(scratch, token, first + slot, head, GROUP),
+            )
+            partials += (tl.load(rows[:, None] + dim[None, :], mask=used[:, None], other=0.0),)
+            lses += (
+                tl.load(lse_ptrs(scratch, token, first + slot, head, GROUP), mask=used, other=float("-inf")),
+            )
+            new_top = tl.maximum(new_top, lses[slot])
+        shrink = tl.exp2(top - new_top)
+        acc, total, top = acc * shrink[:, None], total * shrink, new_top
+        for slot in tl.static_range(AT_A_TIME):
+            weight = tl.exp2(lses[slot] - top)
+            acc, total = acc + widen(partials[slot]) * weight[:, None], total + weight
+        parts, first = parts >> AT_A_TIME & (2 ** (64 - AT_A_TIME) - 1), first + AT_A_TIME
+    result = acc * tl.where(total == 0, 0.0, 1 / total)[:, None]
+    tl.store(results, narrow(result, own.dtype), mask=real[:, None])
 
 
 @triton.jit(do_not_specialize=["first_token", "end_token", "slots"])
@@ -20,37 +58,18 @@ def _attend_merge(
     partial_at: tl.tensor,
     slots: tl.tensor,
     GROUP: tl.constexpr,
-    SLOTS: tl.constexpr,
     HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """A program takes one token, `HEADS` at a time. The grid's middle axis shares those out."""
+    """A warp takes `HEADS` heads of up to `LANES` tokens. Most often none of them has a partial result."""
     out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
     scratch = cut_scratch(
         scratch_ptr, lse_at, partial_at, slots, (first_token, end_token), out_ptr.dtype.element_ty
     )
-    token, slot = first_token + tl.program_id(0), tl.arange(0, SLOTS)[:, None]
+    tokens = first_token + tl.program_id(0) + tl.arange(0, LANES) * tl.num_programs(0)
     wait_for_inputs(USE_PDL)
-    parts = tl.load(scratch.parts_ptr + scratch.origin + token)
-    if parts != 0:
-        for first in range(tl.program_id(1) * HEADS, GROUP, tl.num_programs(1) * HEADS):
-            head = first + tl.arange(0, HEADS)
-            used = ((parts >> slot.to(tl.int64) & 1) != 0) & (head < GROUP)[None, :]
-            results = head_ptrs(out, token + 0 * head, head, GROUP)
-            partials = (
-                partial_rows(scratch, token, slot, head[None, :], GROUP)[:, :, None]
-                + tl.arange(0, DIM)[None, None, :]
-            )
-            own = tl.load(results, mask=(head < GROUP)[:, None], other=0.0)
-            others = tl.load(partials, mask=used[:, :, None], other=0.0)
-            own_lse = tl.load(lse_ptrs(scratch, token, -1, head, GROUP), mask=head < GROUP, other=0.0)
-            lse = tl.load(
-                lse_ptrs(scratch, token, slot, head[None, :], GROUP), mask=used, other=float("-inf")
-            )
-
-            top = tl.maximum(tl.maximum(tl.max(lse, axis=0), own_lse), -3e38)
-            weights, own_weight = tl.exp2(lse - top[None, :]), tl.exp2(own_lse - top)
-            total = tl.sum(weights, axis=0) + own_weight
-            acc = tl.sum(widen(others) * weights[:, :, None], axis=0) + widen(own) * own_weight[:, None]
-            result = acc * tl.where(total == 0, 0.0, 1 / total)[:, None]
-            tl.store(results, narrow(result, own.dtype), mask=(head < GROUP)[:, None])
+    parts = tl.load(scratch.parts_ptr + scratch.origin + tokens, mask=tokens < end_token, other=0)
+    token = tl.min(tl.where(parts != 0, tokens, end_token))
+    while token < end_token:
+        _merge_token(out, scratch, token, tl.sum(tl.where(tokens == token, parts, 0)), GROUP, HEADS)
+        token = tl.min(tl.where((parts != 0) & (tokens > token), tokens, end_token))

@@ -44,6 +44,23 @@ class Scratch(NamedTuple):
     origin: tl.tensor  # Added to a token's index, it gives the token's place for this program's KV head.
 
 
+class Handed(NamedTuple):
+    """The choices that tiles leave to `by_block`."""
+
+    flags_ptr: tl.tensor  # For each token, whether its tile handed any over.
+    table_ptr: tl.tensor  # For each such tile, `[block, token]`: 1 plus the slot of that choice, or 0.
+    stride_token: tl.tensor
+
+
+@triton.jit
+def cut_handed(ptr: tl.tensor, flags_at: tl.tensor, table_at: tl.tensor, stride_token: tl.tensor) -> Handed:
+    return Handed(
+        (ptr + flags_at).to(tl.pointer_type(tl.int8)),
+        (ptr + table_at).to(tl.pointer_type(tl.int8)),
+        stride_token,
+    )
+
+
 @triton.jit
 def cut_scratch(
     ptr: tl.tensor,
@@ -75,18 +92,20 @@ def partial_rows(
 
 
 @triton.jit
-def head_ptrs(heads: Heads, token: tl.tensor, head: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """`head` counts within this program's group."""
+def head_ptrs(
+    heads: Heads, token: tl.tensor, head: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    """`head` counts within this program's group. The caller makes `dim`, since Gluon needs its layout."""
     start = (
         token.to(tl.int64) * heads.stride_token
         + (tl.program_id(2) * GROUP + head).to(tl.int64) * heads.stride_head
     )
-    return heads.ptr + start[:, None] + tl.arange(0, DIM).to(tl.int64)[None, :] * heads.stride_dim
+    return heads.ptr + start[:, None] + dim.to(tl.int64)[None, :] * heads.stride_dim
 
 
 @triton.jit
-def slot_ptrs(cache: Cache, page: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    slot, dim = tl.arange(0, COUNT).to(tl.int64), tl.arange(0, DIM).to(tl.int64)
+def slot_ptrs(cache: Cache, page: tl.tensor, first: tl.tensor, slot: tl.tensor, dim: tl.tensor) -> tl.tensor:
+    slot, dim = slot.to(tl.int64), dim.to(tl.int64)
     within = slot[:, None] * cache.stride_slot + dim[None, :] * cache.stride_dim
     return (
         cache.ptr + (page.to(tl.int64) * cache.stride_page + first.to(tl.int64) * cache.stride_slot) + within

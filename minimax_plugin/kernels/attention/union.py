@@ -84,9 +84,8 @@ def _warp_of(entries: Visits, FIRST: tl.constexpr) -> Visits:
 
 
 @triton.jit
-def list_visits(kept: tl.tensor, ids: tl.tensor, pages: tl.tensor, choosers: tl.tensor) -> tl.tuple:
-    entries = Visits(tl.where(kept, tl.cumsum(kept.to(tl.int32)) - 1, -1), ids, pages, choosers)
-    if ids.shape[0] <= LANES:
+def list_visits(entries: Visits) -> tl.tuple:
+    if entries.turn.shape[0] <= LANES:
         return (entries,)
     else:
         return _warp_of(entries, 0), _warp_of(entries, LANES)

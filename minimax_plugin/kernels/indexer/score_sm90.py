@@ -13,10 +13,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..common.device import Gpu, wait_for_inputs
+from ..common.gluon import barrier, tma_to_shared
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr
 from .qk import Queries, query_ptrs
 from .scheduler import UNSPECIALIZED, Scoring, find_request, find_split
@@ -30,10 +31,6 @@ _NEVER = tl.constexpr(
     @never nanosleep.u32 0;
     }"""
 )
-
-# Both were renamed after Triton 3.6.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Pipeline(NamedTuple):
@@ -60,7 +57,9 @@ def _load_queries(
 def _fetch(pipe: Pipeline, page: tl.tensor, stage: tl.tensor, wanted: tl.tensor) -> None:
     first_row = gl.minimum(gl.maximum(page, 0), pipe.pages - 1).to(tl.int32) * pipe.page_rows
     mbarrier.expect(pipe.arrived.index(stage), pipe.k_desc.block_type.nbytes, pred=wanted)
-    _copy(pipe.k_desc, [first_row, 0], pipe.arrived.index(stage), pipe.buffers.index(stage), pred=wanted)
+    tma_to_shared(
+        pipe.k_desc, [first_row, 0], pipe.arrived.index(stage), pipe.buffers.index(stage), pred=wanted
+    )
 
 
 @gluon.jit
@@ -147,7 +146,7 @@ def _score_split(
         buffer = turn % STAGES
         mbarrier.wait(pipe.arrived.index(buffer), turn // STAGES & 1)
         best = _max_qk(q, pipe.buffers.index(buffer).permute((1, 0)), QK)
-        _barrier()  # Every warp is done with this buffer.
+        barrier()  # Every warp is done with this buffer.
         _fetch(pipe, entry // table.entries_per_page, buffer, block + STAGES < end_block)
         # A turn ahead. Read in its own turn, ptxas waits for it between two WGMMAs.
         entry = gl.load(entry_ptr(table, split.table_row, gl.minimum(block + STAGES + 1, end_block - 1)))
