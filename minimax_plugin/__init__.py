@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .batch import Requests as Requests
     from .config import ModelSettings as ModelSettings, load_config as load_config
     from .layout import BlockIds as BlockIds, Layout as Layout
+    from .ops.gate_route import GateRoutePlan as GateRoutePlan, gate_route as gate_route
     from .ops.route import RoutePlan as RoutePlan, route as route
     from .ops.select_blocks import SelectBlocksPlan as SelectBlocksPlan, select_blocks as select_blocks
     from .ops.sparse_attention import (
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "BlockIds": "layout",
+    "GateRoutePlan": "ops.gate_route",
     "Layout": "layout",
     "ModelSettings": "config",
     "Requests": "batch",
@@ -29,6 +31,7 @@ _HOMES = {
     "SelectBlocksPlan": "ops.select_blocks",
     "SparseAttentionPlan": "ops.sparse_attention",
     "SwigluParams": "swiglu",
+    "gate_route": "ops.gate_route",
     "load_config": "config",
     "resolve_swiglu": "swiglu",
     "route": "ops.route",

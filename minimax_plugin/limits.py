@@ -33,3 +33,6 @@ SCORING_FUNCS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 MAX_WEIGHT = 2.0**64
 """What an infinite routing score weighs: no less than any finite logit's, and still finite in a sum."""
+
+MAX_HIDDEN = 2**16
+"""The widest hidden state that `gate_route` takes."""

@@ -1,13 +1,12 @@
 """Checks on arguments. They read shapes and settings only, so they never wait for the GPU."""
 
-import math
-
 import torch
 
 from ..batch import Requests
 from ..limits import BLOCK_SIZE, SCRATCH_BYTES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FP32_MAX = torch.finfo(torch.float32).max
 INTEGERS = (torch.int32, torch.int64)
 
 
@@ -78,8 +77,16 @@ def scratch_size(
 
 
 def check_writable(name: str, value: torch.Tensor) -> None:
-    if any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True)):
-        raise ValueError(f"{name} must have its own memory for each element, got an expanded tensor")
+    """Each axis must step over all that the finer ones reach."""
+    axes = [(stride, size) for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
+    for axis, (stride, _) in enumerate(axes if value.numel() else ()):
+        finer = (
+            step * (size - 1) for other, (step, size) in enumerate(axes) if other != axis and step <= stride
+        )
+        if stride <= sum(finer):
+            raise ValueError(
+                f"{name} must have its own memory for each element, got an expanded or overlapping tensor"
+            )
 
 
 def check_int(name: str, value: int, low: int, high: int | None = None) -> None:
@@ -93,5 +100,5 @@ def check_int(name: str, value: int, low: int, high: int | None = None) -> None:
 def check_finite(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
+    if not -FP32_MAX <= value <= FP32_MAX:
+        raise ValueError(f"{name} must be finite in fp32, got {value}")

@@ -60,8 +60,8 @@ def route(
     return plan.run(logits, bias=bias, padding=padding, real_rows=real_rows)
 
 
-class RoutePlan:
-    """`route` with its settings checked once. Layers and batches of any size can share it."""
+class RoutingPlan:
+    """Settings that are checked once. Layers and batches of any size can share them."""
 
     def __init__(
         self,
@@ -92,6 +92,10 @@ class RoutePlan:
             ids_dtype,
         )
 
+
+class RoutePlan(RoutingPlan):
+    """`route` with its settings checked once."""
+
     def run(
         self,
         logits: torch.Tensor,
@@ -104,7 +108,7 @@ class RoutePlan:
         routing = self.routing
         if torch.compiler.is_compiling():
             _check(logits, bias, padding, real_rows, routing)
-            results = _results(logits, routing)
+            results = new_results(logits, routing)
             _route_op(
                 logits.detach(),
                 bias if bias is None else bias.detach(),
@@ -115,27 +119,33 @@ class RoutePlan:
             )
         else:
             run = _planned(logits, bias, padding, real_rows, routing)
-            results = _results(logits, routing)
+            results = new_results(logits, routing)
             run(logits, bias, padding, real_rows, *results)
         return results
 
 
-def _results(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+def new_results(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
     shape = (logits.shape[0], routing.top_k + routing.shared_experts)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=routing.ids_dtype)
 
 
 def _check(logits: torch.Tensor, bias: Given, padding: Given, real_rows: Given, routing: Routing) -> None:
     check_tensor("logits", logits, FLOATS, tokens=None, experts=None)
-    tokens, experts = logits.shape
-    check_int("the number of experts in logits", experts, 1, MAX_EXPERTS)
+    check_int("the number of experts in logits", logits.shape[1], 1, MAX_EXPERTS)
+    check_choice(logits.shape[0], logits.shape[1], logits.device, (bias, padding, real_rows), routing)
+
+
+def check_choice(
+    tokens: int, experts: int, device: torch.device, vectors: tuple[Given, ...], routing: Routing
+) -> None:
+    bias, padding, real_rows = vectors
     check_int("top_k", routing.top_k, 1, experts)
     if bias is not None:
-        check_tensor("bias", bias, FLOATS, logits.device, experts=experts)
+        check_tensor("bias", bias, FLOATS, device, experts=experts)
     if padding is not None:
-        check_tensor("padding", padding, (torch.bool,), logits.device, tokens=tokens)
+        check_tensor("padding", padding, (torch.bool,), device, tokens=tokens)
     if real_rows is not None:
-        check_tensor("real_rows", real_rows, INTEGERS, logits.device, slots=None)
+        check_tensor("real_rows", real_rows, INTEGERS, device, slots=None)
         slots = real_rows.shape[0]
         if slots == 0 or tokens % slots:
             raise ValueError(f"real_rows must cut {tokens} tokens into equal slots, got {slots} slots")
@@ -150,9 +160,9 @@ def _planned(
     _check(logits, bias, padding, real_rows, routing)
     if not runs_kernels(logits) or len(logits) == 0:
         return partial(_in_torch, routing)
-    from ..kernels.router import plan
+    from ..kernels.router.choose import plan
 
-    return _PLANS.keep(key, plan(logits, bias, padding, real_rows, routing))
+    return _PLANS.keep(key, plan(logits, (bias, padding, real_rows), routing))
 
 
 @torch.no_grad()

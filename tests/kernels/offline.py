@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from minimax_plugin import SwigluParams, route, swiglu_oai, topk
+from minimax_plugin import SwigluParams, gate_route, route, swiglu_oai, topk
 from minimax_plugin.limits import SCORING_FUNCS
 from minimax_plugin.ops.topk import warm_topk
 
@@ -42,7 +42,7 @@ def compiling_for(capability):
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(triton.JITFunction, "run", compile_only))
         patches.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=card))
-        for op in ("topk", "route", "select_blocks", "sparse_attention", "swiglu_oai"):
+        for op in ("topk", "route", "gate_route", "select_blocks", "sparse_attention", "swiglu_oai"):
             patches.enter_context(mock.patch(f"minimax_plugin.ops.{op}.runs_kernels", return_value=True))
         yield kernels
 
@@ -79,6 +79,8 @@ def other_variants(capability):
     for dtype in (FP8, torch.bfloat16) if capability >= 89 else ():
         for tokens in (1, 200):
             make_batch([(tokens, 3000)], "cpu", dtype=dtype, key_dtype=FP8).ids()
+    for tokens in (1, 600):
+        gate_route(torch.zeros(tokens, 256).bfloat16(), torch.zeros(32, 256), 2)
     attend(800, 9000, cache=FP8 if capability >= 89 else None)
 
 

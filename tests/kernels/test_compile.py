@@ -29,6 +29,7 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_topk_spread",
         "_topk_wide",
         "_route",
+        "_gate_route",
         "_swiglu_oai",
         "_block_scores",
         "_block_select",
@@ -36,7 +37,8 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_attend_by_block",
         "_attend_merge",
     } <= names
-    assert ("_block_scores_sm90" in names) == (capability == 90)
+    for_hopper = {"_block_scores_sm90", "_attend_plan", "_attend_by_tile_sm90", "_gate_sm90"}
+    assert names & {*for_hopper, "_gate"} == (for_hopper if capability == 90 else {"_gate"})
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
     # A stray layout in the walk shows as conversions through shared memory.
     assert min(kernel["shared"] for kernel in report["kernels"] if kernel["name"] == "_topk_wide") <= 1024

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minimax_plugin import Layout, SwigluParams, route, select_blocks, swiglu_oai, topk
+from minimax_plugin import Layout, SwigluParams, gate_route, route, select_blocks, swiglu_oai, topk
 
 from ..attention_inputs import make_attention
 from ..inputs import make_batch, seeded
@@ -110,7 +110,8 @@ def test_each_custom_op_passes_opcheck(device):
     with Recorder(), mock.patch("torch.compiler.is_compiling", return_value=True):
         everything(*inputs)
         make_attention([(3, 300)], device).result()
-    assert len(calls) == 5
+        gate_route(inputs[0].bfloat16(), inputs[0], 2, logits=inputs[0].new_empty(3, 3))
+    assert len(calls) == 6
     for op, args in calls.items():
         # Garbage would not compare equal to itself.
         args = [arg.nan_to_num() if torch.is_tensor(arg) else arg for arg in args]

@@ -4,16 +4,17 @@ Nothing about the batch picks the compiled variant, so a token gets the same bit
 """
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from .. import limits
-from ..settings import Routing
-from .common.device import describe, provided, wait_for_inputs, widen
-from .common.launcher import Launch
-from .common.order import ABSENT, best_few, key_of
+from ... import limits
+from ...settings import Routing
+from ..common.device import describe, provided, wait_for_inputs, widen
+from ..common.launcher import Launch
+from ..common.order import ABSENT, best_few, key_of
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_WEIGHT = tl.constexpr(limits.MAX_WEIGHT)
@@ -47,10 +48,73 @@ def _score(logit: tl.tensor, real: tl.tensor, SCORING: tl.constexpr, PTX: tl.con
     return score
 
 
-_UNSPECIALIZED = ["logits_ptr", "bias_ptr", "padding_ptr", "real_rows_ptr", "tokens", "stride_token"]
+class Masks(NamedTuple):
+    padding_ptr: tl.tensor | None
+    real_rows_ptr: tl.tensor | None
+    stride_padding: tl.tensor
+    stride_real_rows: tl.tensor
+    rows_per_slot: tl.tensor
 
 
-@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "stride_padding", "stride_real_rows", "rows_per_slot"])
+@triton.jit
+def route_token(
+    logit: tl.tensor,
+    bias: tl.tensor | None,
+    row: tl.tensor,
+    masks: Masks,
+    results: tl.tuple,
+    scale: tl.tensor,
+    shared_weight: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
+    SLOTS: tl.constexpr,
+    SCORING: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = logit.shape[0]
+    (weights_ptr, ids_ptr), token, slot = results, tl.cast(row, tl.int64), tl.arange(0, SLOTS)
+    real, routed = tl.arange(0, WIDTH) < EXPERTS, slot < TOP_K
+    live = tl.full([], True, tl.int1)
+    if masks.padding_ptr is not None:
+        live &= tl.load(masks.padding_ptr + token * masks.stride_padding) == 0
+    if masks.real_rows_ptr is not None:
+        live &= row % masks.rows_per_slot < tl.load(
+            masks.real_rows_ptr + row // masks.rows_per_slot * masks.stride_real_rows
+        )
+
+    score = _score(logit, real, SCORING, PTX)
+    biased = score
+    if bias is not None:
+        biased += bias
+    chosen = best_few(tl.where(real, key_of(biased), ABSENT), TOP_K, SLOTS)
+
+    weight = tl.gather(score, chosen & (WIDTH - 1), 0)
+    weight = tl.where(routed & (weight == weight), tl.minimum(weight, MAX_WEIGHT), 0.0)
+    if RENORMALIZE:
+        total = tl.sum(weight)
+        weight /= tl.where(total > 0.0, total, 1.0)
+    weight = tl.where(routed, weight * scale, shared_weight)
+    chosen = tl.where(routed, chosen, slot + (EXPERTS - TOP_K))
+
+    at = token * (TOP_K + SHARED) + slot
+    tl.store(weights_ptr + at, tl.where(live, weight, 0.0), mask=slot < TOP_K + SHARED)
+    tl.store(ids_ptr + at, tl.where(live, chosen, -1), mask=slot < TOP_K + SHARED)
+
+
+UNSPECIALIZED = (
+    "bias_ptr",
+    "padding_ptr",
+    "real_rows_ptr",
+    "tokens",
+    "stride_padding",
+    "stride_real_rows",
+    "rows_per_slot",
+)
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "logits_ptr", "stride_token"])
 def _route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -79,12 +143,11 @@ def _route(
 ) -> None:
     expert = tl.arange(0, WIDTH)
     real = expert < EXPERTS
-    slot = tl.arange(0, SLOTS)
-    routed = slot < TOP_K
+    masks = Masks(padding_ptr, real_rows_ptr, stride_padding, stride_real_rows, rows_per_slot)
+    results = (weights_ptr, ids_ptr)
     logits_ptr += expert.to(tl.int64) * stride_expert
     wait_for_inputs(USE_PDL)
-    if bias_ptr is not None:
-        offset = widen(tl.load(bias_ptr + expert * stride_bias, mask=real))
+    bias = None if bias_ptr is None else widen(tl.load(bias_ptr + expert * stride_bias, mask=real))
 
     step = tl.num_programs(0)
     upcoming = tl.load(logits_ptr + tl.program_id(0).to(tl.int64) * stride_token, mask=real)
@@ -94,48 +157,43 @@ def _route(
         upcoming = tl.load(
             logits_ptr + (token + step) * stride_token, mask=provided(real, token + step < tokens)
         )
-        live = tl.full([], True, tl.int1)
-        if padding_ptr is not None:
-            live &= tl.load(padding_ptr + token * stride_padding) == 0
-        if real_rows_ptr is not None:
-            live &= row % rows_per_slot < tl.load(real_rows_ptr + row // rows_per_slot * stride_real_rows)
-
-        score = _score(logit, real, SCORING, PTX)
-        biased = score
-        if bias_ptr is not None:
-            biased += offset
-        chosen = best_few(tl.where(real, key_of(biased), ABSENT), TOP_K, SLOTS)
-
-        weight = tl.gather(score, chosen & (WIDTH - 1), 0)
-        weight = tl.where(routed & (weight == weight), tl.minimum(weight, MAX_WEIGHT), 0.0)
-        if RENORMALIZE:
-            total = tl.sum(weight)
-            weight /= tl.where(total > 0.0, total, 1.0)
-        weight = tl.where(routed, weight * scale, shared_weight)
-        chosen = tl.where(routed, chosen, slot + (EXPERTS - TOP_K))
-
-        at = token * (TOP_K + SHARED) + slot
-        tl.store(weights_ptr + at, tl.where(live, weight, 0.0), mask=slot < TOP_K + SHARED)
-        tl.store(ids_ptr + at, tl.where(live, chosen, -1), mask=slot < TOP_K + SHARED)
+        route_token(
+            logit,
+            bias,
+            row,
+            masks,
+            results,
+            scale,
+            shared_weight,
+            EXPERTS,
+            TOP_K,
+            SHARED,
+            SLOTS,
+            SCORING,
+            RENORMALIZE,
+            PTX,
+        )
 
 
-def plan(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    padding: torch.Tensor | None,
-    real_rows: torch.Tensor | None,
+def launch_of(
+    kernel: Any,
+    shape: torch.Size,
+    device: torch.device,
+    strides: tuple[int, ...],
+    vectors: tuple[torch.Tensor | None, ...],
     routing: Routing,
+    **options: Any,
 ) -> Launch:
-    """Its pointers are tensors like these four, then the weights and the ids."""
-    (tokens, experts), gpu = logits.shape, describe(logits.device)
+    """For a kernel that calls `route_token` on logits of this shape. `vectors` are the bias and the masks."""
+    (tokens, experts), gpu, real_rows = shape, describe(device), vectors[2]
     programs = PROGRAMS_PER_SM // (1 if experts > 128 else 2) * gpu.num_sms
-    strides = (1 if vector is None else vector.stride(0) for vector in (bias, padding, real_rows))
+    strides += tuple(1 if vector is None else vector.stride(0) for vector in vectors)
     rows_per_slot = 0 if real_rows is None else tokens // len(real_rows)
     return Launch(
-        _route,
+        kernel,
         (min(tokens, programs),),
-        logits.device,
-        (tokens, *logits.stride(), *strides, rows_per_slot, routing.scale, routing.shared_weight),
+        device,
+        (tokens, *strides, rows_per_slot, routing.scale, routing.shared_weight),
         EXPERTS=experts,
         WIDTH=max(32, triton.next_power_of_2(experts)),
         TOP_K=routing.top_k,
@@ -147,4 +205,10 @@ def plan(
         num_warps=1,
         enable_fp_fusion=True,  # Sigmoid's products are by powers of two, so they round alike either way.
         **gpu.pdl_options,
+        **options,
     )
+
+
+def plan(logits: torch.Tensor, vectors: tuple[torch.Tensor | None, ...], routing: Routing) -> Launch:
+    """Its pointers are tensors like these four, then the weights and the ids."""
+    return launch_of(_route, logits.shape, logits.device, logits.stride(), vectors, routing)
