@@ -15,7 +15,7 @@ from . import signals
 from .errors import CannotRun, require
 
 KERNEL_SUITES = ("router", "decode", "prefill", "topk")
-SUITES = (*KERNEL_SUITES, "attention", "host", "serve")
+SUITES = (*KERNEL_SUITES, "attention", "gate", "host", "serve")
 ENGINES = ("vllm", "sglang", "transformers")
 
 

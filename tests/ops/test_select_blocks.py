@@ -81,6 +81,17 @@ def test_spare_room_changes_nothing(device, garbage):
     assert torch.equal(roomy.ids(max_seq_len=40 * BLOCK, max_query_len=1), snug.expected())
 
 
+@pytest.mark.parametrize("bound", [1, 16, 20])
+def test_a_bound_that_is_too_low_keeps_the_forced_blocks(kernel_device, monkeypatch, bound):
+    monkeypatch.setattr("minimax_plugin.ops.select_blocks.check_lengths", lambda _: None)  # As on a GPU.
+    seeded(0)
+    batch = make_batch([(1, 40 * BLOCK)], kernel_device)
+    ids = batch.ids(max_seq_len=bound * BLOCK, init_blocks=1, local_blocks=2)[0, 0].tolist()
+    assert ids == sorted(set(ids))
+    assert (ids[0], ids[-2:]) == (0, [38, 39])
+    assert ids[-3] < max(bound, 16)
+
+
 def test_no_score_pushes_out_a_forced_block(device):
     batch = make_batch([(1, 9 * BLOCK)], device, fill=torch.ones)
     batch.key_pages[batch.block_table[0, 1:7]] = INF
@@ -325,6 +336,7 @@ def test_a_table_of_slots_is_read_in_place(device):
             "token-major out must have shape .tokens, heads=2",
         ),
         ({"out": torch.zeros(2, 2, 16).int()}, ValueError, "room for 3 tokens"),
+        ({"out": torch.zeros(64).int().as_strided((3, 2, 16), (16, 8, 1))}, ValueError, "its own memory"),
         ({"scratch": 100}, ValueError, "which take 128 bytes"),
         ({"scratch": torch.zeros(999)[1:]}, ValueError, "multiple of 16 bytes"),
         ({"max_seq_len": 128}, ValueError, "seq_lens must be within max_seq_len"),

@@ -44,22 +44,23 @@ def _block_select(
         row = tl.program_id(0) + turn * tl.num_programs(0)
         token = first_token + row // HEADS
         position = find_token(batch, token, arange(LANES, METHOD))[1]
-        visible = tl.minimum(visible_blocks(position), max_blocks)
+        visible = visible_blocks(position)
+        scored = tl.minimum(visible, max_blocks)  # Fewer only if the caller's bound was wrong.
         ids = out_ptr + token.to(tl.int64) * stride_out_token + (row % HEADS).to(tl.int64) * stride_out_head
         wait_for_inputs(USE_PDL)
 
-        if visible <= top_k:
+        if scored <= top_k:
             fill_short_row(ids, stride_out_slot, slot, visible, top_k)
-        else:
+        if visible > top_k:
             initial = slot < init_blocks
             forced = initial | (slot >= top_k - local_blocks) & (slot < top_k)
             tl.store(
                 ids + slot * stride_out_slot, tl.where(initial, slot, visible - top_k + slot), mask=forced
             )
             free = top_k - init_blocks - local_blocks
-            if free > 0:
+            if free > 0 and scored > top_k:
                 window = Span(
-                    scores_ptr + row * stride_scores, 1, stride_scores, init_blocks, visible - local_blocks
+                    scores_ptr + row * stride_scores, 1, stride_scores, init_blocks, scored - local_blocks
                 )
                 select_window(
                     window, free, Ids(ids + init_blocks * stride_out_slot, stride_out_slot, 0), SLOTS, METHOD

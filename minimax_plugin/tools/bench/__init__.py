@@ -15,6 +15,7 @@ from ..errors import CannotRun, first_line
 from . import contenders, timing
 from .attending import Attending
 from .floors import measure_ceilings
+from .gating import COMPARED_TOKENS, Gating
 from .host import ADAPTERS
 from .serve import PAIRS, Pair, serve
 from .shapes import SUITES, Problem
@@ -91,19 +92,21 @@ def _load_contenders() -> tuple[dict[str, ModuleType], dict[str, str]]:
 
 
 def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
-    times, errors, failures = {}, {}, {}
+    times, errors, changes, failures = {}, {}, {}, {}
     for name, module in loaded.items():
         try:
             for variant, calls in module.calls(problem).items():
                 if problem.accepts(output := calls[0]()):
                     if isinstance(problem, Attending):
                         errors[name + variant] = problem.error(output)
+                    if isinstance(problem, Gating) and problem.tokens == COMPARED_TOKENS:
+                        changes[name + variant] = problem.changes(calls[0])
                     times[name + variant] = timing.microseconds(calls)
                 else:
                     failures[name + variant] = "wrong output"
         except Exception as error:  # One contender's limit must not cost the others their figures.
             failures[name] = first_line(error)
-    return {"microseconds": times, "errors": errors, "failures": failures}
+    return {"microseconds": times, "errors": errors, "changes": changes, "failures": failures}
 
 
 def is_complete(results: Results) -> bool:

@@ -58,7 +58,7 @@ def plot(results: dict[str, Any], file: Path) -> None:
 
 
 def _ratios(times: dict[str, float]) -> dict[str, float]:
-    return {name: time / times[OURS] for name, time in times.items() if name != OURS}
+    return {name: time / times[OURS] for name, time in times.items() if name in STYLES}
 
 
 def _server_ratio(row: dict[str, Any]) -> tuple[str, dict[str, float]]:

@@ -59,14 +59,14 @@ class Routing:
     def bias(self) -> torch.Tensor:
         return torch.randn(self.experts, device="cuda") * 0.1
 
-    def accepts(self, output: tuple[torch.Tensor, torch.Tensor]) -> bool:
+    def accepts(self, output: tuple[torch.Tensor, torch.Tensor], tolerance: float = 1e-5) -> bool:
         weights, ids = output[0], output[1].long()
         scores = reference.expert_scores(self.logits, "sigmoid")
         biased, chosen = scores + self.bias, scores.gather(1, ids)
         best = biased.topk(self.top_k).values
         return torch.allclose(
-            biased.gather(1, ids).sort(descending=True).values, best, rtol=1e-5
-        ) and torch.allclose(weights, chosen / chosen.sum(1, keepdim=True) * self.scale, rtol=1e-4)
+            biased.gather(1, ids).sort(descending=True).values, best, rtol=tolerance
+        ) and torch.allclose(weights, chosen / chosen.sum(1, keepdim=True) * self.scale, rtol=10 * tolerance)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .attending import DRAFTS, REAL, SCATTERED, Attending
+from .gating import Gating
 from .problems import FP8, Indexing, Routing, Selection, short
 
 Problem = Routing | Selection | Indexing | Attending
@@ -17,6 +18,13 @@ def router() -> Iterator[Problem]:
     for model in ("M2", "M3"):
         for tokens in (1, 64, 512, 8 * K):
             yield Routing(model, tokens)
+
+
+def gate() -> Iterator[Problem]:
+    """SGLang rounds M3's gate to bf16."""
+    for model, dtype in (("M2", torch.float32), ("M3", torch.float32), ("M3", torch.bfloat16)):
+        for tokens in (1, 16, 64, 256, 2 * K, 8 * K):
+            yield Gating(model, tokens, dtype)
 
 
 def decode() -> Iterator[Problem]:
@@ -88,4 +96,5 @@ SUITES: dict[str, Callable[[], Iterator[Problem]]] = {
     "prefill": prefill,
     "topk": topk,
     "attention": attention,
+    "gate": gate,
 }

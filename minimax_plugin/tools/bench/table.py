@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from .contenders import OURS
+from .contenders import OURS, PACKAGES
 
 HEADINGS = {
     "router": "Router (model, tokens)",
@@ -11,6 +11,7 @@ HEADINGS = {
     "prefill": "Prefill (heads, new tokens, context)",
     "topk": "Top-k (rows, columns, k)",
     "attention": "Attention (heads, new tokens, context)",
+    "gate": "Gate and router (model, tokens)",
     "serve": "Servers, plugin off and on",
 }
 Row = dict[str, Any]
@@ -19,7 +20,7 @@ Row = dict[str, Any]
 def render(results: dict[str, Any]) -> str:
     parts = [conditions(results)]
     if results["rows"]:
-        parts += [kernel_method(results), *kernels(results["rows"])]
+        parts += [kernel_method(results), *kernels(results["rows"]), *accuracy(results["rows"])]
     for key, draw in (("host", host), ("servers", servers), ("traces", traces), ("compared", _compared)):
         if results.get(key):
             parts.append(draw(results[key]))
@@ -49,6 +50,27 @@ def kernel_method(results: dict[str, Any]) -> str:
 
 def kernels(rows: list[Row]) -> list[str]:
     return [_table(suite, list(some)) for suite, some in itertools.groupby(rows, lambda row: row["suite"])]
+
+
+def accuracy(rows: list[Row]) -> list[str]:
+    """The attention's largest error, and the tokens whose routing the batch changes."""
+    errors: dict[str, float] = {}
+    changes = []
+    for row in rows:
+        errors |= {name: max(error, errors.get(name, 0)) for name, error in row.get("errors", {}).items()}
+        changes += [
+            [f"{row['shape']}, {name}", f"{counts['experts']:,}", f"{counts['weights']:,}"]
+            for name, counts in row.get("changes", {}).items()
+            if name in PACKAGES
+        ]
+    tables = (
+        (
+            ["Attention against float64", "largest relative error"],
+            [[name, f"{error:.4f}"] for name, error in errors.items()],
+        ),
+        (["Tokens that differ alone and in the batch", "in an expert", "in a weight"], changes),
+    )
+    return [markdown([heading, *cells]) for heading, cells in tables if cells]
 
 
 def _table(suite: str, rows: list[Row]) -> str:

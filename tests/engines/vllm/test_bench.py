@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from minimax_plugin import Layout, reference
+from minimax_plugin import BlockIds, Layout, reference
 from minimax_plugin.tools.bench.host import steps
 from minimax_plugin.tools.bench.serve import models, rank, weights
 
+from ...attention_inputs import assert_close
 from .support import DEVICE, build, config_for
 
 
@@ -46,3 +47,8 @@ def test_the_host_suite_runs_our_adapter(tiny, monkeypatch):
         ids = torch.cat(layer(3), dim=1)
     batch = (step.query, caches[3], step.table, step.seq_lens, step.query_start)
     assert torch.equal(ids, reference.select_blocks(*batch, layout=Layout.HEAD_MAJOR).tensor)
+    with contests["attention"](step, True) as layer:
+        result = layer(3).view_as(step.heads)
+    blocks, pages = BlockIds(torch.zeros_like(ids), Layout.HEAD_MAJOR), caches[3][:, None]
+    blocks.tensor[..., 1:] = -1
+    assert_close(result, reference.sparse_attention(step.heads.double(), pages, pages, blocks, *batch[2:]))

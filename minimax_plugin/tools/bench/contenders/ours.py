@@ -5,16 +5,21 @@ from functools import partial
 import torch
 
 from ....layout import BlockIds, Layout
+from ....ops.gate_route import GateRoutePlan
 from ....ops.route import route
 from ....ops.select_blocks import select_blocks
 from ....ops.sparse_attention import sparse_attention
 from ....ops.topk import topk
 from ..attending import Attending
+from ..gating import Gating
 from ..problems import DIM, Calls, Routing, Selection
 from ..shapes import Problem
 
 
 def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Gating):
+        run = partial(GateRoutePlan(p.top_k, scale=p.scale).run, bias=p.bias)
+        return {"": p.calls(lambda *x: run(*x, early_weight=True)), " late": p.calls(lambda *x: run(*x))}
     if isinstance(p, Routing):
         return {"": [lambda: route(p.logits, p.top_k, bias=p.bias, scale=p.scale)]}
     if isinstance(p, Selection):

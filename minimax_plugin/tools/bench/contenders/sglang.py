@@ -18,15 +18,18 @@ from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
 
 from ....limits import BLOCK_SIZE
 from ..attending import Attending
+from ..gating import Choice, Gating
 from ..problems import DIM, TOP_BLOCKS, Calls, Indexing, Routing, Selection
 from ..shapes import Problem
 from . import retune
 
 
 def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Gating):
+        product = {("M2", torch.float32): _m2_gate, ("M3", torch.bfloat16): _m3_gate}.get((p.model, p.dtype))
+        return p.with_either_router(product, partial(_route, p)) if product else {}
     if isinstance(p, Routing):
-        scaled = {"routed_scaling_factor": p.scale, "apply_routed_scaling_factor_on_output": p.scale != 1}
-        return {"": [partial(moe_fused_gate, p.logits, p.bias, p.top_k, **scaled)]}
+        return {"": [partial(_route, p, p.logits)]}
     if isinstance(p, Selection):
         if p.k != TOP_BLOCKS:  # Its kernel for long rows takes many minutes to compile.
             return {}
@@ -36,6 +39,32 @@ def calls(p: Problem) -> dict[str, Calls]:
         return {"": _attention(p)}
     retune(decode if p.decode else prefill)
     return {"": [_indexer(p, table) for table in p.tables]}
+
+
+def _m2_gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """SGLang switches TF32 on for M2."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        return torch.nn.functional.linear(hidden.float(), weight)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _m3_gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    from sglang.kernels.ops.gemm.tiny_gemm import tiny_gemm_bf16, tiny_router_gemm_max_tokens
+
+    sizes = {"num_experts": len(weight), "hidden_size": weight.shape[1], "weight_dtype": weight.dtype}
+    if len(hidden) > tiny_router_gemm_max_tokens(**sizes):
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    logits: torch.Tensor = tiny_gemm_bf16(hidden, weight, out_dtype=torch.float32)
+    return logits
+
+
+def _route(p: Routing, logits: torch.Tensor) -> Choice:
+    scaled = {"routed_scaling_factor": p.scale, "apply_routed_scaling_factor_on_output": p.scale != 1}
+    choice: Choice = moe_fused_gate(logits, p.bias, p.top_k, **scaled)
+    return choice
 
 
 def _indexer(p: Indexing, table: torch.Tensor) -> partial[torch.Tensor]:

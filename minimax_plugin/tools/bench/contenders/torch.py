@@ -2,6 +2,7 @@
 
 import torch
 
+from ..gating import Gating
 from ..problems import Calls, Routing, Selection
 from ..shapes import Problem
 
@@ -9,7 +10,7 @@ from ..shapes import Problem
 def calls(p: Problem) -> dict[str, Calls]:
     if isinstance(p, Selection):
         return {"": [lambda: p.scores.topk(p.k, sorted=False).indices]}
-    if not isinstance(p, Routing):
+    if isinstance(p, Gating) or not isinstance(p, Routing):
         return {}
 
     def route() -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,6 +9,7 @@ from vllm.models.minimax_m3.common.ops import index_topk, sparse_attn
 from vllm.models.minimax_m3.nvidia.ops import sparse_prefill
 
 from ..attending import Attending
+from ..gating import Choice, Gating
 from ..problems import DIM, FP8, LONGEST_CONTEXT, TOP_BLOCKS, Calls, Indexing, Routing, Selection
 from ..shapes import Problem
 from . import retune
@@ -18,8 +19,10 @@ MOST_COOPERATIVE_ROWS = 64
 
 
 def calls(p: Problem) -> dict[str, Calls]:
+    if isinstance(p, Gating):
+        return p.with_either_router(_gate, partial(_route, p)) if p.dtype == torch.float32 else {}
     if isinstance(p, Routing):
-        return {"": [partial(_route, p)]}
+        return {"": [partial(_route, p, p.logits)]}
     if isinstance(p, Selection):
         starts = torch.zeros(p.rows, dtype=torch.int32, device="cuda")
         if p.k == TOP_BLOCKS:
@@ -37,10 +40,18 @@ def calls(p: Problem) -> dict[str, Calls]:
     }
 
 
-def _route(p: Routing) -> tuple[torch.Tensor, torch.Tensor]:
-    weights = p.logits.new_empty(p.tokens, p.top_k)
+def _gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """What `GateLinear` calls for these two shapes on Hopper and Blackwell."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import fp32_router_gemm_dispatch_impl
+
+    logits: torch.Tensor = fp32_router_gemm_dispatch_impl(hidden, weight, True)
+    return logits
+
+
+def _route(p: Routing, logits: torch.Tensor) -> Choice:
+    weights = logits.new_empty(len(logits), p.top_k)
     ids, sources = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
-    ops.topk_sigmoid(weights, ids, sources, p.logits, True, p.bias, p.scale)
+    ops.topk_sigmoid(weights, ids, sources, logits, True, p.bias, p.scale)
     return weights, ids
 
 

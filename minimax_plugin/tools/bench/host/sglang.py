@@ -1,4 +1,4 @@
-"""The two functions that SGLang's layers call, with and without our hooks on them."""
+"""The functions that SGLang's layers call, with and without our hooks on them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqblocks
 
-from ....engines.sglang import indexer, router, targets
+from ....engines.sglang import attention, indexer, router, sparse, targets
 from ....limits import BLOCK_SIZE
 from ..contenders.sglang import slots_of
 from ..problems import TOP_BLOCKS
@@ -17,6 +17,7 @@ from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, Contest, Step, key_caches
 def contests(device: str) -> Iterator[tuple[str, Contest]]:
     yield "router", _router(device)
     yield "indexer", _indexer(device)
+    yield "attention", _attention(device)
 
 
 def _router(device: str) -> Contest:
@@ -63,5 +64,37 @@ def _indexer(device: str) -> Contest:
                 **sizes,
             )
             yield lambda number: call(k_cache=caches[number])
+
+    return contest
+
+
+def _attention(device: str) -> Contest:
+    caches = [keys.flatten(0, 1)[:, None] for keys in key_caches(device)]
+    settings = {"sink": None, "sm_scale": None, "k_scale": None, "v_scale": None}
+    ours = partial(attention._attend, sparse.prefills)
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        tiles = get_cu_seqblocks(step.query_start, step.new, 1, BLOCK_SIZE)
+        with targets.ATTEND_PREFILL.wrapped(ours) if plugin else contextlib.nullcontext():
+            call = partial(
+                targets.ATTEND_PREFILL.get(),
+                q=step.heads,
+                topk_idx=torch.arange(TOP_BLOCKS, dtype=torch.int32, device=device).repeat(
+                    1, len(step.heads), 1
+                ),
+                req_to_token=slots_of(step.table),
+                slot_ids=torch.arange(len(step.table), device=device),
+                cu_seqlens=step.query_start,
+                seq_lens=step.seq_lens,
+                prefix_lens=step.seq_lens - step.query_start.diff(),
+                max_seqlen_q=step.new,
+                block_size_q=1,
+                block_size_k=BLOCK_SIZE,
+                cu_seqblocks_q=tiles[0],
+                max_seqblock_q=tiles[1],
+                **settings,
+            )
+            yield lambda number: call(k_cache=caches[number], v_cache=caches[number])
 
     return contest

@@ -14,6 +14,7 @@ DECODES = 15
 CONTEXT = 4096
 PAGES = 40
 """For each request."""
+HEADS = 8
 EXPERTS, TOP_K, SCALE = 128, 4, 2.0
 
 
@@ -25,6 +26,8 @@ class Step(NamedTuple):
     seq_lens: torch.Tensor
     query_start: torch.Tensor
     logits: torch.Tensor
+    heads: torch.Tensor
+    """The attention's queries."""
 
 
 Contest = Callable[[Step, bool], AbstractContextManager[Callable[[int], object]]]
@@ -40,6 +43,7 @@ def mixed_step(turn: int, device: str) -> Step:
         torch.tensor([CONTEXT + 1] * DECODES + [CONTEXT + new], dtype=torch.int32, device=device),
         torch.tensor([*range(DECODES + 1), DECODES + new], dtype=torch.int32, device=device),
         torch.randn(DECODES + new, EXPERTS, device=device),
+        torch.randn(DECODES + new, HEADS, DIM, dtype=torch.bfloat16, device=device),
     )
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import override_forward_context
-from vllm.models.minimax_m3.common import indexer as stock
+from vllm.models.minimax_m3.common import indexer as stock, sparse_attention
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ....engines.vllm import indexer, router, targets
+from ....engines.vllm import attention, indexer, router, targets
 from ....limits import BLOCK_SIZE
 from ..problems import DIM, TOP_BLOCKS
-from .steps import CONTEXT, DECODES, EXPERTS, LAYERS, PAGES, SCALE, TOP_K, Contest, Step, key_caches
+from .steps import CONTEXT, DECODES, EXPERTS, HEADS, LAYERS, PAGES, SCALE, TOP_K, Contest, Step, key_caches
 
 MOST_TOKENS = 8192
 
@@ -22,6 +22,7 @@ MOST_TOKENS = 8192
 def contests(device: str) -> Iterator[tuple[str, Contest]]:
     yield "router", _router(device)
     yield "indexer", _indexer(device)
+    yield "attention", _attention(device)
 
 
 def _router(device: str) -> Contest:
@@ -73,4 +74,47 @@ def _metadata(step: Step) -> Any:
             starts, filling, filling - step.new, step.table[DECODES:], step.new, longest
         ),
         decode=stock.MiniMaxM3IndexerDecodeMetadata(decoding, step.table[:DECODES], longest, 1, 1),
+    )
+
+
+def _attention(device: str) -> Contest:
+    impl = targets.TRITON_ATTENTION.get()(
+        HEADS, DIM, DIM**-0.5, 1, topk_blocks=TOP_BLOCKS, sparse_block_size=BLOCK_SIZE
+    )
+    config = SimpleNamespace(
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=MOST_TOKENS),
+        model_config=SimpleNamespace(max_model_len=PAGES * BLOCK_SIZE),
+    )
+    sides = (impl, attention.Attention(impl, torch.bfloat16, torch.bfloat16, config))
+    ids = torch.arange(TOP_BLOCKS, dtype=torch.int32, device=device).repeat(MOST_TOKENS, 1, 1)
+    layer = SimpleNamespace(layer_name="layer", topk_indices_buffer=ids)
+    caches = [torch.cat([keys, keys], 2)[:, None] for keys in key_caches(device)]
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        query, out = step.heads.flatten(1), torch.empty_like(step.heads).flatten(1)
+        with override_forward_context(SimpleNamespace(attn_metadata={"layer": _attention_metadata(step)})):
+            yield lambda number: sides[plugin].forward(layer, query, caches[number], out)
+
+    return contest
+
+
+def _attention_metadata(step: Step) -> Any:
+    like = _metadata(step)
+    filling = {
+        name: getattr(like.prefill, name)
+        for name in ("cu_seqlens_q", "seq_lens", "context_lens", "block_table")
+    }
+    return sparse_attention.MiniMaxM3SparseMetadata(
+        *(step.seq_lens, like.max_seq_len, None, len(step.query), DECODES, DECODES, 1, step.new),
+        prefill=sparse_attention.MiniMaxM3SparsePrefillMetadata(
+            **filling,
+            cu_seqlens_k=None,
+            max_query_len=step.new,
+            max_seq_len=like.max_seq_len,
+            total_kv_blocks=PAGES,
+        ),
+        decode=sparse_attention.MiniMaxM3SparseDecodeMetadata(
+            like.decode.seq_lens, like.decode.block_table, 1
+        ),
     )

@@ -14,7 +14,7 @@ from ...smoke.server import Server
 
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 KINDS = {
-    "router": r"^_route|topkGating|topk_?sigmoid|fused_gate|_router_triton",
+    "router": r"^_route|^_gate|topkGating|topk_?sigmoid|fused_gate|_router_|route_radix|routergemm|bf16x3",
     "indexer": r"^_block_s|index.*(score|topk)|topk.*(index|idx)|with_block_score|decode_score|decode_topk",
     "attention": r"^_attend|sparse|attn|attention|flash(?!infer)|^_fwd",
     "experts": r"fused_moe_kernel",
@@ -59,4 +59,5 @@ def by_kind(kernels: Iterable[dict[str, Any]]) -> dict[str, float]:
 
 @cache
 def _kind(name: str) -> str:
-    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, name.partition("<")[0]))
+    bare = name.removeprefix("void cutlass::device_kernel<").partition("<")[0]
+    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, bare, re.IGNORECASE))

@@ -15,7 +15,7 @@ from ...tiny import tokenizer
 WORDS = [token for token, plain in enumerate(tokenizer.spoken()) if plain]
 COMMON = 16.0
 """The first coordinate of every embedding. Only the index queries read it."""
-QUERY_NOISE = 0.12
+QUERY_NOISE = 0.085
 """A token's own part of its index query, beside the part that all share. See `index_weights`."""
 FAST_PAIRS = 8
 """The rotary pairs that turn noticeably from one token to the next."""

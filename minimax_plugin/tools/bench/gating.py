@@ -1,0 +1,69 @@
+"""What `bench gate` times: a layer's gate and router together, and what the batch changes of their result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from ...ops.route import RoutePlan
+from .problems import Calls, Routing, Work, short
+from .timing import MOST_CALLS
+
+Choice = tuple[torch.Tensor, torch.Tensor]
+COMPARED_TOKENS = 8192
+
+
+@dataclass
+class Gating(Routing):
+    dtype: torch.dtype = torch.float32
+    """The weights'."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.width, rounded = 3072 if self.model == "M2" else 6144, self.dtype == torch.bfloat16
+        self.label = f"{self.model}{' bf16' * rounded} gate {short(self.tokens)}"
+        moved = self.width * (2 * self.tokens + self.dtype.itemsize * self.experts)
+        self.work = Work(moved, (2 if rounded else 6) * self.tokens * self.width * self.experts)
+
+    @cached_property
+    def hidden(self) -> torch.Tensor:
+        return torch.randn(self.tokens, self.width, device="cuda").bfloat16()
+
+    @cached_property
+    def weights(self) -> torch.Tensor:
+        """One for each turn, as a model's layers have, to stay out of L2."""
+        return (torch.randn(MOST_CALLS, self.experts, self.width, device="cuda") / self.width**0.5).to(
+            self.dtype
+        )
+
+    @cached_property
+    def logits(self) -> torch.Tensor:
+        return (self.hidden.double() @ self.weights[0].double().T).float()
+
+    def calls(self, gate: Callable[[torch.Tensor, torch.Tensor], Choice]) -> Calls:
+        return [partial(gate, self.hidden, weight) for weight in self.weights]
+
+    def accepts(self, output: Choice, tolerance: float = 2e-3) -> bool:
+        """A product in TF32 passes."""
+        return super().accepts(output, tolerance)
+
+    def changes(self, call: Any) -> dict[str, int]:
+        """How many tokens get other experts alone than in the batch, and how many any other weight."""
+        alone = [
+            torch.cat(each)
+            for each in zip(*(call.func(row, self.weights[0]) for row in self.hidden.split(1)), strict=True)
+        ]
+        pairs = zip(("weights", "experts"), call(), alone, strict=True)
+        return {what: int((a.sort().values != b.sort().values).any(1).sum()) for what, a, b in pairs}
+
+    def with_either_router(
+        self, product: Callable[..., torch.Tensor], stock: Callable[..., Choice]
+    ) -> dict[str, Calls]:
+        """An engine's product, followed by its own router and by ours."""
+        ours = partial(RoutePlan(self.top_k, scale=self.scale).run, bias=self.bias)
+        return {
+            "": self.calls(lambda *x: stock(product(*x))),
+            " with our router": self.calls(lambda *x: ours(product(*x))),
+        }
