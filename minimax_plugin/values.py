@@ -46,3 +46,8 @@ def as_choice(key: str, value: Any, choices: tuple[str, ...]) -> str:
     if text not in choices:
         raise ValueError(f"{key} must be one of {', '.join(choices)}, got {reprlib.repr(value)}")
     return text
+
+
+def printable(text: str) -> str:
+    """With line breaks, and whatever else would steer a terminal, spelt as escapes."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

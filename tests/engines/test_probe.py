@@ -158,6 +158,43 @@ def test_one_wrong_layer_stops_the_start():
         examine(layer(3, experts(activation())), layer(4, experts(SILU)))
 
 
+def by_batch(small, large, first_large=128):
+    return lambda tokens: (large if len(tokens) >= first_large else small)(tokens)
+
+
+@pytest.mark.parametrize("first_large", [17, 128, 1024])
+def test_a_kernel_that_only_large_batches_take_is_probed(first_large):
+    with pytest.raises(
+        PluginError, match="in a batch of 1,024 tokens, beta is dropped, the clamp is dropped"
+    ):
+        examine(layer(3, by_batch(experts(activation()), experts(SILU), first_large)))
+
+
+def test_either_batch_can_spoil_the_verdict():
+    right, wrong, raising = experts(activation()), experts(SILU), lambda tokens: tokens @ tokens[0, :3]
+    pairs = ((wrong, right), (raising, wrong), (raising, right), (right, raising))
+    rows = examine(*(layer(at, by_batch(*pair)) for at, pair in enumerate(pairs)), override=True)
+    assert [(verdict, "1,024" in detail) for verdict, _, detail in rows] == [
+        ("wrong", False),
+        ("wrong", True),
+        ("inconclusive", False),
+        ("inconclusive", True),
+    ]
+
+
+@pytest.mark.parametrize(("limit", "batches"), [(8192, {16, 1024}), (200, {16, 200}), (16, {16})])
+def test_no_batch_is_larger_than_the_engine_allows(limit, batches):
+    seen, right = set(), experts(activation(), "batch")
+
+    def run(tokens, routing):
+        seen.add(len(tokens))
+        return right(tokens)
+
+    local = guard.local(torch.nn.Module(), run, guard.Shape(HIDDEN, torch.bfloat16, 2, 1, [0], limit), CPU)
+    assert examine(guard.Layer(3, "Some", M3, "", local))[0][0] == "confirmed"
+    assert seen == batches
+
+
 def test_the_override_is_loud_and_stays_in_the_table(caplog):
     rows = examine(
         layer(3, experts(activation())), layer(4, experts(SILU)), layer(5, experts(SILU)), override=True
@@ -191,8 +228,9 @@ def test_layers_past_the_time_limit_are_said_to_be_unprobed(monkeypatch):
 )
 def test_tokens_go_to_experts_on_this_rank(held, chosen):
     shape = guard.Shape(HIDDEN, torch.bfloat16, 9, 3, held)
-    routing = guard.local(torch.nn.Module(), lambda _, routing: routing, shape, CPU).run(None)
-    assert routing.ids.tolist() == [chosen] * probe.TOKENS
+    routing = guard.local(torch.nn.Module(), lambda _, routing: routing, shape, CPU).run(torch.ones(40, 1))
+    assert routing.ids.tolist() == [chosen] * 40
+    assert (routing.weights.shape, routing.logits.shape) == ((40, 3), (40, 9))
     assert (routing.logits[0] > 0).nonzero().flatten().tolist() == sorted(chosen)
 
 

@@ -1,5 +1,6 @@
 """A loaded MoE layer of SGLang, as the guard sees it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,10 @@ import torch
 from ...swiglu import SwigluParams
 from ..core.patching import layer_of
 from ..swiglu_guard import advice, guard, probe
-from . import moe, workarounds
+from ..swiglu_guard.sglang_paths import DEEP_GEMM
+from ..swiglu_guard.versions import READ, within
+from . import deep_gemm, moe, workarounds
+from .compat import SGLANG
 
 
 def describe(runner: Any, params: SwigluParams) -> Iterator[guard.Layer]:
@@ -20,11 +24,18 @@ def describe(runner: Any, params: SwigluParams) -> Iterator[guard.Layer]:
             continue
         backend = f"{moe.runner_name(experts)} ({moe.method_name(experts)})"
         other = advice.advise("sglang", experts_format, backend, blackwell)
-        if fault := workarounds.fault(experts, params, under_lora):
-            known = probe.Finding("wrong", fault.what)
-            yield guard.Layer(layer_of(name), backend, params, fault.advise(other), known)
-        else:
+        fault = workarounds.fault(experts, params, under_lora)
+        if fault is None:
             yield guard.Layer(layer_of(name), backend, params, other, _local(runner, block, experts))
+            continue
+        known = probe.Finding("wrong", fault.what)
+        found: guard.Local | probe.Finding = known
+        if not within(SGLANG.version, *READ["sglang"]):  # It may have mended the path.
+            read = " to ".join(READ["sglang"])
+            doubt = f"in SGLang {read} {fault.what}, and the probe cannot clear {SGLANG.version} of that"
+            known = probe.Finding("wrong", doubt)
+            found = _local(runner, block, experts) if fault.visible else known
+        yield guard.Layer(layer_of(name), backend, params, fault.advise(other), found, presumed=known)
 
 
 def _local(runner: Any, block: Any, experts: Any) -> guard.Local | probe.Finding:
@@ -36,8 +47,12 @@ def _local(runner: Any, block: Any, experts: Any) -> guard.Local | probe.Finding
         return guard.unprobed("the weights load while the server starts")
 
     def run(tokens: torch.Tensor, routing: guard.Routing) -> torch.Tensor:
-        output: torch.Tensor = moe.run_experts(block, tokens, routing.weights, routing.ids, routing.logits)
+        on_deep_gemm = moe.runner_name(experts) == DEEP_GEMM
+        with deep_gemm.layout(len(tokens) > probe.TOKENS) if on_deep_gemm else contextlib.nullcontext():
+            output: torch.Tensor = moe.run_experts(
+                block, tokens, routing.weights, routing.ids, routing.logits
+            )
         return output
 
-    shape = guard.Shape(**moe.expert_shape(experts))
+    shape = guard.Shape(**moe.expert_shape(experts), max_tokens=moe.max_tokens())
     return guard.local(experts, run, shape, torch.device(runner.device))

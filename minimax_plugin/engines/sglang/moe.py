@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from ..core.patching import Target
 from . import targets
 from .compat import SGLANG
 
+SCHEDULE = Target("sglang.srt.runtime_context:get_schedule")
+ASKED_RUNNER = Target("sglang.srt.layers.moe.utils:get_moe_runner_backend")
 _MOVE_WEIGHTS = ("KTEPWrapperMethod", "PagedExpertsMoEMethod")
 
 
@@ -37,7 +40,15 @@ def method_name(experts: Any) -> str:
 
 
 def runner_name(experts: Any) -> str:
-    return str(getattr(SGLANG.read(experts, "runner_backend"), "value", "its own kernel"))
+    backend = experts.runner_backend if hasattr(experts, "runner_backend") else _unstated_runner(experts)
+    return str(getattr(backend, "value", "its own kernel"))
+
+
+def _unstated_runner(experts: Any) -> Any:
+    """Before 0.5.23 a layer does not say. A method without a runner follows the flag, as one other does."""
+    asked, runner = ASKED_RUNNER.get()(), getattr(method_of(experts), "runner", None)
+    passes_by = method_name(experts) == "ModelOptFp8MoEMethod" and asked.value == "flashinfer_trtllm"
+    return asked if runner is None or passes_by else SGLANG.read(runner, "runner_backend")
 
 
 def is_per_tensor_fp8(experts: Any) -> bool:
@@ -47,6 +58,11 @@ def is_per_tensor_fp8(experts: Any) -> bool:
 def has_fused_path(experts: Any) -> bool:
     runner = getattr(method_of(experts), "runner", None)
     return runner is None or SGLANG.read(runner, "fused_func") is not None
+
+
+def runner_core(experts: Any) -> Any:
+    """What runs the GEMMs outside a fused path, if the layer has one."""
+    return getattr(getattr(method_of(experts), "runner", None), "runner_core", None)
 
 
 def is_interleaved(experts: Any) -> bool:
@@ -72,28 +88,6 @@ def on_hopper() -> bool:
     return bool(SGLANG.read(targets.PLATFORM.get()(), "is_sm90"))
 
 
-def layout_follows_variable() -> bool:
-    """Whether `LAYOUT_VARIABLE` picks DeepGEMM's layout. The other all-to-alls bring their own."""
-    return all_to_all() in ("none", "flashinfer")
-
-
-def has_masked_layout() -> bool:
-    return not SGLANG.read(targets.PLATFORM.get()(), "is_sm120")
-
-
-def always_masked() -> bool:
-    """Whether DeepGEMM keeps to its masked layout, where that follows the variable."""
-    asked = targets.LAYOUT.get().get().lower() == "masked" and not targets.COMPACT.get().get()
-    return bool(asked and has_masked_layout())
-
-
-def only_low_latency() -> bool:
-    return (
-        all_to_all() in ("deepep", "mooncake", "nixl", "pplx")
-        and not targets.DEEPEP_MODE.get()().enable_normal()
-    )
-
-
 def involves_other_ranks() -> bool:
     """Allocating symmetric memory is a collective too."""
     return bool(all_to_all() != "none" or targets.GATHERS.get()() or targets.SYMMETRIC.get()())
@@ -107,6 +101,12 @@ def moves_weights(experts: Any) -> bool:
 
 def loads_later(runner: Any) -> bool:
     return getattr(runner, "startup_weight_load", None) is not None
+
+
+def max_tokens() -> int:
+    """The largest batch that this server sizes its buffers for. A chunk size below 1 means no chunks."""
+    limits = (SGLANG.read(SCHEDULE.get()(), name) for name in ("max_prefill_tokens", "chunked_prefill_size"))
+    return int(min(limit for limit in limits if limit and limit > 0))
 
 
 def expert_shape(experts: Any) -> dict[str, Any]:

@@ -3,18 +3,18 @@
 from typing import Any
 
 from ...config import quant_config_of
-from ...swiglu import DEFAULT_BETA, SwigluParams, resolve_swiglu
+from ...swiglu import SwigluParams, resolve_swiglu
 from ..core import options
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import PluginError, layer_of
 from ..core.report import Report
-from ..swiglu_guard import guard
+from ..swiglu_guard import guard, rules
 from . import experts, logger, moe, targets, workarounds
 from .compat import SGLANG, model_scope
 
 
 class Installer(BaseInstaller):
-    TARGETS = targets.SWIGLU
+    TARGETS = (*targets.SWIGLU, moe.SCHEDULE, moe.ASKED_RUNNER)
 
     def before_load(self) -> Hooks:
         self.params = configure(self.worker.model_config.hf_config, self.worker.model_config.hf_text_config)
@@ -35,13 +35,8 @@ class Installer(BaseInstaller):
 def configure(config: Any, text_config: Any) -> SwigluParams:
     """Settle the values, and write them where SGLang will read them as it builds the model."""
     params = resolve_swiglu(quant_config_of(config), text_config)
-    if params.beta != DEFAULT_BETA:
-        raise PluginError(f"the checkpoint asks for SwiGLU {params}, but SGLang's kernels fix beta at 1")
-    if getattr(text_config, "hidden_act", None) != "swigluoai":
-        raise PluginError(
-            "this M3 config was saved by transformers, and SGLang would serve it with plain SiLU and dense "
-            "attention; use the published config.json"
-        )
+    for problem in (*rules.other_beta(params), *rules.saved_by_transformers(text_config)):
+        raise PluginError(str(problem))
     text_config.swiglu_alpha, text_config.swiglu_limit = params.alpha, params.clamp
     return params
 

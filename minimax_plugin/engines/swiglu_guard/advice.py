@@ -2,6 +2,7 @@
 
 from ...config import quant_config_of
 from ...quantization import read_quantization
+from ...values import printable
 
 FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 
@@ -15,7 +16,11 @@ _VLLM = {
     "int8": ("marlin", "triton"),
 }
 _SGLANG = {**_VLLM, "fp8": ("triton",), "mxfp8": (), "nvfp4": ("marlin",), "int8": ("marlin",)}
-_SGLANG_ON_BLACKWELL = {**_SGLANG, "mxfp8": ("flashinfer_trtllm",), "nvfp4": ("flashinfer_cutlass",)}
+_SGLANG_ON_BLACKWELL = {
+    **_SGLANG,
+    "mxfp8": ("deep_gemm", "flashinfer_trtllm"),
+    "nvfp4": ("flashinfer_cutlass",),
+}
 """The sm_100 family only: TRT-LLM's kernels do not run on sm_110 or sm_120."""
 
 
@@ -34,4 +39,4 @@ def advise(engine: str, experts: str, failed: str, blackwell: bool = False) -> s
         if backend.replace("_", "") not in failed.lower().replace("_", ""):
             return f"Pass {FLAGS[engine]} {backend}."
     other = "SGLang" if engine == "vllm" else "vLLM"
-    return f"No other {FLAGS[engine]} is known to be right for {experts} experts: use {other}."
+    return f"No other {FLAGS[engine]} is known to be right for {printable(experts)} experts: use {other}."

@@ -14,7 +14,7 @@ from ..core.report import Report
 from . import probe
 
 CHOSEN_LOGIT = 20.0
-SECONDS = 1.5
+SECONDS = 3.0
 """For all layers but the first on each backend, which may have to compile the engine's kernels."""
 
 
@@ -26,6 +26,8 @@ class Shape:
     top_k: int
     held: Sequence[int]
     """The ids of the experts on this rank."""
+    max_tokens: int = probe.LARGE_BATCH
+    """The largest batch that the engine has made room for."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Local:
     dtype: torch.dtype
     device: torch.device
     static_scales: bool
+    large_batch: int = probe.LARGE_BATCH
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Layer:
     advice: str
     experts: Local | probe.Finding
     """A finding, where the backend is known to be wrong or cannot be probed."""
+    presumed: probe.Finding | None = None
+    """What stands where the probe is inconclusive."""
 
 
 def unprobed(reason: str) -> probe.Finding:
@@ -73,14 +78,18 @@ def local(
         return unprobed("the weights are offloaded")
     # The last experts that this rank holds, because a fused shared expert comes last.
     chosen = [*sorted(set(range(shape.experts)) - set(shape.held)), *shape.held][-shape.top_k :]
-    ids = torch.tensor([chosen] * probe.TOKENS, dtype=torch.int32, device=device)
-    logits = torch.full((probe.TOKENS, shape.experts), -CHOSEN_LOGIT, dtype=torch.float32, device=device)
-    logits.scatter_(1, ids.long(), CHOSEN_LOGIT)
+    choice = torch.tensor([chosen], dtype=torch.int32, device=device)
+    logits = torch.full((1, shape.experts), -CHOSEN_LOGIT, dtype=torch.float32, device=device)
+    logits.scatter_(1, choice.long(), CHOSEN_LOGIT)
 
     def routed(tokens: torch.Tensor) -> torch.Tensor:
-        return run(tokens, Routing(torch.ones_like(ids, dtype=torch.float32), ids.clone(), logits))
+        ids = choice.repeat(len(tokens), 1)
+        weights = torch.ones_like(ids, dtype=torch.float32)
+        return run(tokens, Routing(weights, ids, logits.repeat(len(tokens), 1)))
 
-    return Local(routed, shape.hidden, shape.dtype, device, static_scales or _holds_input_scales(module))
+    static_scales = static_scales or _holds_input_scales(module)
+    large_batch = min(probe.LARGE_BATCH, shape.max_tokens)
+    return Local(routed, shape.hidden, shape.dtype, device, static_scales, large_batch)
 
 
 def _holds_input_scales(module: torch.nn.Module) -> bool:
@@ -96,13 +105,15 @@ def examine(layers: Iterable[Layer], report: Report, override: bool, logger: log
         start = time.monotonic()
         if isinstance(layer.experts, probe.Finding):
             finding = layer.experts
-        elif layer.backend in first and later > SECONDS:
+        elif layer.backend in first and later > SECONDS and not layer.presumed:
             finding = unprobed(f"other layers took the {SECONDS:g} s")
         else:
             finding = _probe(layer, layer.experts, logger)
             if layer.backend in first:
                 later += time.monotonic() - start
             first.setdefault(layer.backend, time.monotonic() - start)
+        if layer.presumed and finding.verdict == "inconclusive":
+            finding = layer.presumed
         if finding.verdict == "wrong" and not override:
             raise PluginError(f"{_complaint(layer, finding)} To serve it anyway, set {OVERRIDE_VARIABLE}=1.")
         if finding.verdict == "wrong" and (layer.backend, finding) not in told:
@@ -116,12 +127,26 @@ def examine(layers: Iterable[Layer], report: Report, override: bool, logger: log
 
 
 def _probe(layer: Layer, experts: Local, logger: logging.Logger) -> probe.Finding:
+    """The worse finding of a small batch and a large one, since an engine may have a kernel for each."""
+    small = _probe_batch(layer, experts, probe.TOKENS, logger)
+    if small.verdict == "wrong" or experts.large_batch <= probe.TOKENS:
+        return small
+    large = _probe_batch(layer, experts, experts.large_batch, logger)
+    if large.verdict in ("confirmed", small.verdict):
+        return small
+    return probe.Finding(large.verdict, f"in a batch of {experts.large_batch:,} tokens, {large.detail}")
+
+
+def _probe_batch(layer: Layer, experts: Local, batch: int, logger: logging.Logger) -> probe.Finding:
     try:
-        response = probe.measure(experts.run, experts.hidden, experts.dtype, experts.device)
+        response = probe.measure(experts.run, experts.hidden, experts.dtype, experts.device, batch)
     except Exception as error:  # That a backend will not run outside a forward pass does not make it wrong.
-        logger.warning("minimax_plugin: layer %d's experts could not be probed", layer.number, exc_info=True)
+        failed = "minimax_plugin: layer %d's experts could not be probed with %d tokens"
+        logger.warning(failed, layer.number, batch, exc_info=True)
         return unprobed(f"the backend raised {type(error).__name__}")
-    logger.debug("minimax_plugin: layer %d on %s: %s", layer.number, layer.backend, response)
+    logger.debug(
+        "minimax_plugin: layer %d on %s, %d tokens: %s", layer.number, layer.backend, batch, response
+    )
     return probe.judge(response, layer.params, experts.static_scales)
 
 

@@ -26,13 +26,15 @@ SIZES_A_CALL = 4
 """Few, because some backends quantise a whole batch with one scale."""
 TOKENS = SIZES_A_CALL * 4
 """In each call: two tokens at each size, with both signs."""
+LARGE_BATCH = 1024
+"""Past every change of kernels: vLLM takes DeepGEMM from 128 tokens, SGLang on sm_120 from 1,024."""
 FLAT_STEPS = 2
 SURE = 0.8
 """The cosine between the outputs for opposite inputs from which they count as even, or odd."""
 
 Verdict = Literal["confirmed", "wrong", "inconclusive"]
 Experts = Callable[[torch.Tensor], torch.Tensor]
-"""From `[TOKENS, hidden]`, which it may overwrite, to the routed experts' output."""
+"""From `[tokens, hidden]`, which it may overwrite, to the routed experts' output."""
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,23 @@ def _inputs(hidden: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
     )
 
 
-def measure(experts: Experts, hidden: int, dtype: torch.dtype, device: torch.device) -> Response:
+def measure(
+    experts: Experts, hidden: int, dtype: torch.dtype, device: torch.device, batch: int = TOKENS
+) -> Response:
+    """A larger `batch` is filled with copies of the tokens, which leave a whole batch's scale as it is."""
+    rows = torch.arange(batch, device=device) % TOKENS
     with torch.no_grad():  # A backend may return a buffer that its next call fills again, so each is copied.
         calls = [
-            experts(tokens.clone()).to(torch.float64, copy=True) for tokens in _inputs(hidden, dtype, device)
+            experts(tokens[rows])[:TOKENS].to(torch.float64, copy=True)
+            for tokens in _inputs(hidden, dtype, device)
         ]
     outputs = torch.stack(calls).view(len(SIZES), 2, 2, -1)
     plus, minus = outputs.flatten(2).unbind(1)
     norms = outputs.flatten(1).norm(dim=1)
     parities = (plus * minus).sum(1) / (plus.norm(dim=1) * minus.norm(dim=1))
     gaps = (outputs[:, :, 0] - outputs[:, :, 1]).flatten(1).norm(dim=1) / norms
-    rows = zip(SIZES, torch.stack([norms, parities, gaps], dim=1).tolist(), strict=True)
-    sizes = [row for size, row in rows if size <= torch.finfo(dtype).max]
+    measured = zip(SIZES, torch.stack([norms, parities, gaps], dim=1).tolist(), strict=True)
+    sizes = [row for size, row in measured if size <= torch.finfo(dtype).max]
     while sizes and not math.isfinite(sizes[-1][0]):
         sizes.pop()
     steps = tuple(_step(low[:2], high[:2]) for low, high in itertools.pairwise(sizes))

@@ -27,7 +27,8 @@ def _local(runner: Any, vllm_config: Any) -> guard.Local | probe.Finding:
             output = moe.run_experts(runner, tokens, routing.weights, routing.ids, routing.logits)
         return output if isinstance(output, torch.Tensor) else _summed(output)
 
-    shape = guard.Shape(**moe.expert_shape(runner))
+    max_tokens = VLLM.read(vllm_config, "scheduler_config.max_num_batched_tokens")
+    shape = guard.Shape(**moe.expert_shape(runner), max_tokens=max_tokens)
     experts = moe.routed_experts(runner)
     return guard.local(
         experts, run, shape, torch.device(targets.device_of(vllm_config)), moe.has_static_scales(runner)

@@ -1,17 +1,18 @@
 """SGLang's real MoE layers and quant methods: each path that loses SwiGLU-OAI is repaired or refused."""
 
 import ast
+import importlib.util
 import inspect
 import logging
 import pkgutil
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from sglang.srt import runtime_context
-from sglang.srt.environ import envs
 from sglang.srt.layers.moe import utils as moe_utils
 from sglang.srt.layers.moe.fused_moe_triton import fused_marlin_moe as marlin
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as triton_moe
@@ -25,8 +26,7 @@ from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.sglang import compat, experts, moe, swiglu, targets, workarounds
-from minimax_plugin.engines.swiglu_guard import guard
-from minimax_plugin.tools.smoke.recipe import load_recipe
+from minimax_plugin.engines.swiglu_guard import guard, sglang_paths
 from minimax_plugin.tools.tiny import formats
 
 M3 = SwigluParams(1.702, 1.0, 7.0)
@@ -52,6 +52,10 @@ def backends(runner="auto", all_to_all="none", deepep_mode="auto"):
     )
 
 
+def as_version(monkeypatch, version):
+    monkeypatch.setattr(type(compat.SGLANG), "version", property(lambda _: version))
+
+
 def quant_config(name):
     if name == "block fp8":
         return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
@@ -60,13 +64,13 @@ def quant_config(name):
     return CompressedTensorsConfig.from_config(formats.quantize(name, {}, {})[0]["quantization_config"])
 
 
-def model(name="bf16"):
+def model(name="bf16", count=8, hidden=128, width=128):
     """One layer, with the arguments that M3 gives its experts."""
     root = torch.nn.Module()
     block = torch.nn.Module()
     root.layers = torch.nn.ModuleDict({"3": block})
     block.experts = targets.EXPERTS.get()(
-        *(8, 128, 128, 3),
+        *(count, hidden, width, 3),
         top_k=2,
         params_dtype=torch.bfloat16,
         quant_config=quant_config(name),
@@ -185,6 +189,8 @@ def with_method(path, runner):
     """Its constructor needs a GPU or its library, so the class stands in a layer built for another."""
     with backends("triton"):
         root = model()
+    if "minimax_m3_nvfp4" in path and compat.SGLANG.version == "0.5.22":
+        pytest.skip("M3.1 came with 0.5.23")
     kind, layer = Target(path).get(), layer_in(root)
     if "schemes" in path:
         layer.scheme = kind.__new__(kind)
@@ -257,10 +263,23 @@ def test_a_path_that_takes_the_values_is_not(path, runner):
 
 
 def hands_on(code, value):
-    """Whether this piece of SGLang's source gives that setting to a call, or picks a value from it."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(pkgutil.resolve_name(code))))
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    given = [node for call in calls for each in (*call.args, *call.keywords) for node in ast.walk(each)]
+    """Whether this piece of SGLang's source gives that setting to a call, or picks a value from it.
+
+    After `@` may follow a part of the name of the calls that count. SiTU, another activation, borrows alpha.
+    """
+    code, _, callee = code.partition("@")
+    if ":" in code:
+        source = inspect.getsource(pkgutil.resolve_name(code))
+    else:  # Importing some of the modules needs their kernels.
+        source = Path(importlib.util.find_spec(code).origin).read_text("utf-8")
+    tree = ast.parse(textwrap.dedent(source))
+    calls = [
+        node for node in ast.walk(tree) if isinstance(node, ast.Call) and callee in ast.unparse(node.func)
+    ]
+    assert calls
+    arguments = [each for call in calls for each in (*call.args, *call.keywords)]
+    arguments = [each for each in arguments if not ast.unparse(each).startswith("situ_")]
+    given = [node for each in arguments for node in ast.walk(each)]
     given += [node.body for node in ast.walk(tree) if isinstance(node, ast.IfExp)]
     return any(isinstance(node, ast.Attribute) and node.attr.endswith(value) for node in given)
 
@@ -287,7 +306,7 @@ TRTLLM = f"{RUNNERS}.flashinfer_trtllm:fused_experts_none_to_flashinfer_trtllm"
         (
             f"{QUANT}.modelopt_quant:ModelOptNvFp4FusedMoEMethod",
             "flashinfer_cutedsl",
-            f"{RUNNERS}.flashinfer_cutedsl",
+            f"{RUNNERS}.flashinfer_cutedsl:ensure_cutedsl_wrapper",
         ),
         (f"{QUANT}.modelopt_quant:ModelOptFp8MoEMethod", "flashinfer_trtllm", None),
         (f"{QUANT}.minimax_m3_nvfp4:MiniMaxM3Nvfp4MoE", "flashinfer_cutedsl", None),
@@ -297,7 +316,11 @@ TRTLLM = f"{RUNNERS}.flashinfer_trtllm:fused_experts_none_to_flashinfer_trtllm"
         (f"{QUANT}.w4afp8:W4AFp8MoEMethod", None, None),
         (f"{SCHEMES}:CompressedTensorsW4AFP8MoE", None, None),
         (f"{SCHEMES}:CompressedTensorsW4A4Nvfp4MoE", "flashinfer_trtllm", None),
-        (f"{SCHEMES}:CompressedTensorsW8A8Fp8MoE", "flashinfer_trtllm", None),
+        (
+            f"{SCHEMES}:CompressedTensorsW8A8Fp8MoE",
+            "flashinfer_trtllm",
+            f"{SCHEMES}:CompressedTensorsW8A8Fp8MoE@Trtllm",
+        ),
     ],
 )
 def test_a_path_is_refused_exactly_where_sglangs_source_drops_alpha(path, runner, code):
@@ -331,40 +354,41 @@ def test_the_advice_for_mxfp8_runs_on_the_gpu(major, words, monkeypatch):
     assert words in layer.advice
 
 
-def test_the_mxfp8_recipe_picks_a_runner_that_is_not_refused():
-    def fault_on(runner):
-        layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", runner))
-        layer.quant_method.block_quant = True
-        with backends(runner):
-            return workarounds.fault(layer, M3, under_lora=False)
+def test_an_untested_version_is_cleared_only_by_the_probe(monkeypatch):
+    """Suppose that a later release has mended its CUTLASS path, or has not."""
+    as_version(monkeypatch, "7.0.0")
 
-    runner = load_recipe("m3-mxfp8-sglang").flags["moe-runner-backend"]
-    assert runner in workarounds.TRTLLM_RUNNERS
-    assert fault_on(runner) is None
-    assert fault_on("deep_gemm") is not None  # What SGLang would pick by itself.
+    def on_cutlass(alpha, size=1):
+        monkeypatch.setattr(
+            triton_moe,
+            "fused_experts",
+            lambda hidden_states, **_: size * torch_experts(hidden_states, alpha, 7),
+        )
+        with backends("triton"):
+            root = model("block fp8")
+            layer_in(root).runner_backend = moe_utils.MoeRunnerBackend("cutlass")
+            return verdict(root)
+
+    assert on_cutlass(1.702).runs == "confirmed"
+    with pytest.raises(PluginError, match="beta is dropped"):
+        on_cutlass(None)
+    with pytest.raises(PluginError, match=r"plain SiLU, and the probe cannot clear 7\.0\.0"):
+        on_cutlass(1.702, size=0)
+    monkeypatch.setenv(sglang_paths.NO_FUSED_PATH, "1")
+    with (
+        pytest.raises(PluginError, match=r"interleaved, and the probe cannot clear 7\.0\.0"),
+        backends("triton"),
+    ):
+        verdict(model())
 
 
-def test_deep_gemm_is_taken_only_in_its_masked_layout():
-    layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm"))
+def test_mega_moe_is_refused_in_the_versions_whose_m3_lacks_it():
+    from sglang.srt.models import minimax_m3
 
-    def taken(*flags):
-        with backends("deep_gemm", *flags):
-            return workarounds.fault(layer, M3, under_lora=False) is None
-
-    assert [taken("none"), taken("deepep"), taken("deepep", "low_latency")] == [False, False, True]
-    assert not taken("flashinfer")
-    with envs.SGLANG_DEEPGEMM_STANDARD_LAYOUT.override("masked"):
-        assert [taken("none"), taken("deepep", "normal")] == [True, False]
-        assert taken("flashinfer")
-        with envs.SGLANG_OPT_DG_COMPACT_EAGER.override(True):
-            assert not taken("none")
-
-
-@pytest.mark.parametrize("sm120", [False, True])
-def test_the_masked_layout_is_advised_only_where_there_is_one(sm120):
-    layer = layer_in(with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm"))
-    with backends("deep_gemm"), runtime_context.override_platform(is_sm120=sm120):
-        assert (targets.LAYOUT_VARIABLE in workarounds.fault(layer, M3, under_lora=False).advice) != sm120
+    path = sglang_paths.Path(compat.SGLANG.version, "deep_gemm", sglang_paths.M3_NVFP4, "megamoe")
+    assert (sglang_paths.fault(path, M3.alpha) is None) == hasattr(
+        minimax_m3.MiniMaxM3MoE, "forward_mega_moe"
+    )
 
 
 def test_lora_on_the_experts_is_refused():
@@ -378,12 +402,13 @@ def test_lora_on_the_experts_is_refused():
 
 
 def test_the_triton_runner_outside_its_fused_path_is_refused(monkeypatch):
-    monkeypatch.setenv(workarounds.NO_FUSED_PATH, "1")
+    monkeypatch.setenv(sglang_paths.NO_FUSED_PATH, "1")
     with backends("triton"), pytest.raises(PluginError, match="halves for interleaved"):
         verdict(model())
 
 
-def test_mega_moe_is_refused_where_it_is_wrong_and_never_probed():
+def test_mega_moe_is_refused_where_it_is_wrong_and_never_probed(monkeypatch):
+    as_version(monkeypatch, "1.0.1")
     root = with_method(f"{QUANT}.fp8:Fp8MoEMethod", "deep_gemm")
     with backends("deep_gemm", "megamoe"):
         with runtime_context.override_platform(is_sm90=False):

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
+from vllm.model_executor.layers.fused_moe.experts import deep_gemm_moe, triton_deep_gemm_moe, triton_moe
 from vllm.model_executor.layers.fused_moe.moe_output import route_major_moe_output
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
 
@@ -16,6 +17,7 @@ from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.swiglu_guard import guard, probe
 from minimax_plugin.engines.vllm import experts, moe
 
+from . import support
 from .support import DEVICE, as_if_on_cuda, build, config_for
 
 M3 = SwigluParams(1.702, 1.0, 7.0)
@@ -51,6 +53,34 @@ def test_a_wrong_backend_stops_the_start(tiny, dropping):
     words = r"layer 1, on TritonExperts, .*: beta is dropped\. Pass --moe-backend flashinfer_cutlass\."
     with pytest.raises(PluginError, match=words):
         build(config_for(tiny["m3"], "--plugin", "minimax"))
+
+
+@pytest.mark.parametrize("largest", [512, 112])
+def test_the_kernel_that_large_batches_take_is_probed(tiny, status, monkeypatch, largest):
+    """vLLM's own choice between Triton and DeepGEMM, for M3's shapes, with a DeepGEMM that drops beta."""
+    monkeypatch.setattr(deep_gemm_moe, "has_deep_gemm", lambda: True)
+    monkeypatch.setattr(deep_gemm_moe, "get_mk_alignment_for_contiguous_layout", lambda: [128, 128])
+    monkeypatch.setattr(triton_deep_gemm_moe, "is_deep_gemm_e8m0_used", lambda: False)
+    weights = torch.empty(128, 6144, 3072, dtype=torch.float8_e4m3fn, device="meta")
+    choose, right = triton_deep_gemm_moe.TritonOrDeepGemmExperts._select_experts_impl, support.torch_experts
+    dropping = SimpleNamespace(activation_config=ApplyMoEActivationConfig(7.0))
+
+    def apply(self, hidden_states, **others):
+        chosen = choose(
+            SimpleNamespace(experts=dropping, fallback_experts=self), hidden_states, weights, weights
+        )
+        right(chosen, hidden_states=hidden_states, **others)
+
+    monkeypatch.setattr(support, "torch_experts", apply)
+    monkeypatch.setattr(triton_moe.TritonExperts, "apply", apply)
+    config = config_for(tiny["m3"], "--plugin", "minimax:swiglu")
+    config.scheduler_config.max_num_batched_tokens = largest
+    if largest < 128:  # Such a server never reaches DeepGEMM.
+        build(config)
+        assert status()[-1][:2] == ("probe", "confirmed")
+    else:
+        with pytest.raises(PluginError, match="in a batch of 512 tokens, beta is dropped"):
+            build(config)
 
 
 def test_the_override_travels_with_the_config(tiny, dropping, status, monkeypatch):
