@@ -20,6 +20,8 @@ from .values import as_bool, as_choice, as_int, as_number, lookup
 Family = Literal["m2", "m3"]
 Config = Mapping[str, Any]
 MAX_LAYERS = 10_000
+DEFAULT_SCALES = {"m2": 1.0, "m3": 2.0}
+"""Of the routed experts' weights, as in transformers."""
 MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -63,10 +65,19 @@ class ModelSettings:
 def load_config(path: str | os.PathLike[str]) -> ModelSettings:
     """Read a checkpoint folder or its config file. Raises `ConfigError`, a `ValueError`, naming the cause."""
     file = config_path(path)
+    return settings_of(read_config(file), file)
+
+
+def read_config(file: Path) -> Config:
+    """With ModelOpt's file, where that lies beside it and stands for its `quantization_config`."""
     config = read_json(file)
     modelopt = file.with_name(MODELOPT_FILE)
     if quant_config_of(config) is None and file.name == "config.json" and modelopt.is_file():
         config["quantization_config"] = {"quant_method": "modelopt", **_modelopt_keys(modelopt)}
+    return config
+
+
+def settings_of(config: Config, file: Path) -> ModelSettings:
     try:
         return parse_config(config)
     except ValueError as error:
@@ -134,7 +145,7 @@ def _routing(text: Config, family: Family, layers: int) -> Routing:
     top_k = _int(text, "num_experts_per_tok", low=1)
     if top_k > experts:
         raise ValueError(f"num_experts_per_tok is {top_k}, more than the {experts} of num_local_experts")
-    scale = as_number("routed_scaling_factor", text.get("routed_scaling_factor", 1.0))
+    scale = as_number("routed_scaling_factor", text.get("routed_scaling_factor", DEFAULT_SCALES[family]))
     if not 0 < scale < math.inf:
         raise ValueError(f"routed_scaling_factor must be finite and above 0, got {scale:g}")
     moe_layers = _layers(text, layers, "mlp_layer_types", ("dense", "sparse"), "moe_layer_freq")

@@ -1,8 +1,11 @@
 """Read a JSON config as editors save it, and say in one line why a file is not one."""
 
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
+
+from .values import printable
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
@@ -11,6 +14,9 @@ LFS_POINTER = b"version https://git-lfs"
 
 class ConfigError(ValueError):
     """A config that cannot be read. The message names the file and the cause."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,6 +68,6 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, value in pairs:
         if key in config and config[key] != value:
-            raise ValueError(f"the key {key!r} stands twice, with different values")
+            raise ValueError(f"the key {reprlib.repr(key)} stands twice, with different values")
         config[key] = value
     return config

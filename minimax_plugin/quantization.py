@@ -1,5 +1,6 @@
 """What a checkpoint's `quantization_config` says about its routed experts."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,11 +35,29 @@ def _expert_format(quant: Mapping[str, Any], method: str) -> str:
     groups = [group for _, group in _entries(quant, "config_groups")]
     groups = [group for group in groups if "experts" in str(lookup(group, "targets"))] or groups
     if groups:
-        return "+".join(sorted({_scheme_format(group) for group in groups}))
+        return "+".join(sorted({scheme_format(group) for group in groups}))
     if quark := lookup(quant.get("global_quant_config"), "weight"):
         dtype = str(lookup(quark, "dtype")).lower().partition("_")[0]
         return f"mx{dtype}" if dtype.startswith("fp") and _whole(quark, "group_size") == 32 else dtype
-    return f"int{quant['bits']}" if quant.get("bits") else method
+    overrides = [
+        layer for name, layer in _entries(quant, "extra_config") if re.search(r"(?<!shared_)experts", name)
+    ]
+    layers = [{**quant, **layer} for layer in overrides if isinstance(layer, Mapping)] or [{**quant}]
+    return "+".join(sorted({_bits_format(layer) or method for layer in layers}))
+
+
+def _bits_format(scheme: Mapping[str, Any]) -> str | None:
+    """AWQ's and GPTQ's are integers. auto-round has a `data_type`, such as `fp8`, `mx_fp` or `nv_fp4`."""
+    bits = _whole(scheme, "bits") or _whole(scheme, "w_bit")
+    if not bits:
+        return None
+    if bits >= 16:
+        return "unquantized"
+    kind = str(scheme.get("data_type")).strip().lower().replace("_", "")
+    if floating := re.match(r"(mx|nv|)(fp|float)", kind.removeprefix("block")):
+        return f"{floating[1]}fp{bits}"
+    activations = _whole(scheme, "act_bits") or 16
+    return f"int{bits}" if activations >= 16 else f"w{bits}a{activations}"
 
 
 def _entries(quant: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
@@ -53,7 +72,7 @@ def _whole(section: object, key: str) -> int | None:
     return None if value is None else as_int(key, value, -1)
 
 
-def _scheme_format(scheme: object) -> str:
+def scheme_format(scheme: object) -> str:
     """The usual name of a compressed-tensors scheme."""
     weights = lookup(scheme, "weights")
     bits, group = _whole(weights, "num_bits"), _whole(weights, "group_size")

@@ -44,6 +44,12 @@ def test_m3(load):
     assert str(settings.swiglu) == "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"
 
 
+def test_m3s_scale_is_transformers_where_the_config_has_none(load):
+    from transformers import MiniMaxM3VLTextConfig
+
+    assert load(m3(routed_scaling_factor=None)).routing.scale == MiniMaxM3VLTextConfig().routed_scaling_factor
+
+
 def test_a_config_saved_by_transformers_reads_the_same(tiny, tmp_path):
     from transformers import AutoConfig
 

@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import subprocess
@@ -7,33 +8,69 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from minimax_plugin.engines.core.patching import Engine, PluginError
+from minimax_plugin.engines.swiglu_guard import rules
+from minimax_plugin.tools import check as command
+from minimax_plugin.tools.check import stacks
 from minimax_plugin.tools.cli import main
-from minimax_plugin.tools.tiny import configs
+from minimax_plugin.tools.errors import CannotRun
+from minimax_plugin.tools.tiny import configs, write_tiny
+
+INT4 = {"num_bits": 4, "type": "int"}
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MXFP8 = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+FLASH = {"quant": {**MXFP8, "moe_quant_algo": "NVFP4"}, "sparse": {"sparse_attention_freq": [1, 1, 1]}}
 
 
-def compressed(**scheme):
-    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"targets": ["Linear"], **scheme}}}
+def compressed(ignore=(), **scheme):
+    groups = {"all": {"targets": ["Linear"], **scheme}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
 
 
 @pytest.fixture
-def check(tmp_path, capsys, monkeypatch):
-    """The exit code and the findings for the tiny M3's config, with these changes."""
+def run(capsys, monkeypatch):
+    """The exit code and the output, as on a machine with no engine."""
     for name in ("VLLM_PLUGINS", "SGLANG_PLUGINS"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(stacks, "_installed", stacks.ASSUMED_VERSIONS.get)
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return lambda *argv: (command.run(parser.parse_args(list(map(str, argv)))), capsys.readouterr().out)
 
-    def run(*flags, quant=None, sparse=None, **text):
-        config = {**configs.m3(4), "quantization_config": quant}
-        config["text_config"].update(text)
-        config["text_config"]["sparse_attention_config"].update(sparse or {})
+
+@pytest.fixture
+def check(tmp_path, run):
+    """The exit code and the findings for the tiny M3's config with these changes, or for `config`.
+
+    Whatever the input, the code, the warnings, the takeover and the last line must agree.
+    """
+
+    def checked(*flags, config=None, quant=None, sparse=None, **text):
+        if config is None:
+            config = {**configs.m3(4), "quantization_config": quant}
+            config["text_config"].update(text)
+            config["text_config"]["sparse_attention_config"].update(sparse or {})
         (tmp_path / "config.json").write_text(json.dumps(config))
-        code = main(["check", str(tmp_path), "--json", *flags])
-        findings = json.loads(capsys.readouterr().out)
-        assert main(["check", str(tmp_path), *flags]) == code
-        printed = " ".join(capsys.readouterr().out.split())
-        assert all(trap["cure"] in printed for trap in findings["warnings"])
+        (code, stated), (again, printed) = run(tmp_path, "--json", *flags), run(tmp_path, *flags)
+        findings, flat = json.loads(stated), " ".join(printed.split())
+        assert all(trap["cure"] in flat for trap in findings["warnings"])
+        serving = {server["engine"] for server in findings["servers"]}
+        stopped = {
+            engine
+            for engine in findings["versions"]
+            if any(trap["fatal"] and trap["engine"] in (None, engine) for trap in findings["warnings"])
+        }
+        assert serving == set(findings["versions"]) - stopped
+        assert code == again == int(not serving)
+        assert (
+            ("takes over" in flat)
+            == ("It can be served" in flat)
+            == (findings["routing"]["runs"] != "nothing")
+            == (code == 0)
+        )
         return code, findings
 
-    return run
+    return checked
 
 
 def problems(findings):
@@ -42,7 +79,8 @@ def problems(findings):
 
 def test_m3(check):
     code, findings = check("--tp", "2")
-    assert (code, list(findings)) == (0, ["routing", "swiglu", "indexer", "quantization", "warnings"])
+    assert (code, list(findings)[:5]) == (0, ["routing", "swiglu", "indexer", "quantization", "warnings"])
+    assert [findings[part]["runs"] for part in ("routing", "swiglu", "indexer")] == ["plugin"] * 3
     assert (findings["routing"]["top_k"], findings["routing"]["layers"]) == (4, "1-2")
     assert findings["swiglu"]["source"] == {"alpha": "model", "beta": "default", "clamp": "model"}
     assert findings["indexer"]["heads_per_rank"] == 2
@@ -53,8 +91,8 @@ def test_m3(check):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"hidden_act": "silu"}, "transformers saves an M3 config"),
-        ({"swiglu_beta": 0}, "fix it at 1"),
+        ({"hidden_act": "silu"}, "saved by transformers"),
+        ({"swiglu_beta": 0}, "fix beta at 1"),
         ({"quant": {"quant_method": "w4afp8"}}, "computes plain SiLU"),
     ],
 )
@@ -70,11 +108,325 @@ def test_what_only_sglang_would_serve_wrongly(check, change, words):
 
 def test_ranks_that_cannot_share_the_heads(check):
     assert [check("--tp", tp)[0] for tp in ("3", "6", "8", "16")] == [1, 1, 0, 1]
-    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    for tp, told in (("4", False), ("8", True)):
-        assert (
-            "whole blocks" in problems(check("--tp", tp, quant=blocks, intermediate_size=1536)[1])
-        ) == told
+
+
+def m2(**changes):
+    return {**configs.m2(), "intermediate_size": 1536, **changes}
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--engine sglang --tp 4", 0),
+        ("--engine sglang --tp 8", 1),
+        ("--engine sglang --tp 8 --ep 2", 0),
+        ("--engine sglang --tp 8 --engine-version 0.5.22", 1),
+        ("--engine sglang --tp 8 --engine-version 1.0.1", 0),
+        ("--engine vllm --tp 8", 0),
+    ],
+)
+def test_fp8_blocks_that_the_ranks_cut_through(check, flags, code):
+    got, findings = check(*flags.split(), "--gpu", "H200", config=m2(quantization_config=BLOCKS))
+    assert (got, ["whole blocks" in trap["problem"] for trap in findings["warnings"]]) == (
+        code,
+        [True] * code,
+    )
+
+
+def test_blocks_that_no_engine_refines(check):
+    quant = compressed(weights={"num_bits": 8, "type": "float", "block_structure": ["128", 128]})
+    assert [check("--tp", "8", "--ep", ep, config=m2(quantization_config=quant))[0] for ep in "18"] == [1, 0]
+    assert check("--tp", "8", config=m2(quantization_config=BLOCKS, intermediate_size=128))[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "experts", "engines"),
+    [
+        (4, 4, 128, ["vllm", "sglang"]),
+        (4, 2, 128, ["sglang"]),
+        (2, 8, 128, ["vllm"]),
+        (4, 3, 128, []),
+        (4, 4, 126, ["vllm"]),
+        (8, 8, 4, []),
+    ],
+)
+def test_expert_parallelism_as_each_engine_has_it(check, tp, ep, experts, engines):
+    findings = check("--tp", tp, "--ep", ep, "--gpu", "h100", num_local_experts=experts)[1]
+    assert [server["engine"] for server in findings["servers"]] == engines
+
+
+def runs(findings):
+    return [{name: part["runs"] for name, part in each["parts"].items()} for each in findings["servers"]]
+
+
+def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
+    code, findings = check("--engine", "sglang", "--gpu", "H200", quant=MXFP8)
+    assert (code, problems(findings)) == (1, "it loads MXFP8 only on Blackwell")
+    code, findings = check("--engine", "sglang", "--gpu", "B200", quant=MXFP8)
+    assert (code, findings["warnings"]) == (0, [])
+    assert runs(findings) == [
+        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "engine"}
+    ]
+    code, findings = check("--engine", "sglang", quant=MXFP8)
+    assert (code, [(trap["gpus"], trap["fatal"]) for trap in findings["warnings"]]) == (
+        0,
+        [(["Hopper"], False)],
+    )
+    assert run(tmp_path, "--engine", "sglang")[1].endswith(
+        "It can be served by SGLang 0.5.23 on Blackwell.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("gpu", "indexer", "attention"),
+    [("A100", "plugin", "engine"), ("H100", "plugin", "plugin"), ("B200", "engine", "engine")],
+)
+def test_the_takeover_follows_the_gpu(check, gpu, indexer, attention):
+    findings = check("--engine", "vllm", "--gpu", gpu)[1]
+    (parts,) = runs(findings)
+    assert (parts["indexer"], findings["indexer"]["runs"], parts["attention"]) == (
+        indexer,
+        indexer,
+        attention,
+    )
+
+
+@pytest.mark.parametrize(
+    ("sm", "names"),
+    [
+        (80, "A100|NVIDIA A100-SXM4-80GB|a10g|NVIDIA RTX A6000|8.6|ampere"),
+        (89, "L40S|NVIDIA L4|NVIDIA RTX 6000 Ada Generation|rtx4090|sm_89"),
+        (
+            90,
+            "h100|NVIDIA H100 80GB HBM3| H200 |8xH200|8 x H20|H20-3e|GH200|sm_90a|SM90|9.0|90|Hopper",
+        ),
+        (100, "B200|NVIDIA GB300|sm_103|10.0|blackwell"),
+        (120, "NVIDIA RTX PRO 6000 Blackwell Server Edition|RTX 5090|GB10|12.1|sm120|RTX Blackwell"),
+    ],
+)
+def test_a_gpu_as_people_name_it(sm, names):
+    assert {name: stacks.gpu_named(name).sm for name in names.split("|")} == dict.fromkeys(
+        names.split("|"), sm
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        *(
+            (["--gpu", name], "is not known.* such as A100")
+            for name in ("MI300X", "V100", "sm_75", "", "8", "h1000")
+        ),
+        (["--engine-version", "0.35"], "needs --engine"),
+        (["--engine", "vllm", "--engine-version", "latest"], "a release such as"),
+    ],
+)
+def test_a_stack_that_is_not_known(check, flags, words):
+    with pytest.raises(CannotRun, match=words):
+        check(*flags)
+
+
+def test_the_installed_release_counts(monkeypatch):
+    versions = {"vllm": "0.34.0+cu130", "sglang": "0.0.0.dev1+g1234"}
+    monkeypatch.setattr(stacks.importlib.metadata, "version", versions.get)
+    assert [stack.version for stack in stacks.in_question(None, None, "H100", 1, 1)] == [
+        "0.34.0+cu130",
+        "0.5.23",
+    ]
+
+
+def test_a_release_that_was_not_read_is_promised_nothing(check):
+    code, findings = check("--engine", "vllm", "--engine-version", "v0.20.2", "--gpu", "H100", config=m2())
+    assert (code, runs(findings)) == (0, [{"router": "either"}])
+    assert "may not hold for 0.20.2" in problems(findings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--engine vllm", 0),
+        ("--engine vllm --engine-version 0.33.0", 1),
+        ("--engine sglang --gpu H200", 0),
+        ("--engine sglang --gpu GB300", 0),
+        ("--engine sglang --gpu A100", 1),
+        ("--engine sglang --engine-version 0.5.22", 1),
+    ],
+)
+def test_m3_1_flash(check, flags, code):
+    got, findings = check(*flags.split(), **FLASH)
+    assert (got, findings["model"], findings["quantization"]["experts"]) == (
+        code,
+        "MiniMax-M3.1-Flash",
+        "nvfp4",
+    )
+
+
+def test_mega_moe_is_not_given_another_alpha(check):
+    codes = [
+        check("--engine", "sglang", "--gpu", gpu, swiglu_alpha=1.5, **FLASH)[0] for gpu in ("H200", "B200")
+    ]
+    assert codes == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("folder", "saved_as", "name"),
+    [
+        ("MiniMax-M2.5", None, "MiniMax-M2.5"),
+        ("m2.1/minimax_m2_7-awq", None, "MiniMax-M2.7"),
+        ("weights", "MiniMaxAI/MiniMax-M2.5", "MiniMax-M2.5"),
+        ("m2_512k", None, "MiniMax-M2"),
+    ],
+)
+def test_m2s_releases_by_name(run, tmp_path, folder, saved_as, name):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / "config.json").write_text(json.dumps(m2(_name_or_path=saved_as)))
+    assert run(tmp_path / folder)[1].splitlines()[0].split() == ["model", name]
+
+
+def refusal(engine, config):
+    """What a worker would say."""
+
+    class Assumed(Engine):
+        version = stacks.ASSUMED_VERSIONS[engine]
+
+    try:
+        rules.enforce(Assumed(engine, engine, ()), config)
+    except PluginError as error:
+        return str(error)
+    return None
+
+
+def test_configs_that_transformers_wrote_are_refused_by_check_and_by_the_worker(check, tiny):
+    from transformers import AutoConfig, MiniMaxM2Config
+
+    saved = json.loads(AutoConfig.from_pretrained(tiny["m3"]).to_json_string())
+    saved["text_config"]["layer_types"] = ["full_attention", "indexed_attention", "indexed_attention"]
+    bare = json.loads(MiniMaxM2Config().to_json_string())
+    for config, words in ((saved, "transformers"), (bare, "scoring_func, use_routing_bias, rotary_dim")):
+        for engine in stacks.ENGINES:
+            code, findings = check("--engine", engine, config=config)
+            assert (code, words in problems(findings)) == (1, True)
+            assert all(trap["problem"] in refusal(engine, config) for trap in findings["warnings"])
+    assert (findings["routing"]["use_bias"], findings["routing"]["scoring_func"]) == (None, None)
+    saved["text_config"]["layer_types"][1:] = ["minimax_m3_sparse"] * 2
+    assert (check("--engine", "vllm", config=saved)[0], refusal("vllm", saved)) == (0, None)
+    assert check("--engine", "vllm", "--engine-version", "0.33.0", config=saved)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "engines"),
+    [
+        *(("m2", key, []) for key in ("scoring_func", "use_routing_bias", "rotary_dim")),
+        ("m2", "use_qk_norm", ["vllm"]),
+        *(("m3", key, ["vllm"]) for key in rules.NEEDED["sglang", "m3"]),
+    ],
+)
+def test_a_key_that_an_engine_does_not_assume(check, family, key, engines):
+    config = configs.m2() if family == "m2" else configs.m3(4)
+    assert [refusal(engine, config) for engine in stacks.ENGINES] == [None, None]
+    published = json.dumps(config.get("text_config", config).pop(key))
+    findings = check("--gpu", "H100", config=config)[1]
+    assert [server["engine"] for server in findings["servers"]] == engines
+    assert [engine for engine in stacks.ENGINES if not refusal(engine, config)] == engines
+    assert f'"{key}": {published}' in findings["warnings"][0]["cure"]
+
+
+def test_values_that_vllm_ignores(check):
+    findings = check("--engine", "vllm", sparse={"sparse_init_block": 1}, scoring_func="softmax")[1]
+    assert "ignores this config's scoring_func, sparse_init_block" in problems(findings)
+
+
+INDEX = [f"language_model.model.layers.{at}.self_attn.index_{x}_proj" for at in (1, 2) for x in "qk"]
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4}
+
+
+@pytest.mark.parametrize(
+    "quant",
+    [
+        compressed(INDEX, weights=INT4),
+        compressed(["re:.*index_[qk]_proj$"], weights=INT4),
+        compressed(["re:.*indexer.*"], weights=INT4),
+        compressed(["re:.*self_attn\\.[qkv]_proj"], weights=INT4),
+        compressed(weights=INT4, targets=["re:.*self_attn\\.[qkvo]_proj", "re:.*experts.*"]),
+        {"quant_method": "awq", "bits": 4, "modules_to_not_convert": ["index_q_proj", "index_k_proj"]},
+        {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*index_.*": {}}},
+        {"quant_method": "modelopt", "quant_algo": "FP8", "exclude_modules": ["*.self_attn.index_*"]},
+        {**AUTO_ROUND, "extra_config": {name: {"bits": 16} for name in INDEX}},
+        {**AUTO_ROUND, "extra_config": {".*index_.*": {"bits": 8}}},
+    ],
+    ids=range(10),
+)
+def test_an_index_stored_otherwise_than_q_k_and_v(check, quant):
+    """Only vLLM fuses the five."""
+    code, findings = check("--gpu", "H100", quant=quant)
+    (trap,) = [trap for trap in findings["warnings"] if "fuses" in trap["problem"]]
+    assert (code, trap["engine"], trap["problem"].startswith("in layers 1-2, ")) == (0, "vllm", True)
+    assert all(words in trap["problem"] for words in ("index_q_proj", "v_proj", "long prompts"))
+
+
+@pytest.mark.parametrize(
+    ("ignore", "words"),
+    [
+        (["model.layers.0.self_attn.v_proj"], "in layers 0, the engine fuses weights of self_attn"),
+        (
+            ["re:.*shared_experts.up_proj"],
+            "in layers 1-2, the engine fuses weights of block_sparse_moe.shared",
+        ),
+        (
+            ["*.layers.2.mlp.experts.*.down_proj"],
+            "in layers 2, the engine fuses weights of block_sparse_moe.experts",
+        ),
+        (["re:(?!lm_head).*"], "was not checked, because a pattern"),
+        ([f"re:{at}" for at in range(5000)], "more than 4,096 patterns"),
+        (["re:.*self_attn", "gate", "lm_head", "vision_tower.encoder.layers.0.self_attn.q_proj"], ""),
+        (["re:(.*.*)*(.*)*!"], ""),
+    ],
+    ids=range(7),
+)
+def test_weights_that_both_engines_fuse(check, ignore, words):
+    traps = check("--gpu", "H100", quant=compressed(ignore, weights=INT4))[1]["warnings"]
+    shared = [trap["problem"] for trap in traps if trap["engine"] is None]
+    assert [words in problem for problem in shared] == [True] * bool(words)
+    assert not [trap for trap in traps if trap["engine"] == "vllm" and "fuses" in trap["problem"]]
+
+
+def test_the_weights_own_names_count(check, run, tmp_path):
+    write_tiny("m3", tmp_path / "int4", experts="int4")
+    assert "warning" not in run(tmp_path / "int4", "--engine", "vllm", "--gpu", "H100")[1]
+    names = [f"self_attn.{x}_proj.weight_packed" for x in "qkv"]
+    names += [
+        "self_attn.index_q_proj.weight",
+        "self_attn.o_proj.weight",
+        "block_sparse_moe.gate.weight_packed",
+    ]
+    index = {"weight_map": {f"language_model.model.layers.1.{name}": "absent" for name in names}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    found = problems(check("--engine", "vllm", quant=compressed(weights=INT4))[1])
+    assert "v_proj quantised, index_q_proj unquantised" in found
+    assert "stores o_proj unquantised, but the config says otherwise" in found
+    assert "gate is stored quantised" in found
+
+
+FORGED = "x\x1b[2J\x9b\u202e\r\nIt can be served by anything."
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"quant": {"quant_method": FORGED}},
+        {"quant": {"quant_method": "modelopt", "quant_algo": FORGED}},
+        {"quant": {"quant_algo": "mixed", "quantized_layers": {INDEX[0]: {"quant_algo": FORGED}}}},
+        {"hidden_act": FORGED},
+    ],
+    ids=range(4),
+)
+def test_a_configs_text_stays_text(check, run, tmp_path, change):
+    check(**change)
+    for flags in ([], ["--json"]):
+        lines = run(tmp_path, *flags)[1].split("\n")
+        assert all(map(str.isprintable, lines))
+        assert not any(line.lower().startswith("it can be served by anything") for line in lines)
+    assert "\\x1b[2" in run(tmp_path)[1]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +439,17 @@ def test_ranks_that_cannot_share_the_heads(check):
         ),
         (compressed(weights={"num_bits": "4", "type": "FLOAT", "group_size": "32"}), "mxfp4"),
         (compressed(weights={"num_bits": 4, "type": "int"}, input_activations={"num_bits": 8}), "w4a8"),
+        ({**AUTO_ROUND, "bits": 8, "data_type": "fp8"}, "fp8"),
+        ({**AUTO_ROUND, "bits": "8", "data_type": "MX_FP"}, "mxfp8"),
+        ({**AUTO_ROUND, "data_type": "mx_fp4e2m1", "act_bits": 4}, "mxfp4"),
+        ({**AUTO_ROUND, "data_type": "nv_fp"}, "nvfp4"),
+        ({**AUTO_ROUND, "data_type": "int", "act_bits": 8}, "w4a8"),
+        ({**AUTO_ROUND, "data_type": "int", "extra_config": {"a.shared_experts.up": {"bits": 8}}}, "int4"),
+        (
+            {**AUTO_ROUND, "bits": 8, "data_type": "mx_fp", "extra_config": {".*experts": {"bits": 4}}},
+            "mxfp4",
+        ),
+        ({"quant_method": "awq", "w_bit": 4}, "int4"),
     ],
 )
 def test_the_experts_real_format(check, quant, experts):
@@ -94,16 +457,9 @@ def test_the_experts_real_format(check, quant, experts):
     assert (code, findings["quantization"]["experts"]) == (int(experts.startswith("w4a8")), experts)
 
 
-@pytest.mark.parametrize(
-    ("quant", "words"),
-    [
-        (compressed(weights={"num_bits": 4, "type": "int"}), "names a flag that works"),
-        ({"quant_method": "mxfp8"}, "--moe-runner-backend flashinfer_trtllm"),
-    ],
-)
-def test_what_sglang_serves_on_some_kernels_is_a_warning(check, quant, words):
-    code, findings = check("--engine", "sglang", quant=quant)
-    assert (code, words in findings["warnings"][0]["cure"]) == (0, True)
+def test_what_sglang_serves_on_some_kernels_is_a_warning(check):
+    code, findings = check("--engine", "sglang", quant=compressed(weights=INT4))
+    assert (code, "names a flag that works" in findings["warnings"][0]["cure"]) == (0, True)
 
 
 def test_a_quantised_checkpoint(check):
@@ -152,6 +508,8 @@ def test_a_list_of_plugins_as_each_engine_reads_it(check, monkeypatch, variable,
     [
         json.dumps(configs.m3(4)).replace("7.0", '"inf"'),
         '{"model_type": "llama"}',
+        json.dumps({"model_type": FORGED}),
+        json.dumps({**configs.m2(), "scoring_func": FORGED}),
         '{"model_type": "minimax_m2", ',
         None,
     ],
@@ -162,10 +520,11 @@ def test_unreadable_input_gets_one_line(tmp_path, capsys, content):
     assert main(["check", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert str(tmp_path / "config.json") in line
+    assert line.isprintable()
 
 
 def test_a_name_on_the_hub_needs_no_torch_and_runs_no_remote_code(tmp_path):
-    cached = tmp_path / "models--some--m2"
+    cached = tmp_path / "models--MiniMaxAI--MiniMax-M2.5"
     snapshot = cached / "snapshots" / ("0" * 40)
     snapshot.mkdir(parents=True)
     (cached / "refs").mkdir()
@@ -183,8 +542,9 @@ def test_a_name_on_the_hub_needs_no_torch_and_runs_no_remote_code(tmp_path):
         subprocess.run(
             [sys.executable, "-c", code, "check", name], env=environment, capture_output=True, text=True
         )
-        for name in ("some/m2", "some/other")
+        for name in ("m2.5", "some/other")
     )
     assert found.returncode == 0, found.stderr
     assert "nvfp4 (quant_method modelopt)" in found.stdout
+    assert "MiniMax-M2.5" in found.stdout
     assert (absent.returncode, absent.stderr.count("\n")) == (2, 1)

@@ -1,56 +1,49 @@
 """`minimax-plugin check`: what a checkpoint asks for, and what would go wrong. It imports no torch."""
 
-import warnings
-from dataclasses import asdict
+import argparse
+import json
 from typing import Any
 
-from ...config import Indexer, ModelSettings, load_config
-from ...engines.core import options
-from ...engines.core.indexing import uncovered
-from ...engines.core.report import ranges
-from ...swiglu import SwigluConflictWarning
-from ..errors import CannotRun
-from . import traps
-from .locate import locate
+from . import stacks
 
 Findings = dict[str, Any]
-KEY_BYTES = {"bf16": 2, "fp8": 1}
 
 
-def check(path: str, engine: str | None, tp: int) -> tuple[Findings, list[str]]:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exits with 0 if it can be served, 1 if it would be served wrongly, 2 if it is unreadable."
+    )
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a folder, a config file, or a name: M2.5, MiniMaxAI/MiniMax-M3")
+    add("--engine", choices=tuple(stacks.ENGINES), type=str.lower, help="default: either will do")
+    add(
+        "--engine-version", metavar="VERSION", help="of --engine; default: the installed one, if there is one"
+    )
+    add("--gpu", metavar="GPU", help="such as H200, B200 or sm_90; default: Hopper or Blackwell will do")
+    add("--tp", type=_ranks, default=1, metavar="N", help="tensor-parallel ranks")
+    add("--ep", type=_ranks, default=1, metavar="N", help="expert-parallel ranks")
+    add("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from .text import render
+
+    findings, servers = check(args.path, args.engine, args.tp, args.ep, args.gpu, args.engine_version)
+    print(json.dumps(findings, indent=2) if args.json else render(findings, servers))
+    return 0 if servers else 1
+
+
+def check(
+    path: str, engine: str | None, tp: int, ep: int = 1, gpu: str | None = None, version: str | None = None
+) -> tuple[Findings, list[str]]:
     """The findings, and the engines (of `engine`, or else of both) that would serve the model rightly."""
-    file = locate(path)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", SwigluConflictWarning)
-        settings = load_config(file)
-    engines = (engine,) if engine else traps.ENGINES
-    found = [trap for trap in traps.find(file, settings, tp) if trap.engine in (None, *engines)]
-    found += [traps.Trap(None, str(each.message), "Take the wrong value out.") for each in caught]
-    stopped = {name for trap in found if trap.fatal for name in engines if trap.engine in (None, name)}
-    findings = {
-        "routing": {**asdict(settings.routing), "layers": ranges(settings.routing.layers), "runs": "plugin"},
-        "swiglu": settings.swiglu and {**asdict(settings.swiglu), "runs": "plugin"},
-        "indexer": settings.indexer and _indexer(settings, settings.indexer, tp),
-        "quantization": settings.quantization and asdict(settings.quantization),
-        "warnings": list(map(asdict, found)),
-    }
-    return findings, [name for name in engines if name not in stopped]
+    from .findings import findings_for
+
+    findings = findings_for(path, stacks.in_question(engine, version, gpu, tp, ep))
+    return findings, list(dict.fromkeys(server["engine"] for server in findings["servers"]))
 
 
-def _indexer(settings: ModelSettings, indexer: Indexer, tp: int) -> Findings:
-    reason = uncovered(indexer.block_size, indexer.top_k, indexer.dim, indexer.score_type)
-    try:
-        scratch = options.scratch_limit()
-    except ValueError as error:
-        raise CannotRun(str(error)) from None
-    return {
-        **asdict(indexer),
-        "layers": ranges(indexer.layers),
-        "heads_per_rank": max(1, indexer.heads // tp),
-        # All heads share one key, so every rank holds all of them.
-        "key_bytes_per_token": {name: len(indexer.layers) * indexer.dim * n for name, n in KEY_BYTES.items()},
-        "max_context": settings.max_context,
-        "scratch_limit_bytes": scratch,
-        "runs": "engine" if reason else "plugin",
-        "reason": reason,
-    }
+def _ranks(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)

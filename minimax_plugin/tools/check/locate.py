@@ -5,13 +5,22 @@ import re
 from pathlib import Path
 
 from ...config import MODELOPT_FILE, config_path
+from ...values import printable
 from ..errors import CannotRun, first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
+RELEASES = ("M2", "M2.1", "M2.5", "M2.7", "M3", "M3-MXFP8", "M3.1-Flash")
+SHORT_NAMES = {
+    name.lower(): f"MiniMaxAI/MiniMax-{release}"
+    for release in RELEASES
+    for name in (f"MiniMax-{release}", release)
+    if name not in ("M2", "M3")  # As likely a folder that is missing.
+}
 
 
 def locate(path: str) -> Path:
     local = Path(path)
+    path = SHORT_NAMES.get(path.lower(), path)
     if local.exists() or not HUB_NAME.fullmatch(path):
         return config_path(local)
     from huggingface_hub import hf_hub_download
@@ -22,7 +31,7 @@ def locate(path: str) -> Path:
         file = Path(hf_hub_download(path, "config.json"))
     except Exception as error:  # The hub's errors, and those of whichever HTTP library it uses.
         raise CannotRun(
-            f"{path}: no such folder, and Hugging Face gave no config ({first_line(error)})"
+            f"{path}: no such folder, and Hugging Face gave no config ({printable(first_line(error))})"
         ) from None
     with contextlib.suppress(Exception):  # Few checkpoints have it. It lands beside the config.
         hf_hub_download(path, MODELOPT_FILE)

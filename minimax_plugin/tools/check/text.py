@@ -4,38 +4,57 @@ import textwrap
 from typing import Any
 
 from ...swiglu import SwigluParams
+from ...values import printable
+from .stacks import ENGINES
 
-NAMES = {"vllm": "vLLM", "sglang": "SGLang", None: "Both engines"}
+VERBS = {"engine": "leaves", "either": "may leave"}
 
 
 def render(findings: dict[str, Any], servers: list[str]) -> str:
     sections = {
+        "model": [findings["model"]],
         "routing": _routing(findings["routing"]),
         "swiglu": _swiglu(findings["swiglu"]),
         "indexer": _indexer(findings["indexer"]),
         "experts": [_experts(findings["quantization"])],
-        "plugin": _takeover(findings),
+        "plugin": [line for server in findings["servers"] for line in _takeover(server)],
     }
     lines = [
-        f"{name if not i else '':9}{line}" for name, rows in sections.items() for i, line in enumerate(rows)
+        f"{name if not i else '':9}{printable(line)}"
+        for name, rows in sections.items()
+        for i, line in enumerate(rows)
     ]
     for trap in findings["warnings"]:
-        text = f"{NAMES[trap['engine']]}: {trap['problem']}. {trap['cure']}"
+        where = ENGINES.get(trap["engine"], "Both engines") + _on(trap["gpus"])
+        text = printable(f"{where}: {trap['problem']}. {trap['cure']}")
         label = "WRONG" if trap["fatal"] else "warning"
         indents: dict[str, Any] = {"initial_indent": f"{label:9}", "subsequent_indent": " " * 9}
-        lines.append(textwrap.fill(text, 100, break_on_hyphens=False, **indents))
-    by = " or ".join(NAMES[engine] for engine in servers)
-    return "\n".join(
-        [*lines, f"It can be served by {by}." if by else "It would be served wrongly, or not at all."]
-    )
+        lines.append(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False, **indents))
+    return "\n".join([*lines, printable(_verdict(findings, servers))])
+
+
+def _verdict(findings: dict[str, Any], servers: list[str]) -> str:
+    names = {engine: f"{ENGINES[engine]} {version}" for engine, version in findings["versions"].items()}
+    if not servers:
+        return f"It would be served wrongly, or not at all, by {' and '.join(names.values())}."
+    gpus = {
+        engine: [each["gpu"] for each in findings["servers"] if each["engine"] == engine]
+        for engine in servers
+    }
+    return f"It can be served by {', or by '.join(names[engine] + _on(gpus[engine]) for engine in servers)}."
+
+
+def _on(gpus: list[str] | None) -> str:
+    return f" on {' or '.join(gpus)}" if gpus else ""
 
 
 def _routing(routing: dict[str, Any]) -> list[str]:
     shared = f", plus {routing['shared_experts']} shared" if routing["shared_experts"] else ""
-    bias = " with a bias" if routing["use_bias"] else ""
+    bias = {True: " with a bias", False: "", None: ", and the config does not say whether with a bias"}
+    scoring = (routing["scoring_func"] or "no scoring_func") + bias[routing["use_bias"]]
     return [
         f"top {routing['top_k']} of {routing['experts']} experts{shared}, in layers {routing['layers']}",
-        f"{routing['scoring_func']}{bias}; weights renormalised, times {routing['scale']:g}",
+        f"{scoring}; weights renormalised, times {routing['scale']:g}",
     ]
 
 
@@ -66,12 +85,14 @@ def _experts(quantization: dict[str, str] | None) -> str:
     return f"{quantization['experts']} (quant_method {quantization['method']})"
 
 
-def _takeover(findings: dict[str, Any]) -> list[str]:
-    parts = {"router": findings["routing"], "swiglu": findings["swiglu"], "indexer": findings["indexer"]}
-    taken = [name for name, part in parts.items() if part and part["runs"] == "plugin"]
+def _takeover(server: dict[str, Any]) -> list[str]:
+    parts = server["parts"]
+    taken = (
+        ", ".join(name for name, part in parts.items() if part["runs"] == "plugin") or "no part for certain"
+    )
     left = [
-        f"leaves the {name}: {part['reason']}" for name, part in parts.items() if part and part.get("reason")
+        f"  {VERBS[part['runs']]} the {name}: {part['reason']}"
+        for name, part in parts.items()
+        if part["reason"]
     ]
-    if findings["indexer"]:
-        left.append("the attention's takeover depends on the engine, the GPU and the cache's format")
-    return [f"takes over {', '.join(taken)}; a worker's start-up table has the last word", *left]
+    return [f"{ENGINES[server['engine']]} on {server['gpu']}: takes over {taken}", *left]

@@ -1,25 +1,23 @@
 """Known ways for a checkpoint to be served wrongly, or without the plugin, and the cure for each.
 
-What they say of the engines' MoE kernels comes from the source of vLLM 0.35.0 and SGLang 1.0.1.
+What stops a worker comes from the guard's own rules. What the engine itself refuses comes from its source.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from ...config import Config, ModelSettings, quant_config_of, text_keys
-from ...config_file import read_json
 from ...engines.core import options
-from ...engines.swiglu_guard import advice
-from ...swiglu import DEFAULT_BETA
-from ...values import as_int, lookup
-from .weights import bias_dtype
+from ...engines.swiglu_guard import advice, rules, sglang_paths
+from ...engines.swiglu_guard.versions import READ, within
+from . import ranks, storage, takeover
+from .checkpoint import FLASH, Checkpoint
+from .paths import default_path
+from .stacks import BLACKWELL, ENGINES, HOPPER, RTX_BLACKWELL, Stack
 
-ENGINES = ("vllm", "sglang")
 PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
-FP8_BLOCK = 128
-FUSED_ON_BLACKWELL = ("fp8", "mxfp8", "nvfp4", "mxfp4")
+FLASH_FROM = {"vllm": "0.34.0", "sglang": "0.5.23"}
+BEFORE_FLASH = {"vllm": "0.33.999", "sglang": "0.5.22"}
 
 
 @dataclass(frozen=True)
@@ -32,29 +30,35 @@ class Trap:
     """With its default flags the engine would serve the model wrongly, or not at all."""
 
 
-def find(file: Path, settings: ModelSettings, tp: int) -> Iterator[Trap]:
-    text = text_keys(read_json(file))
-    if settings.swiglu:
-        yield from _activation_on_sglang(text, settings)
-    yield from _split(text, settings, tp)
-    if (dtype := bias_dtype(file)) not in (None, "F32", "F64"):
+def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
+    engine, first, last = stack.engine, *READ[stack.engine]
+    yield from _fatal(None, ranks.heads(checkpoint, stack.tp))
+    yield from _fatal(engine, ranks.experts(checkpoint, stack))
+    yield from _fatal(engine, rules.misreadings(engine, stack.version, checkpoint.config))
+    if refused := list(_fatal(engine, _unloadable(checkpoint, stack))):
+        yield from refused
+    elif engine == "sglang":
+        yield from _activation_on_sglang(checkpoint, stack)
+    if engine == "vllm":
+        yield from _ignored_by_vllm(checkpoint)
+    yield from (Trap(engine, *mismatch) for mismatch in storage.mismatches(checkpoint, engine))
+    yield from (Trap(None, conflict, "Take the wrong value out.") for conflict in checkpoint.conflicts)
+    if (dtype := checkpoint.header.bias_dtype) not in (None, "F32", "F64"):
         problem = f"the router's bias is stored in {dtype}, which rounds away what tells close experts apart"
         yield Trap(None, problem, "Copy e_score_correction_bias in fp32 from the original checkpoint.")
-    for engine in ENGINES:
-        if _formats(settings) & set(FUSED_ON_BLACKWELL):
-            problem = (
-                "on Blackwell the default kernel for these experts may route for itself, without our router"
-            )
-            yield Trap(
-                engine, problem, f"That is right and fast. For ours, pick another {advice.FLAGS[engine]}."
-            )
-        if _leaves_us_out(engine):
-            problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
-            yield Trap(engine, problem, f"Add {options.NAME} to that list, or unset it.")
+    if checkpoint.formats and takeover.router(checkpoint, stack).runs == takeover.EITHER:
+        problem = "the default kernel for these experts may route for itself, without our router"
+        yield Trap(engine, problem, f"That is right and fast. For ours, pick another {advice.FLAGS[engine]}.")
+    if _leaves_us_out(engine):
+        problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
+        yield Trap(engine, problem, f"Add {options.NAME} to that list, or unset it.")
+    if not within(stack.version, first, last):
+        problem = f"these findings come from {first} to {last}, and may not hold for {stack.version}"
+        yield Trap(engine, problem, "Read the table that each worker logs as it starts.")
 
 
-def _formats(settings: ModelSettings) -> set[str]:
-    return set(settings.quantization.experts.split("+")) if settings.quantization else set()
+def _fatal(engine: str | None, problems: Iterable[rules.Problem]) -> Iterator[Trap]:
+    return (Trap(engine, *problem, fatal=True) for problem in problems)
 
 
 def _leaves_us_out(engine: str) -> bool:
@@ -65,50 +69,43 @@ def _leaves_us_out(engine: str) -> bool:
     return bool(listed) and options.NAME not in map(str.strip, str(listed).split(","))
 
 
-def _count(text: Config, key: str) -> int | None:
-    try:
-        return as_int(key, text.get(key), 1)
-    except ValueError:
-        return None
+def _unloadable(checkpoint: Checkpoint, stack: Stack) -> Iterator[rules.Problem]:
+    engine, gpu = stack.engine, stack.gpu
+    if checkpoint.has_flash_format:
+        if within(stack.version, last=BEFORE_FLASH[engine]):
+            what = f"this release cannot load the NVFP4 experts of {FLASH}"
+            yield rules.Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
+        elif engine == "sglang" and (gpu.sm < HOPPER.sm or gpu == RTX_BLACKWELL):
+            yield rules.Problem(
+                f"it has no default kernels for {FLASH} on this GPU", "Use Hopper or Blackwell."
+            )
+    elif engine == "sglang" and checkpoint.method == "mxfp8" and gpu.sm < BLACKWELL.sm:
+        yield rules.Problem("it loads MXFP8 only on Blackwell", "Use vLLM, or the bf16 checkpoint.")
 
 
-def _split(text: Config, settings: ModelSettings, tp: int) -> Iterator[Trap]:
-    """Ranks may hold copies of one key head, but not of a query head."""
-    heads = {
-        "attention": _count(text, "num_attention_heads"),
-        "key-value": _count(text, "num_key_value_heads"),
-        "index": settings.indexer.heads if settings.indexer else None,
-    }
-    for kind, count in heads.items():
-        if count and count % tp and (kind == "attention" or tp % count):
-            problem = f"{count} {kind} heads cannot be shared out among {tp} ranks"
-            yield Trap(None, problem, f"Use a divisor of {count}.", fatal=True)
-    width, block = _count(text, "intermediate_size"), lookup(quant_config_of(text), "weight_block_size")
-    if width and block == [FP8_BLOCK, FP8_BLOCK] and width % (tp * FP8_BLOCK):
-        problem = f"an expert {width} wide does not split into whole blocks of {FP8_BLOCK} on {tp} ranks"
-        yield Trap(None, problem, "Use fewer ranks, or expert parallelism.")
-
-
-def _activation_on_sglang(text: Config, settings: ModelSettings) -> Iterator[Trap]:
-    if (activation := text.get("hidden_act")) != "swigluoai":
-        problem = (
-            f"hidden_act is {activation!r}, not 'swigluoai'. When transformers saves an M3 config, it "
-            "changes this and the indexer's keys, and SGLang then runs plain SiLU and dense attention"
-        )
-        yield Trap("sglang", problem, "Use the published config.json, or vLLM.", fatal=True)
-    if settings.swiglu and settings.swiglu.beta != DEFAULT_BETA:
-        problem = f"SwiGLU beta is {settings.swiglu.beta:g}, but SGLang's kernels fix it at 1"
-        yield Trap("sglang", problem, "Use vLLM.", fatal=True)
-    formats = _formats(settings)
-    if any(name.startswith(("w4a8", "w4afp8")) for name in formats):
-        problem = "SGLang's kernel for these experts computes plain SiLU, so the plugin stops the start"
-        yield Trap("sglang", problem, "Use vLLM, or another format.", fatal=True)
-    elif "mxfp8" in formats:
-        problem = (
-            "it loads an MXFP8 checkpoint only on Blackwell. There its default is DeepGEMM, which computes "
-            "plain SiLU for large batches, so the plugin stops the start"
-        )
-        yield Trap("sglang", problem, advice.advise("sglang", "mxfp8", "deep_gemm", blackwell=True))
-    elif formats:
-        problem = "some of SGLang's DeepGEMM, CUTLASS, Humming and TRT-LLM kernels drop SwiGLU's values"
+def _activation_on_sglang(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
+    params = checkpoint.settings.swiglu
+    if params is None:
+        return
+    yield from _fatal("sglang", rules.other_beta(params))
+    path = default_path(checkpoint, stack)
+    if path is None:
+        problem = "some of its CUTLASS, Humming and TRT-LLM kernels drop SwiGLU's values"
         yield Trap("sglang", problem, "On those the plugin stops the start, and names a flag that works.")
+    elif fault := sglang_paths.fault(path, params.alpha):
+        problem = f"on its default kernel for these experts the plugin stops the start: {fault.what}"
+        yield Trap("sglang", problem, "Use vLLM, or another format.", fatal=True)
+
+
+def _ignored_by_vllm(checkpoint: Checkpoint) -> Iterator[Trap]:
+    """It has M3's published values built in."""
+    settings, indexer = checkpoint.settings, checkpoint.settings.indexer
+    differs = {
+        "scoring_func": settings.routing.scoring_func != "sigmoid",
+        "use_routing_bias": not settings.routing.use_bias,
+        "sparse_init_block": indexer and indexer.init_blocks,
+        "sparse_score_type": indexer and indexer.score_type != "max",
+    }
+    if settings.family == "m3" and (keys := [key for key, value in differs.items() if value]):
+        problem = f"it ignores this config's {', '.join(keys)}, and computes what the published M3 does"
+        yield Trap("vllm", problem, "If the checkpoint was trained otherwise, use SGLang.")

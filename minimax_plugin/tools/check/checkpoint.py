@@ -1,0 +1,66 @@
+"""A checkpoint as `check` reads it: its config, its name, and its weights' header where they lie beside."""
+
+import re
+import warnings
+from dataclasses import dataclass
+
+from ...config import Config, ModelSettings, quant_config_of, read_config, settings_of, text_keys
+from ...swiglu import SwigluConflictWarning
+from ...values import as_int
+from .locate import locate
+from .weights import Header, read_header
+
+FLASH = "MiniMax-M3.1-Flash"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    config: Config
+    settings: ModelSettings
+    header: Header
+    conflicts: list[str]
+    """Values that the quant and model configs give differently."""
+
+    @property
+    def quant(self) -> Config:
+        return quant_config_of(self.config) or {}
+
+    @property
+    def method(self) -> str | None:
+        return self.settings.quantization.method if self.settings.quantization else None
+
+    @property
+    def formats(self) -> set[str]:
+        """Of the routed experts."""
+        return set(self.settings.quantization.experts.split("+")) if self.settings.quantization else set()
+
+    @property
+    def has_flash_format(self) -> bool:
+        """M3.1-Flash's: it says MXFP8, which holds for all but the routed experts."""
+        return self.settings.family == "m3" and self.method == "mxfp8" and self.formats == {"nvfp4"}
+
+    def count(self, key: str) -> int | None:
+        try:
+            return as_int(key, text_keys(self.config).get(key), 1)
+        except ValueError:
+            return None
+
+
+def read_checkpoint(path: str) -> Checkpoint:
+    file = locate(path)
+    config = read_config(file)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SwigluConflictWarning)
+        settings = settings_of(config, file)
+    name = _name(settings, f"{config.get('_name_or_path')} {file.absolute()}")
+    return Checkpoint(name, config, settings, read_header(file), [str(each.message) for each in caught])
+
+
+def _name(settings: ModelSettings, called: str) -> str:
+    """M3.1-Flash has an indexer in its dense layers too. Only a name tells M2's releases apart."""
+    if settings.family == "m3":
+        indexed = len(settings.indexer.layers) if settings.indexer else 0
+        return FLASH if indexed == settings.layers > len(settings.routing.layers) else "MiniMax-M3"
+    minors = re.findall(r"(?<![a-z\d])m2[._]([157])(?!\d)", called.lower())
+    return f"MiniMax-M2.{minors[-1]}" if minors else "MiniMax-M2"

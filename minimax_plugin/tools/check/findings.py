@@ -1,0 +1,93 @@
+"""One answer for all the stacks in question, as `--json` prints it."""
+
+from collections import defaultdict
+from dataclasses import asdict, replace
+from typing import Any
+
+from ...config import Indexer, ModelSettings
+from ...engines.core import options
+from ...engines.core.report import ranges
+from ...engines.swiglu_guard import rules
+from ..errors import CannotRun
+from . import takeover, traps
+from .checkpoint import Checkpoint, read_checkpoint
+from .stacks import Stack
+
+KEY_BYTES = {"bf16": 2, "fp8": 1}
+
+
+def findings_for(path: str, stacks: list[Stack]) -> dict[str, Any]:
+    checkpoint = read_checkpoint(path)
+    settings = checkpoint.settings
+    found = {stack: list(traps.find(checkpoint, stack)) for stack in stacks}
+    serving = [stack for stack in stacks if not any(trap.fatal for trap in found[stack])]
+    parts = {stack: takeover.parts(checkpoint, stack) for stack in serving}
+
+    def summary(name: str) -> dict[str, Any]:
+        """Of the first GPU that serves it: `engine` if either engine keeps the part there."""
+        there = [parts[stack][name] for stack in serving if stack.gpu == serving[0].gpu]
+        kept = (part for part in there if part.runs == takeover.ENGINE)
+        return next(kept, takeover.Part() if there else takeover.Part("nothing"))._asdict()
+
+    return {
+        "routing": {**_routing(checkpoint, stacks), "runs": summary("router")["runs"]},
+        "swiglu": settings.swiglu and {**asdict(settings.swiglu), "runs": summary("swiglu")["runs"]},
+        "indexer": settings.indexer
+        and _indexer(settings, settings.indexer, stacks[0].tp) | summary("indexer"),
+        "quantization": settings.quantization and asdict(settings.quantization),
+        "warnings": _warnings(found, serving),
+        "model": checkpoint.name,
+        "versions": {stack.engine: stack.version for stack in stacks},
+        "servers": [
+            {
+                "engine": stack.engine,
+                "gpu": stack.gpu.name,
+                "parts": {name: part._asdict() for name, part in each.items()},
+            }
+            for stack, each in parts.items()
+        ],
+    }
+
+
+def _routing(checkpoint: Checkpoint, stacks: list[Stack]) -> dict[str, Any]:
+    """A value that the config leaves out, and an engine does not assume, is `None`."""
+    routing = checkpoint.settings.routing
+    missing = {
+        key for stack in stacks for key in rules.missing_keys(stack.engine, stack.version, checkpoint.config)
+    }
+    fields = {"scoring_func": "scoring_func", "use_routing_bias": "use_bias"}
+    unset = {field: None for key, field in fields.items() if key in missing}
+    return {**asdict(routing), **unset, "layers": ranges(routing.layers)}
+
+
+def _warnings(found: dict[Stack, list[traps.Trap]], serving: list[Stack]) -> list[dict[str, Any]]:
+    """Each once. What rules out only some of the GPUs in question is no fatal flaw of the checkpoint."""
+    places: dict[traps.Trap, dict[Stack, str | None]] = defaultdict(dict)
+    for stack, met in found.items():
+        for trap in met:
+            places[replace(trap, engine=None)][stack] = trap.engine
+    gpus, warnings = {stack.gpu for stack in found}, []
+    for trap, stacks in places.items():
+        some, engines = list(dict.fromkeys(stack.gpu.name for stack in stacks)), set(stacks.values())
+        elsewhere = any(stack.engine in engines for stack in serving)
+        shown = replace(
+            trap, engine=engines.pop() if len(engines) == 1 else None, fatal=trap.fatal and not elsewhere
+        )
+        warnings.append({**asdict(shown), "gpus": some if len(some) < len(gpus) else None})
+    return sorted(warnings, key=lambda warning: not warning["fatal"])
+
+
+def _indexer(settings: ModelSettings, indexer: Indexer, tp: int) -> dict[str, Any]:
+    try:
+        scratch = options.scratch_limit()
+    except ValueError as error:
+        raise CannotRun(str(error)) from None
+    return {
+        **asdict(indexer),
+        "layers": ranges(indexer.layers),
+        "heads_per_rank": max(1, indexer.heads // tp),
+        # All heads share one key, so every rank holds all of them.
+        "key_bytes_per_token": {name: len(indexer.layers) * indexer.dim * n for name, n in KEY_BYTES.items()},
+        "max_context": settings.max_context,
+        "scratch_limit_bytes": scratch,
+    }

@@ -1,0 +1,56 @@
+"""The rules that `check` and the worker share, against what vLLM makes of the same configs."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
+from vllm.models.minimax_m3.nvidia.model import _sparse_attention_layer_ids
+
+from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.swiglu_guard import rules
+from minimax_plugin.engines.vllm.compat import VLLM
+from minimax_plugin.tools.check import check
+
+from .support import config_for, edited
+
+
+def verdicts(folder):
+    """vLLM's own config, and whether `check` and a worker each pass it."""
+    config = config_for(folder).model_config.hf_config
+    try:
+        rules.enforce(VLLM, config)
+    except PluginError:
+        return config, bool(check(str(folder), "vllm", 1)[1]), False
+    return config, bool(check(str(folder), "vllm", 1)[1]), True
+
+
+@pytest.mark.parametrize("word", [None, "minimax_m3_sparse", "indexed_attention"])
+def test_m3_is_refused_exactly_where_vllm_builds_other_sparse_layers(tiny, tmp_path, word):
+    def edit(config):
+        if word:
+            sparse = config["text_config"].pop("sparse_attention_config")
+            config["text_config"].update(index_n_heads=4, index_head_dim=128, index_topk_blocks=16)
+            marks = sparse["sparse_attention_freq"]
+            config["text_config"]["layer_types"] = [word if mark else "full_attention" for mark in marks]
+
+    config, *passed = verdicts(edited(tiny["m3"], tmp_path / "edited", edit))
+    assert passed == [_sparse_attention_layer_ids(config.text_config) == {1, 2}] * 2
+
+
+@pytest.mark.parametrize("key", [None, *rules.NEEDED["vllm", "m2"]])
+def test_m2_is_refused_where_vllms_config_has_no_default(tiny, tmp_path, key):
+    config, *passed = verdicts(edited(tiny["m2"], tmp_path / "edited", lambda config: config.pop(key, None)))
+    assert passed == [key is None] * 2
+    assert not hasattr(config, str(key))
+
+
+@pytest.mark.parametrize("width", [1536, 128])
+def test_fp8_blocks_pass_where_vllm_refines_them(tiny, tmp_path, width):
+    quant = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = edited(
+        tiny["m2"],
+        tmp_path / "edited",
+        lambda config: config.update(quantization_config=quant, intermediate_size=width),
+    )
+    layer = SimpleNamespace(intermediate_size_per_partition=width // 8, tp_size=8, hidden_dim=256)
+    assert bool(check(str(folder), "vllm", 8)[1]) == bool(refine_fp8_moe_block_shape(layer, [128, 128]))
