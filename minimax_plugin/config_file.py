@@ -52,7 +52,8 @@ def _parse(data: bytes) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         cut_short = not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated")
         kind = "truncated JSON" if cut_short else "not valid JSON"
-        raise ValueError(f"{kind} at line {error.lineno}, column {error.colno} ({error.msg})") from None
+        hint = "" if cut_short else "; JSON has no comments, trailing commas or text around it"
+        raise ValueError(f"{kind} at line {error.lineno}, column {error.colno} ({error.msg}){hint}") from None
     if not isinstance(config, dict):
         raise ValueError(f"a config is a JSON object, but this is a {type(config).__name__}")
     level: list[Any] = [config]

@@ -119,6 +119,7 @@ def test_swiglu_keys_in_the_quant_config_come_first(load):
         (b"", "empty"),
         (json.dumps(m3()).encode()[:200], "truncated JSON"),
         (b"{'a': 1}", "not valid JSON at line 1"),
+        (b'{"a": 1,}', "no comments, trailing commas"),
         (b"\x80\x81\x82\x83", "not UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"[]", "this is a list"),

@@ -5,7 +5,7 @@ plain SiLU, by a name in its module. That name answers with our kernel while one
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ _MODULE = "sglang.srt.layers.moe.moe_runner.deep_gemm"
 SILU = Target(f"{_MODULE}:_legacy_silu_and_mul")
 CONTIGUOUS = Target(f"{_MODULE}:DeepGemmRunnerCore._run_contiguous_gemm", "runner_input quant_info")
 LAYOUT = Target("sglang.srt.environ:envs.SGLANG_DEEPGEMM_STANDARD_LAYOUT")
+PRECOMPILE = Target("sglang.srt.layers.deep_gemm_wrapper.compile_utils:_maybe_compile_deep_gemm_one_type_all")
 
 _running: list[SwigluParams] = []
 """The values of the layer that is in its contiguous GEMMs. `torch.compile` cannot trace a `ContextVar`."""
@@ -39,12 +40,19 @@ def is_repaired(core: Any) -> bool:
     return getattr(getattr(core, "_run_contiguous_gemm", None), "func", None) is _with_values
 
 
-def layout(large: bool) -> contextlib.AbstractContextManager[object]:
-    """For the probe. Left alone, SGLang goes by free memory, and may give both batches one layout."""
-    if LAYOUT.problem() or LAYOUT.get().get().lower() != "auto":
-        return contextlib.nullcontext()
-    scope: contextlib.AbstractContextManager[object] = LAYOUT.get().override("compact" if large else "masked")
-    return scope
+@contextlib.contextmanager
+def probing(large: bool) -> Iterator[None]:
+    """Left alone, SGLang picks a layout by free memory, and could give both of the probe's batches the same.
+
+    Its first call would also compile for every batch size, for minutes, on one rank while the others wait.
+    That is left to SGLang's own first call.
+    """
+    with contextlib.ExitStack() as scope:
+        if not LAYOUT.problem() and LAYOUT.get().get().lower() == "auto":
+            scope.enter_context(LAYOUT.get().override("compact" if large else "masked"))
+        if not PRECOMPILE.problem():
+            scope.enter_context(PRECOMPILE.wrapped(lambda *_, **__: None))
+        yield
 
 
 def _with_values(params: SwigluParams, core: Any, *args: Any, **kwargs: Any) -> Any:

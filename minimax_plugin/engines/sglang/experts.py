@@ -48,7 +48,7 @@ def _local(runner: Any, block: Any, experts: Any) -> guard.Local | probe.Finding
 
     def run(tokens: torch.Tensor, routing: guard.Routing) -> torch.Tensor:
         on_deep_gemm = moe.runner_name(experts) == DEEP_GEMM
-        with deep_gemm.layout(len(tokens) > probe.TOKENS) if on_deep_gemm else contextlib.nullcontext():
+        with deep_gemm.probing(len(tokens) > probe.TOKENS) if on_deep_gemm else contextlib.nullcontext():
             output: torch.Tensor = moe.run_experts(
                 block, tokens, routing.weights, routing.ids, routing.logits
             )

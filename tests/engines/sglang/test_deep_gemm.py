@@ -27,7 +27,7 @@ from .test_experts import M3, as_version, backends, layer_in, model, one_rank, v
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-TOKENS, SIZES = (1024, {"hidden": 1024, "width": 512}) if ON_GPU else (17, {"count": 2})
+TOKENS, SIZES = (1024, {"hidden": 512, "width": 512}) if ON_GPU else (17, {"count": 2})
 BLOCK, FP8, LARGEST = 128, torch.float8_e4m3fn, 448
 PLAIN_SILU = SwigluParams(1.0, 0.0, math.inf)
 OTHERS = [PLAIN_SILU, *(dataclasses.replace(M3, **one) for one in ({"alpha": 1}, {"beta": 0}, {"clamp": 9}))]
@@ -178,7 +178,7 @@ def test_a_layer_that_raises_leaves_plain_silu_to_the_next_model():
     with pytest.raises(AttributeError):
         core._run_contiguous_gemm(None, None, {})
     gate_up = torch.full((1, 256), 10.0, dtype=torch.bfloat16, device=DEVICE)
-    out = torch.empty_like(gate_up[:, :128])
+    out = gate_up.new_empty(1, 128)
     stock._legacy_silu_and_mul(gate_up, out)
     assert out.unique().tolist() == [100]
 
@@ -200,6 +200,17 @@ def test_no_dispatcher_or_deepep_mode_is_refused(mode):
     for dispatcher in set(moe_utils.MoeA2ABackend) - {moe_utils.MoeA2ABackend.MEGAMOE}:
         with backends("deep_gemm", dispatcher.value, mode):
             assert workarounds.fault(layer, M3, under_lora=False) is None
+
+
+def test_the_probe_leaves_the_precompilation_to_sglang(monkeypatch):
+    compiler, compiled = deep_gemm_wrapper.compile_utils, []
+    monkeypatch.setattr(
+        compiler, "_maybe_compile_deep_gemm_one_type_all", lambda *shape: compiled.append(shape)
+    )
+    with deep_gemm.probing(True), compiler.deep_gemm_execution_hook(128, 1, 1, 1, "probe"):
+        pass
+    with compiler.deep_gemm_execution_hook(128, 1, 1, 1, "warm-up"):
+        assert compiled == [("warm-up", 1, 1, 1)]
 
 
 def test_the_mxfp8_recipe_keeps_sglangs_own_runner():

@@ -64,7 +64,7 @@ def test_the_default_path_is_the_one_that_sglang_picks(tmp_path, quant, gpu):
     folder = saved(tmp_path, {**configs.m3(4), "quantization_config": quant})
     (stack,) = stacks.in_question("sglang", None, gpu, 1, 1)
     ours, new = paths.default_path(checkpoint.read_checkpoint(folder), stack), gpu == "B200"
-    arguments = ServerArgs(model_path="dummy")
+    arguments = ServerArgs(model_path="dummy", moe_a2a_backend="none")
     arguments._quantization_explicitly_unset = False
     config = SimpleNamespace(**configs.m3(4), quantization_config=quant)
     with runtime_context.override_platform(is_sm90=not new, is_sm100=new, is_blackwell=new):
