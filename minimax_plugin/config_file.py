@@ -1,8 +1,11 @@
 """Read a JSON config as editors save it, and say in one line why a file is not one."""
 
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
+
+from .values import printable
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
@@ -11,6 +14,9 @@ LFS_POINTER = b"version https://git-lfs"
 
 class ConfigError(ValueError):
     """A config that cannot be read. The message names the file and the cause."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -46,7 +52,8 @@ def _parse(data: bytes) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         cut_short = not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated")
         kind = "truncated JSON" if cut_short else "not valid JSON"
-        raise ValueError(f"{kind} at line {error.lineno}, column {error.colno} ({error.msg})") from None
+        hint = "" if cut_short else "; JSON has no comments, trailing commas or text around it"
+        raise ValueError(f"{kind} at line {error.lineno}, column {error.colno} ({error.msg}){hint}") from None
     if not isinstance(config, dict):
         raise ValueError(f"a config is a JSON object, but this is a {type(config).__name__}")
     level: list[Any] = [config]
@@ -62,6 +69,6 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, value in pairs:
         if key in config and config[key] != value:
-            raise ValueError(f"the key {key!r} stands twice, with different values")
+            raise ValueError(f"the key {reprlib.repr(key)} stands twice, with different values")
         config[key] = value
     return config
