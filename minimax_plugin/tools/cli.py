@@ -8,15 +8,22 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from ..config_file import ConfigError
-from ..engines.core import options
-from . import signals
-from .errors import CannotRun, require
+from . import secrets, signals
+from .arguments import ENGINES, at_least as _at_least, require_room_for_plot as _require_room_for_plot
+from .errors import CannotRun, reason
+from .smoke import command as smoke
+from .terminal import one_line
 
 KERNEL_SUITES = ("router", "decode", "prefill", "topk")
 SUITES = (*KERNEL_SUITES, "attention", "host", "serve")
-ENGINES = ("vllm", "sglang", "transformers")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A server may say anything, in any locale.
     argv = list(sys.argv[1:] if argv is None else argv)
+    secrets.remember({}, argv)
     split = argv.index("--") if argv[:1] == ["smoke"] and "--" in argv else len(argv)
     args = _parser().parse_args(argv[:split])
     args.engine_flags = argv[split + 1 :]
@@ -31,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with signals.unwinding():
             return int(args.run(args))
     except (CannotRun, ConfigError, OSError) as error:
-        print(f"minimax-plugin {args.command}: {error}", file=sys.stderr)
+        print(f"minimax-plugin {args.command}: {reason(error)}", file=sys.stderr)
         return 2
     except signals.Stopped as stop:
         print(f"minimax-plugin {args.command}: {stop}", file=sys.stderr)
@@ -39,9 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="minimax-plugin", description="Tools for serving MiniMax-M2 and M3."
-    )
+    parser = _Parser(prog="minimax-plugin", description="Tools for serving MiniMax-M2 and M3.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("minimax-plugin"))
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -66,8 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         "--experts", choices=("bf16", "fp8", "int4"), type=str.lower, default="bf16", help="their format"
     )
 
-    _smoke_arguments(
-        command("smoke", _smoke, "Check a server's answers: one that it starts, or one at a URL.")
+    smoke.add_arguments(
+        command("smoke", smoke.run, "Check a server's answers: one that it starts, or one at a URL.")
     )
 
     bench = command(
@@ -91,44 +97,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _smoke_arguments(smoke: argparse.ArgumentParser) -> None:
-    smoke.epilog = (
-        "Arguments after -- go to the engine. Exits with 1 if a check failed, 2 if it could not run."
-    )
-    count = _at_least(1)
-    add = smoke.add_argument
-    add("recipe", nargs="?", metavar="RECIPE", help="a file, or a name from --list; default: the tiny M3")
-    add("--list", action="store_true", help="show the recipes that come with the package")
-    add("--model", help="m2, m3 or a folder; with a recipe, its replacement; with --url, the served name")
-    add("--context", type=count, metavar="TOKENS", help="if the server does not state it")
-    add("--untrained", action="store_true", help="skip the checks that need a trained model")
-    add("--answer-timeout", type=count, default=180, metavar="SECONDS", help="of silence; default: 180")
-    add("--json", action="store_true", help="print the results as JSON")
-    add = smoke.add_argument_group("starting a server").add_argument
-    add("--engine", choices=ENGINES, type=str.lower, help="default: vllm with a GPU, else transformers")
-    add("--timeout", type=count, metavar="SECONDS", help="to get ready; default: the recipe's, or 900")
-    add("--head", metavar="ADDRESS", help="the first node, for a recipe with several")
-    add("--node-rank", type=_at_least(0), default=0, metavar="N", help="this node's number, from 0")
-    add("--dry-run", action="store_true", help="print the command and start nothing")
-    options.add_flag(smoke)
-    add = smoke.add_argument_group("a server that is already up").add_argument
-    add("--url", help="such as http://127.0.0.1:8000; a key goes in OPENAI_API_KEY")
-    add("--status-dir", metavar="DIR", help="where its workers wrote their status")
-
-
 def _suite(text: str) -> str:
     if text not in SUITES:
         raise argparse.ArgumentTypeError(f"unknown suite {text!r}; the suites are {', '.join(SUITES)}")
     return text
-
-
-def _at_least(low: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < low:
-            raise argparse.ArgumentTypeError(f"must be a whole number of at least {low}, got {text!r}")
-        return int(text)
-
-    return whole_number
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -151,12 +123,6 @@ def _tiny(args: argparse.Namespace) -> int:
     return 0
 
 
-def _smoke(args: argparse.Namespace) -> int:
-    from .smoke.command import run
-
-    return run(args)
-
-
 def _bench(args: argparse.Namespace) -> int:
     if args.plot:
         _require_room_for_plot(args.plot)
@@ -173,12 +139,3 @@ def _bench(args: argparse.Namespace) -> int:
 
         plot(results, args.plot)
     return 0 if is_complete(results) else 1
-
-
-def _require_room_for_plot(file: Path) -> None:
-    """Before minutes of timing, not after."""
-    require("matplotlib", "plot")
-    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise CannotRun(f"--plot takes a .png, .svg or .pdf file, got {file}")
-    if file.exists() or not file.parent.is_dir():
-        raise CannotRun(f"{file} exists; name a new file" if file.exists() else f"{file.parent} is no folder")

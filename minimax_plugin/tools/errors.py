@@ -1,16 +1,32 @@
 """How a command says that it could not run."""
 
+import importlib.metadata
 import importlib.util
+import shlex
+from collections.abc import Iterable
+
+from .terminal import one_line
 
 
 class CannotRun(Exception):
-    """Shown as a message without a traceback. The command exits with 2."""
+    """Shown as one line without a traceback, above any lines that it quotes. The command exits with 2."""
+
+    def __init__(self, message: str, quoted: Iterable[str] = ()) -> None:
+        super().__init__("\n    | ".join(map(one_line, [message, *quoted])))
+
+
+def reason(error: Exception) -> str:
+    return str(error) if isinstance(error, CannotRun) else one_line(str(error))
 
 
 def require(package: str, extra: str) -> None:
+    """The advice names the extra's own packages, so that it needs no checkout."""
     if not importlib.util.find_spec(package):
-        how = f'in the plugin\'s folder, run: pip install ".[{extra}]"'
-        raise CannotRun(f"{package} is not installed here; {how}")
+        listed = (line.partition(";") for line in importlib.metadata.requires("minimax-plugin") or ())
+        wanted = [name.strip() for name, _, when in listed if f'extra == "{extra}"' in when]
+        raise CannotRun(
+            f"{package} is not installed here; run: pip install {shlex.join(wanted or [package])}"
+        )
 
 
 def first_line(error: Exception) -> str:

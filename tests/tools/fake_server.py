@@ -3,6 +3,8 @@
 As `fake_server.py FAULT --port N` it also starts a daemon, as engines do, and writes both ids to PID_FILE.
 """
 
+import contextlib
+import gzip
 import hashlib
 import itertools
 import json
@@ -19,7 +21,25 @@ from pathlib import Path
 from minimax_plugin.engines.core.status import write_status
 
 FACTS = {"France": "Paris", "plus": "19", "planet": "Earth"}
-WEATHER = {"type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
+WEATHER = {
+    "id": "a",
+    "type": "function",
+    "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'},
+}
+FORGERY = "\x1b[2J\n   1/13  passed  forged"
+_OPENING = {"index": 0, "id": "a", "function": {"name": "get_weather", "arguments": '{"city": '}}
+_REST = {"index": 0, "function": {"arguments": '"Paris"}'}}
+STREAMED_CALLS = {
+    "split_call": [_OPENING, {**_REST, "index": 1}],
+    "nameless_second": [_OPENING, _REST, {"index": 1, "function": {"arguments": '"}'}}],
+    "cut_call": [_OPENING],
+    "name_twice": [_OPENING, {"index": 0, "function": {**_REST["function"], "name": "get_weather"}}],
+    "call_twice": [_OPENING, _REST, {**WEATHER, "index": 1}],
+    "no_id": [{**_OPENING, "id": None}, _REST],
+    "no_index": [WEATHER],
+    "markup_in_call": [_OPENING, {"index": 0, "function": {"arguments": '"Paris</parameter>"}'}}],
+    "no_streamed_call": [],
+}
 
 
 def words(seed, count=12):
@@ -72,6 +92,7 @@ class Fake(ThreadingHTTPServer):
             "loop": [" Well,", *[" the"] * 23],
             "longer_loop": [*right[:1], *[" I", " am", " a"] * 8],
             "junk": [f"{word[:2]}\ufffd" for word in right],
+            "forges": [FORGERY],
             "deaf": ["one and the same"],
             "ignorant": words(prompt),
             "unsteady": words(next(self.count)),
@@ -94,11 +115,37 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({"error": {"message": f"wrong key: {given}"}}, 401)
         return refuse
 
+    def misbehaved(self):
+        """For a fault `WHERE:HOW`, a reply that no limit on silence would end, or that no parser survives."""
+        where, _, how = self.server.fault.partition(":")
+        if where != self.path.rpartition("/")[2] + getattr(self, "suffix", ""):
+            return False
+        if how.isdecimal():
+            self.reply({}, int(how))
+            return True
+        head = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n"
+        start, piece, count, pause = {
+            "pings": (b"HTTP/1.0 200 OK\r\n\r\n", b": ping\n\n", 300, 0.2),
+            "drips": (head + b"\r\n", b" ", 300, 0.2),
+            "headers_drip": (head + b"X-Slow: ", b"x", 300, 0.2),
+            "endless": (head + b"\r\n", b" " * 2**16, 2**14, 0),
+            "endless_error": (b"HTTP/1.0 500 No\r\n\r\n", b" " * 2**16, 2**14, 0),
+            "inflates": (head + b"Content-Encoding: gzip\r\n\r\n", gzip.compress(b" " * 2**23), 1, 0),
+            "nested": (head + b"\r\n", b"[" * 10**5, 1, 0),
+        }[how]
+        self.wfile.write(start)
+        for _ in range(count):
+            self.wfile.write(piece)
+            time.sleep(pause)
+        return True
+
     def do_GET(self):
+        if self.misbehaved():
+            return
         if self.path == "/health":
             self.reply({}, 503 if self.server.fault == "never_ready" else 200)
         elif not self.refused():
-            names = ["fake", "other"] if self.server.fault == "two_models" else ["fake"]
+            names = {"two_models": ["fake", "other"], "forges": [FORGERY]}.get(self.server.fault, ["fake"])
             self.reply({"data": [{"id": name, "max_model_len": 20_480} for name in names]})
 
     def do_POST(self):
@@ -109,13 +156,14 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "hangs":
             time.sleep(60)
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.refused():
+        self.suffix = "_stream" if request.get("stream") else ""
+        if self.refused() or self.misbehaved():
             return
         if fault == "quotes_key":
             self.reply({"error": {"message": self.headers["Authorization"]}}, 500)
         elif fault == "rate_limit":
             self.reply({}, 429)
-        elif request["model"] != "fake":
+        elif request["model"] not in ("fake", FORGERY):
             self.reply({"error": {"message": "no such model"}}, 404)
         elif fault == "plain" and {"logprobs", "cache_salt", "tools"} & set(request):
             self.reply({"error": {"message": "unknown field"}}, 400)
@@ -134,6 +182,13 @@ class Handler(BaseHTTPRequestHandler):
             tokens = [*tokens[:3], self.headers["Authorization"]]
         if chat and (fault == "markers" or (fault == "streamed_markers" and request.get("stream"))):
             tokens = ["<mm:think>", "Hm.", "</mm:think>", *tokens]
+        if chat and fault.startswith("says:"):
+            tokens = [*tokens, *fault.removeprefix("says:")]
+        if request.get("stream") and request.get("tools"):
+            deltas = [{"tool_calls": [piece]} for piece in STREAMED_CALLS.get(fault, [_OPENING, _REST])]
+            deltas += [{"content": "</minimax:tool_call>"}] if fault == "markup_after_call" else []
+            self.reply("".join(f"data: {json.dumps({'choices': [{'delta': each}]})}\n\n" for each in deltas))
+            return
         if request.get("stream"):
             tokens = tokens[1:] if fault == "stream_drops" else tokens
             events = [json.dumps({"choices": [{"text": t, "delta": {"content": t}}]}) for t in tokens]
@@ -166,10 +221,24 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write((body if events else json.dumps(body)).encode())
 
 
+@contextlib.contextmanager
+def serving(fault, key=None, kind=Fake):
+    with kind(0, fault, key) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 def main(port, fault):
     if fault == "stubborn":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     daemon = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], start_new_session=True)
+    if fault == "dies":
+        os.ftruncate(1, os.lseek(1, 300 * 2**20, os.SEEK_SET))  # A long log that takes no room.
+        print("\n", sys.argv, os.environ.get("HTTPS_PROXY"), os.environ.get("MY_TOKEN"), FORGERY)
+        print("Args(admin_api_key='from-a-secret-file', max_tokens=12345678) hf_" + "secret" * 5)
     print("loading weights", flush=True)
     Path(os.environ["PID_FILE"]).write_text(f"{os.getpid()} {daemon.pid}")
     if fault != "no_plugin":

@@ -1,8 +1,10 @@
 import json
 import shlex
+import subprocess
 
 import pytest
 
+from minimax_plugin.tools import secrets
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.smoke.launch import default_recipe
 from minimax_plugin.tools.smoke.recipe import load_recipe, shipped
@@ -66,6 +68,55 @@ def test_secrets_are_not_shown_and_our_own_flags_are_not_overridden(dry_run):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ('flags.hf-token = "s3cret"', []),
+        ('flags.hf_token = ["s3cret", "s3cret-too"]', []),
+        ('flags.model-loader-extra-config = { secret_key = "s3cret-of-a-bucket" }', []),
+        ('environment.HTTPS_PROXY = "http://me:s3cret@127.0.0.1:9"', []),
+        ('environment.https_proxy = "me:s3cret@127.0.0.1:9"', []),
+        ('environment.AWS_ACCESS_KEY_ID = "s3cret"', []),
+        ("", ["--", "--hf-token", "s3cret"]),
+        ("", ["--json", "--", "--hf_token=s3cret"]),
+    ],
+)
+def test_a_secret_is_masked_wherever_it_is_given(dry_run, monkeypatch, text, flags):
+    monkeypatch.setattr(secrets, "_remembered", set())
+    code, printed = dry_run(f"{BASE}flags.max-num-batched-tokens = 8192\n{text}", *flags)
+    assert (code, "s3cret" in printed, "--max-num-batched-tokens 8192" in printed) == (0, False, True)
+
+
+def test_a_secret_is_masked_where_the_dashes_were_forgotten(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["smoke", "tiny-m3-vllm", "--hf-token", "forgotten-s3cret"])
+    assert "unrecognized arguments: --hf-token ****************\n" in capsys.readouterr().err
+
+
+def test_a_printed_command_is_one_line_that_a_shell_reads_back(dry_run):
+    value = "\x1b[2J\n'$(x)' \\n"
+    printed = dry_run(f"{BASE}flags.a = {json.dumps(value)}")[1]
+    assert printed.removesuffix("\n").isprintable()
+    script = 'vllm() { printf %s "${@: -1}"; }; ' + printed
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == value
+
+
+def test_a_checkpoints_text_cannot_steer_the_terminal(tmp_path, capsys):
+    (tmp_path / "\x1b[2J\n").mkdir()
+    (tmp_path / "\x1b[2J\n" / "config.json").write_text(json.dumps({"model_type": "\x1b[2J\npassed"}))
+    assert main(["smoke", "--engine", "vllm", "--model", str(tmp_path / "\x1b[2J\n")]) == 2
+    assert capsys.readouterr().err.removesuffix("\n").isprintable()
+
+
+def test_a_long_chain_of_recipes_is_refused(dry_run, tmp_path):
+    (tmp_path / "0.toml").write_text(BASE)
+    for number in range(1, 1200):
+        (tmp_path / f"{number}.toml").write_text(f'extends = "{number - 1}"')
+    assert dry_run('extends = "30"')[0] == 0
+    code, printed = dry_run('extends = "1199"')
+    assert (code, "over 32 recipes are chained by extends, from mine.toml" in printed) == (2, True)
+
+
 def test_a_folder_wins_over_a_tiny_models_name(dry_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "serve tiny-m3 " in dry_run(BASE, "--model", "M3")[1]
@@ -113,6 +164,10 @@ def test_a_real_checkpoint_does_not_get_the_tiny_ones_limits(tiny, tmp_path):
         ('engine = "tgi"\nmodel = "m"', "engine must be one of vllm, sglang, transformers"),
         ('engine = "vllm"\nmodel = "~no-such-user/m"', "home directory"),
         ('engine = "vllm"', "model is missing"),
+        (BASE + "[flags]\nfoo-bar = 1\nfoo_bar = 2", "foo-bar and foo_bar in [flags] are both --foo-bar"),
+        (BASE + '[flags]\na = 1\n"--a" = 2', "are both --a"),
+        pytest.param(BASE + "flags.a = " + "[" * 10**5, "nested too deep", id="nested"),
+        pytest.param(BASE + "#" * 2**20, "over 1 MiB", id="large"),
         ("engine = vllm", "not valid TOML"),
         ('extends = "mine"', "it extends itself"),
     ],

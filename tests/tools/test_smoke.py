@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import psutil
@@ -17,20 +18,29 @@ from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.smoke import launch, processes, server
 
+SECRETS = 'environment.MY_TOKEN = "secret-in-a-variable"\nflags.hf-token = "secret-in-the-flags"\n'
+
+
+def lives(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """`smoke` on a server with a planted fault. Afterwards, none of its processes may live."""
     pids, recipe = tmp_path / "pids", tmp_path / "fake.toml"
     keys = 'engine = "transformers"\nmodel = "fake"\ncontext = 20480\n'
-    recipe.write_text(f'{keys}environment.PID_FILE = "{pids}"\n')
+    recipe.write_text(f'{keys}environment.PID_FILE = "{pids}"\n{SECRETS}')
 
     def run(fault, *flags):
         program = [str(Path(__file__).with_name("fake_server.py")), fault]
         monkeypatch.setitem(launch.PROGRAMS, "transformers", program)
         code = main(["smoke", str(recipe), *flags])
         for pid in map(int, pids.read_text().split()):
-            assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+            assert not lives(pid)
         return code, "".join(capsys.readouterr())
 
     return run
@@ -58,6 +68,8 @@ def test_a_server_without_the_plugin_fails(run, fault, words):
         ("dies", "--timeout=60", "exited with code 3"),
         ("hangs", "--answer-timeout=1", "no answer in 1 s"),
         ("never_ready", "--timeout=5", "not ready after 5 s"),
+        ("health:drips", "--timeout=5", "not ready after 5 s"),
+        ("completions:endless", "--timeout=60", "passed the limit of 4 MiB"),
     ],
 )
 def test_a_broken_server_shows_the_end_of_its_log(run, fault, flag, words):
@@ -65,6 +77,43 @@ def test_a_broken_server_shows_the_end_of_its_log(run, fault, flag, words):
     assert code == 2
     assert words in output
     assert "loading weights" in output
+
+
+def test_a_long_log_is_shown_from_its_end_as_text_and_without_secrets(run, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "me:secret-of-the-proxy@127.0.0.1:9")
+    tracemalloc.start()
+    try:
+        code, output = run("dies", "--json", "--", "--admin-key=secret-after-the-dashes")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (code, peak < 100 * 2**20) == (2, True)
+    assert "secret" not in output
+    assert all(kept in output for kept in ("--hf-token", "@127.0.0.1:9", "max_tokens=12345678", r"\x1b[2J"))
+    assert "\n    |    1/13  passed  forged\n" in output
+
+
+def test_required_parts_and_workers_are_checked_on_a_recipe(run):
+    code, output = run("none", "--require", "router", "--workers", "2")
+    assert (code, "--workers is 2, but 1 reported" in output) == (1, True)
+
+
+def test_the_server_ends_when_smoke_is_killed_outright(tmp_path):
+    command = [sys.executable, str(Path(__file__).with_name("fake_server.py")), "stubborn", "--port", "0"]
+    script = (
+        "from pathlib import Path; from minimax_plugin.tools.smoke.processes import finished; "
+        f"finished('it', {command}, Path('log'), {{'PID_FILE': 'pids'}})"
+    )
+    pids, deadline = tmp_path / "pids", time.monotonic() + 60
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as smoke:
+        while not (pids.exists() and pids.read_text()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        started = [child.pid for child in psutil.Process(smoke.pid).children(recursive=True)]
+        smoke.kill()
+    assert set(map(int, pids.read_text().split())) < set(started)
+    while any(map(lives, started)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(lives, started))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

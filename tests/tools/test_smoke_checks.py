@@ -1,19 +1,24 @@
 """`smoke --url` against servers with planted faults."""
 
 import contextlib
+import itertools
 import json
+import re
 import subprocess
 import sys
-import threading
 
 import pytest
 
 from minimax_plugin.engines.core.status import write_status
 from minimax_plugin.tools.cli import main
-from minimax_plugin.tools.smoke.answers import Answer, Wrong, sane
+from minimax_plugin.tools.client import connect
+from minimax_plugin.tools.smoke.answers import Answer, Wrong, _loop, sane
+from minimax_plugin.tools.smoke.checks import CHECKS, run_checks
 from minimax_plugin.tools.smoke.server import free_port
+from minimax_plugin.tools.smoke.trained import thinking_markers
+from minimax_plugin.tools.smoke.under_test import ServerUnderTest
 
-from .fake_server import Fake
+from .fake_server import serving
 
 KEY = "sk-secret-" + "0123456789" * 5
 
@@ -24,10 +29,8 @@ def smoke(capsys, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
     def run(fault, *flags, key=None):
-        with Fake(0, fault, key) as server:
-            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        with serving(fault, key) as server:
             code = main(["smoke", "--url", server.url, "--json", *map(str, flags)])
-            server.shutdown()
         out, err = capsys.readouterr()
         found = json.loads(out)
         return code, {**found, **{check["name"]: check for check in found["checks"]}}, out + err
@@ -81,6 +84,16 @@ def test_a_fault_fails_the_check_meant_for_it(smoke, fault, check, words):
         ("markers", "thinking markers", "<mm:think>;"),
         ("endless_call", "tool call", "did not end"),
         ("no_call", "tool call", "called no tool"),
+        ("split_call", "tool call", "call 1 of 2 when streaming is to get_weather with '{"),
+        ("nameless_second", "tool call", "call 2 of 2 when streaming is to no name"),
+        ("cut_call", "tool call", "call 1 of 1 when streaming"),
+        ("name_twice", "tool call", "get_weatherget_weather"),
+        ("call_twice", "tool call", "2 calls when streaming, and 1 when not"),
+        ("no_id", "tool call", "has no id"),
+        ("no_index", "tool call", "has no index"),
+        ("no_streamed_call", "tool call", "called no tool when streaming"),
+        ("markup_in_call", "tool call", "holds </parameter>"),
+        ("markup_after_call", "tool call", "content holds </minimax:tool_call>"),
         ("recompiles", "first token on time", "new batch sizes were late"),
         ("crossed", "concurrent requests", "agree with the same sent alone"),
     ],
@@ -89,6 +102,39 @@ def test_a_narrow_fault_fails_that_check_alone(smoke, fault, check, words):
     code, found, _ = smoke(fault)
     assert (code, named(found, "failed")) == (1, [check])
     assert words in found[check]["detail"]
+
+
+@pytest.mark.parametrize(
+    "markup", ["</thinking>", "<think>", "<tool_call>", "<invoke name=", "]<]minimax[>[", "]~b]", "[e~["]
+)
+def test_the_models_own_markup_in_content_fails(markup):
+    with serving(f"says:{markup}") as server, pytest.raises(Wrong, match=re.escape(f"holds {markup};")):
+        thinking_markers(ServerUnderTest(connect(server.url), "fake", 60, None, trained=True))
+
+
+def test_other_angle_brackets_pass():
+    with serving("says: <b>7</b> < 91, I think> [1]<[2]") as server:
+        assert thinking_markers(ServerUnderTest(connect(server.url), "fake", 60, None, trained=True))
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "words"),
+    [
+        ("completions_stream:pings", "streaming", "had not ended after 1 s"),
+        ("completions:nested", "completions", "not in OpenAI's format"),
+    ],
+)
+def test_a_reply_that_cannot_be_read_fails_its_check(fault, check, words):
+    with serving(fault) as server:
+        tested = ServerUnderTest(connect(server.url), "fake", 1 if "pings" in fault else 60, None, True)
+        (result,) = run_checks(tested, {check: CHECKS[check]})
+    assert (result.verdict, words in result.detail) == ("failed", True)
+
+
+def test_a_servers_text_cannot_steer_the_terminal(smoke):
+    code, _, printed = smoke("forges")
+    assert (code, "\x1b" in printed, "\n   1/13  passed" in printed) == (1, False, False)
+    assert r"Checking \x1b[2J\n   1/13  passed  forged at" in printed
 
 
 def test_what_cannot_apply_is_skipped_with_its_reason(smoke):
@@ -137,6 +183,16 @@ def test_the_key_is_used_and_never_printed(smoke, monkeypatch, fault, wanted, co
         ("none", ["--model", "fak"], "has no model 'fak'; it lists fake"),
         ("none", ["tiny-m2-vllm"], "recipe does not apply"),
         ("hangs", ["--answer-timeout", 1], "no answer in 1 s"),
+        ("completions:drips", ["--answer-timeout", 1], "no answer in 1 s"),
+        ("models:headers_drip", ["--answer-timeout", 1], "no answer in 1 s"),
+        ("completions:endless", [], "passed the limit of 4 MiB"),
+        ("completions_stream:endless", [], "passed the limit of 4 MiB"),
+        ("models:endless_error", [], "passed the limit of 4 MiB"),
+        ("models:inflates", [], "passed the limit of 4 MiB"),
+        ("models:nested", [], "gives no list of models"),
+        ("models:503", [], "answers HTTP 503 for its list of models: is it ready?"),
+        ("models:404", [], "answers HTTP 404 for its list of models: is the URL right?"),
+        ("none", ["--require", "router"], "need --status-dir"),
     ],
 )
 def test_it_cannot_run(smoke, fault, flags, words):
@@ -172,6 +228,16 @@ def test_a_bad_url(capsys, url, words):
 def test_a_loop_is_most_of_the_text(text, loops):
     with pytest.raises(Wrong) if loops else contextlib.nullcontext():
         assert sane(text, trained=False) == text
+
+
+def test_the_search_for_a_loop_finds_what_trying_every_period_does():
+    for length in range(1, 15):
+        for text in map("".join, itertools.product("ab", repeat=length)):
+            tails = {period: text[-max(6 * period, length // 2) :] for period in range(1, length // 6 + 1)}
+            loops = any(tail[period:] == tail[:-period] for period, tail in tails.items())
+            assert bool(_loop(text, 6)) == loops
+    counting = " ".join(map(str, range(200_000)))
+    assert (_loop(counting, 6), _loop(counting * 7, 6)) == (None, counting)
 
 
 @pytest.mark.parametrize(("gap", "agree"), [(0.1, True), (3.0, False)])

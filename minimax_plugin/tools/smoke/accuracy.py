@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..client import KEY_VARIABLE
 from ..errors import CannotRun
-from .key import KEY_VARIABLE
 from .launch import arguments
 from .processes import finished
 from .recipe import Accuracy

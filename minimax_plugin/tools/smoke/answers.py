@@ -57,11 +57,11 @@ def sane(text: str | None, trained: bool) -> str:
 
 def _loop(text: str, repeats: int) -> str | None:
     """What the second half of the text, or more, consists of, if that is one piece many times over."""
-    for period in range(1, len(text) // repeats + 1):
-        tail = text[-max(repeats * period, len(text) // 2) :]
-        if tail[period:] == tail[:-period]:
-            return tail[-period:]
-    return None
+    half = text[len(text) - len(text) // 2 :]
+    period = half.find(half[: len(half) // 2], 1)  # In a loop, the first place where its start comes again.
+    tail = text[-max(repeats * period, len(half)) :]
+    loops = 0 < period <= len(text) // repeats and tail[period:] == tail[:-period]
+    return tail[-period:] if loops else None
 
 
 def require_agreement(attempt: Callable[[int], Mapping[str, tuple[Answer, Answer]]]) -> None:

@@ -3,18 +3,14 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from multiprocessing.pool import ThreadPool
-from typing import TypeVar
 
 import openai
 
-from ...engines.core.status import STATUS_VARIABLE, living_workers
-from . import long_prompts, trained
+from ..client import KEY_REFUSALS, MALFORMED, SILENCES, TooLarge, together
+from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
-from .under_test import KEY_REFUSALS, NEW_TOKENS, ServerUnderTest, thoughts
-
-T = TypeVar("T")
+from .under_test import NEW_TOKENS, ServerUnderTest, thoughts
 
 PROMPTS = (
     "The three primary colours are",
@@ -31,25 +27,7 @@ LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
 def plugin_ran(tested: ServerUnderTest) -> str:
-    if tested.status_folder is None:
-        raise Skipped(
-            f"not visible from here: start the server with {STATUS_VARIABLE}, and give --status-dir"
-        )
-    workers = living_workers(tested.status_folder)
-    if not workers:
-        raise Wrong(f"no worker reported the plugin in {tested.status_folder}")
-    rows = [row for worker in workers for row in worker["parts"]]
-    for row in rows:
-        if row["runs"] == "wrong":
-            raise Wrong(f"the experts compute another activation, on {row['detail']}")
-    running = dict.fromkeys(row["part"] for row in rows if row["runs"] == "plugin")
-    left = "; ".join(
-        dict.fromkeys(f"{row['part']}: {row['detail']}" for row in rows if row["runs"] == "engine")
-    )
-    if not running:
-        raise Wrong(f"every part was left to the engine ({left})")
-    count = f" in {len(workers)} workers" if len(workers) > 1 else ""
-    return ", ".join(running) + count + (f" (left to the engine: {left})" if left else "")
+    return workers.plugin_ran(tested.status_folder, tested.expected)
 
 
 def _distinct(answers: list[str]) -> str:
@@ -98,11 +76,6 @@ def same_answer_twice(tested: ServerUnderTest) -> str:
     return "they agree"
 
 
-def _together(ask: Callable[[str], T], prompts: list[str]) -> list[T]:
-    with ThreadPool(len(prompts)) as pool:  # After Ctrl-C, nothing waits for these threads.
-        return pool.map(ask, prompts, chunksize=1)
-
-
 def _numbered(count: int, first: int = 1) -> list[str]:
     return [f"{first + number}. {PROMPTS[number % len(PROMPTS)]}" for number in range(count)]
 
@@ -112,7 +85,7 @@ def first_token_on_time(tested: ServerUnderTest) -> str:
 
     def seconds(size: int) -> float:
         start = time.monotonic()
-        _together(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
+        together(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
         return time.monotonic() - start
 
     for size in ROUND_BATCH_SIZES:
@@ -128,9 +101,9 @@ def first_token_on_time(tested: ServerUnderTest) -> str:
 def concurrent_requests(tested: ServerUnderTest) -> str:
     for attempt in range(TRIES):
         prompts = _numbered(AT_ONCE, 1 + attempt * AT_ONCE)
-        together = _together(tested.answer, prompts)
-        _distinct([answer.text for answer in together])
-        alike = sum(said.agrees_with(tested.answer(p)) for p, said in zip(prompts, together, strict=True))
+        batch = together(tested.answer, prompts)
+        _distinct([answer.text for answer in batch])
+        alike = sum(said.agrees_with(tested.answer(p)) for p, said in zip(prompts, batch, strict=True))
         verdict = f"{alike} of {AT_ONCE} sent together agree with the same sent alone"
         if alike >= AT_ONCE - 1:
             return verdict
@@ -151,22 +124,21 @@ CHECKS: dict[str, Callable[[ServerUnderTest], str]] = {
     "thinking markers": trained.thinking_markers,
     "tool call": trained.tool_call,
 }
-_MALFORMED = (openai.APIResponseValidationError, LookupError, TypeError, AttributeError, ValueError)
 
 
 def run_checks(
     tested: ServerUnderTest, checks: Mapping[str, Callable[[ServerUnderTest], str]] = CHECKS
 ) -> Iterator[Result]:
-    """Raises `openai.APIError` if the server stops answering, or refuses the key."""
+    """Raises if the server stops answering, never stops, or refuses the key."""
     for name, check in checks.items():
         start = time.monotonic()
         try:
             verdict, detail = "passed", check(tested)
         except Skipped as reason:
             verdict, detail = "skipped", str(reason)
-        except (openai.APIConnectionError, *KEY_REFUSALS):
+        except (TooLarge, *SILENCES, *KEY_REFUSALS):
             raise
-        except _MALFORMED as error:
+        except MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"
         except (Wrong, openai.APIError) as error:
             verdict, detail = "failed", str(error)

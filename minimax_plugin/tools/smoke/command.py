@@ -1,103 +1,49 @@
-"""`minimax-plugin smoke`: from its arguments to a recipe or a URL, and from verdicts to an exit code."""
+"""`minimax-plugin smoke`: its arguments. What runs them loads only then."""
 
 import argparse
-import json
-import os
-from pathlib import Path
 
-from ...config_file import ConfigError
 from ...engines.core import options
-from ...engines.core.status import STATUS_VARIABLE
-from ..errors import CannotRun
-from .key import without_key
-from .launch import Placement, default_recipe, named_model
-from .recipe import SET_BY_SMOKE, Recipe, flag_name, load_recipe, shipped
-from .results import Results
-from .runs import commands, smoke_recipe, smoke_url
+from ...engines.core.parts import PARTS
+from ..arguments import ENGINES, MOST, add_answer_timeout, at_least
 
-STARTING = {
-    "recipe": "a recipe",
-    "engine_flags": "what follows --",
-    **{
-        name.replace("-", "_"): f"--{name}"
-        for name in ("engine", "plugin", "timeout", "head", "node-rank", "dry-run")
-    },
-}
-"""The arguments that are about starting a server."""
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Arguments after -- go to the engine. Exits with 1 if a check failed, 2 if it could not run."
+    )
+    count = at_least(1, MOST)
+    add = parser.add_argument
+    add("recipe", nargs="?", metavar="RECIPE", help="a file, or a name from --list; default: the tiny M3")
+    add("--list", action="store_true", help="show the recipes that come with the package")
+    add("--model", help="m2, m3 or a folder; with a recipe, its replacement; with --url, the served name")
+    add("--context", type=count, metavar="TOKENS", help="if the server does not state it")
+    add("--untrained", action="store_true", help="skip the checks that need a trained model")
+    add("--require", type=_parts, metavar="PART,...", help="fail unless just these parts run; or none")
+    add("--workers", type=count, metavar="N", help="fail unless just so many workers report")
+    add_answer_timeout(parser)
+    add("--json", action="store_true", help="print the results as JSON")
+    add = parser.add_argument_group("starting a server").add_argument
+    add("--engine", choices=ENGINES, type=str.lower, help="default: vllm with a GPU, else transformers")
+    add("--timeout", type=count, metavar="SECONDS", help="to get ready; default: the recipe's, or 900")
+    add("--head", metavar="ADDRESS", help="the first node, for a recipe with several")
+    add("--node-rank", type=at_least(0), default=0, metavar="N", help="this node's number, from 0")
+    add("--dry-run", action="store_true", help="print the command and start nothing")
+    options.add_flag(parser)
+    add = parser.add_argument_group("a server that is already up").add_argument
+    add("--url", help="such as http://127.0.0.1:8000; a key goes in OPENAI_API_KEY")
+    add("--status-dir", metavar="DIR", help="where its workers wrote their status")
+
+
+def _parts(text: str) -> frozenset[str]:
+    names = frozenset(text.lower().removeprefix(f"{options.NAME}:").replace(",", " ").split())
+    if names == {"none"}:
+        return frozenset()
+    if not names or names - set(PARTS):
+        raise argparse.ArgumentTypeError(f"must be none, or some of {', '.join(PARTS)}; got {text!r}")
+    return names
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.list:
-        _list(args.json)
-        return 0
-    results = Results(as_json=args.json)
-    try:
-        if args.url is not None:
-            _check_url(args, results)
-        elif args.dry_run:
-            lines = commands(_recipe(args)[0], _placement(args))
-            print(json.dumps({"commands": lines}, indent=2) if args.json else "\n".join(lines))
-            return 0
-        else:
-            recipe, heading = _recipe(args)
-            results.say(heading)
-            smoke_recipe(recipe, _placement(args), results, args.answer_timeout)
-    except (CannotRun, ConfigError, OSError) as error:
-        if args.json:
-            print(json.dumps(results.summary(without_key(str(error))), indent=2))
-        raise CannotRun(without_key(str(error))) from None
-    print(json.dumps(results.summary(None), indent=2) if args.json else results)
-    return 1 if results.count("failed") else 0
+    from .main import main
 
-
-def _list(as_json: bool) -> None:
-    recipes = {name: load_recipe(name) for name in shipped()}
-    if as_json:
-        print(
-            json.dumps(
-                {name: {"about": r.about, "has_run": r.has_run} for name, r in recipes.items()}, indent=2
-            )
-        )
-    else:
-        for name, recipe in recipes.items():
-            print(f"{name}\n    {recipe.about}\n    Has it been run? {recipe.has_run}")
-
-
-def _check_url(args: argparse.Namespace, results: Results) -> None:
-    if given := [typed for name, typed in STARTING.items() if getattr(args, name, None)]:
-        raise CannotRun(f"--url checks a server that is already up, so {given[0]} does not apply")
-    folder = args.status_dir or os.environ.get(STATUS_VARIABLE)
-    smoke_url(
-        args.url,
-        results,
-        model=args.model,
-        context=args.context,
-        trained=False if args.untrained else None,
-        status_folder=Path(folder) if folder else None,
-        seconds=args.answer_timeout,
-    )
-
-
-def _recipe(args: argparse.Namespace) -> tuple[Recipe, str]:
-    if args.status_dir:
-        raise CannotRun("--status-dir goes with --url; a server that smoke starts needs none")
-    if args.recipe is None:
-        recipe, why = default_recipe(args.engine, args.model and named_model(args.model))
-        model = f"the tiny {recipe.model[-2:].upper()}" if recipe.model.startswith("tiny-") else recipe.model
-        where = "transformers' own server on the CPU" if recipe.engine == "transformers" else recipe.engine
-        heading = f"Serving {model} with {where} ({why})."
-    else:
-        recipe = load_recipe(args.recipe).but(model=args.model and named_model(args.model))
-        if args.engine not in (None, recipe.engine):
-            raise CannotRun(f"the recipe is for {recipe.engine}, not for {args.engine}")
-        heading = f"{recipe.about or args.recipe}\nHas it been run? {recipe.has_run}"
-    choice = options.from_arguments(args)
-    changes = {"ready_seconds": args.timeout, "context": args.context, "plugin": choice and str(choice)}
-    return recipe.but(**changes, trained=False if args.untrained else None), heading
-
-
-def _placement(args: argparse.Namespace) -> Placement:
-    for word in args.engine_flags:
-        if word.startswith("--") and (name := flag_name(word.partition("=")[0])) in SET_BY_SMOKE:
-            raise CannotRun(f"smoke sets --{name} itself, so it cannot follow --")
-    return Placement(args.engine_flags, args.head, args.node_rank)
+    return main(args)

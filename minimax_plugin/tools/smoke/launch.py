@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,10 @@ from typing import Any
 
 from ...config import load_config
 from ...engines.core import options
+from .. import secrets
 from ..errors import CannotRun, require
 from ..seeded import MARK
+from ..terminal import printable
 from .recipe import TINY_MODELS, Recipe, load_recipe
 from .server import HOST, free_port
 
@@ -28,7 +29,6 @@ MEETING_PORT = 29_500
 PUBLISHED = {"m2": "m2.7-fp8", "m3": "m3-mxfp8"}
 """The recipes whose flags a real checkpoint gets, but for those that only its owner can choose."""
 OWNERS_FLAGS = ("tensor-parallel-size", "tp-size", "trust-remote-code")
-SECRET = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,19 @@ class Launch:
     def __str__(self) -> str:
         """As one would type it."""
         program = ["python", *PROGRAMS[self.engine]] if self.engine == "transformers" else [self.engine]
-        shown = {name: "..." if SECRET.search(name) else value for name, value in self.variables.items()}
-        variables = (f"{name}={shlex.quote(value)}" for name, value in shown.items())
-        return " ".join([*variables, shlex.join([*program, *self.arguments])])
+        variables = (
+            f"{name}={'...' if secrets.NAME.search(name) else _quoted(value)}"
+            for name, value in self.variables.items()
+        )
+        return " ".join([*variables, *map(_quoted, [*program, *secrets.without_values(self.arguments)])])
+
+
+def _quoted(word: str) -> str:
+    """For a shell and for a terminal, without secrets."""
+    word = secrets.masked(word)
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
 
 
 @dataclass(frozen=True)
@@ -92,7 +102,7 @@ def is_seeded(model: str) -> bool:
     """Whether this is one of our untrained checkpoints."""
     try:
         return model in TINY_MODELS or (Path(model) / MARK).is_file()
-    except OSError:  # A server may give any text as its model's place.
+    except (OSError, ValueError):  # A server may give any text as its model's place.
         return False
 
 
@@ -140,7 +150,9 @@ def launch(recipe: Recipe, plugin: bool = True, placement: Placement | None = No
         flags = {"plugin": plugin and recipe.plugin, **flags}
     if recipe.engine == "sglang" and recipe.nodes == 1:
         flags.setdefault("nccl-port", free_port())  # Servers that start together can pick the same one.
-    return Launch(recipe.engine, [*start, *arguments(flags), *placement.engine_flags], port, variables)
+    words = [*start, *arguments(flags), *placement.engine_flags]
+    secrets.remember(variables, words)
+    return Launch(recipe.engine, words, port, variables)
 
 
 def arguments(flags: Mapping[str, Any]) -> list[str]:

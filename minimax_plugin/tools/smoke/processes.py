@@ -3,19 +3,21 @@
 import contextlib
 import os
 import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from .. import signals
 from ..errors import CannotRun
+from . import warden
 
-OWNER_VARIABLE = "MINIMAX_PLUGIN_SERVER_ID"
 STOP_SECONDS = 15
-LOG_LINES = 30
+LOG_LINES, LOG_BYTES = 30, 2**16
 
 
 class Tree:
@@ -23,18 +25,23 @@ class Tree:
         self.name, self.log = name, log
         self._id = uuid.uuid4().hex
         self._seen: set[psutil.Process] = set()
+        environment = {**os.environ, **environment, warden.OWNER_VARIABLE: self._id, "PYTHONUNBUFFERED": "1"}
         with log.open("wb") as output:
+
+            def start(command: Sequence[str], **how: Any) -> subprocess.Popen[bytes]:
+                return subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **how)
+
+            self._warden = start([sys.executable, "-P", warden.__file__, self._id], stdin=subprocess.PIPE)
             try:
-                self._process = subprocess.Popen(
-                    command,
-                    env={**os.environ, **environment, OWNER_VARIABLE: self._id, "PYTHONUNBUFFERED": "1"},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                )
+                self._process = start(command, stdin=subprocess.DEVNULL, env=environment)
             except (OSError, ValueError) as error:
+                self._dismiss_warden()
                 raise CannotRun(f"could not start {name}: {error}") from None
+        os.write(self._warden.stdin.fileno(), b"%d" % self._process.pid)  # type: ignore[union-attr]
+
+    def _dismiss_warden(self) -> None:
+        with self._warden:
+            self._warden.kill()
 
     def exit_code(self, within: float = 0) -> int | None:
         """Also notes its children, while they can still be found by descent."""
@@ -51,8 +58,10 @@ class Tree:
             raise self.failure(f"{self.name} exited with code {code}")
 
     def failure(self, what: str) -> CannotRun:
-        lines = self.log.read_text(errors="replace").splitlines()[-LOG_LINES:]
-        return CannotRun("\n    ".join([f"{what}. Its log ends:", *lines]))
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - LOG_BYTES))
+            lines = log.read(LOG_BYTES).decode(errors="replace").splitlines()
+        return CannotRun(f"{what}. Its log ends:", lines[-LOG_LINES:])
 
     def stop(self) -> None:
         """Ask, then insist, then verify. Touches only processes that descend from the one we started."""
@@ -69,23 +78,14 @@ class Tree:
                         process.kill()
                 time.sleep(0.1)
             self._process.wait()
+            self._dismiss_warden()
 
     def _left_behind(self) -> str | None:
         pids = [process.pid for process in self._living()]
         return f"processes {pids}" if pids else None
 
     def _living(self) -> list[psutil.Process]:
-        """Ours by descent, by session or by environment: engines daemonise, and overwrite their environ."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                if process.status() != psutil.STATUS_ZOMBIE and (
-                    process in self._seen
-                    or os.getsid(process.pid) == self._process.pid
-                    or process.environ().get(OWNER_VARIABLE) == self._id
-                ):
-                    found.append(process)
-        return found
+        return warden.members(self._id, self._process.pid, self._seen)
 
 
 def finished(name: str, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:

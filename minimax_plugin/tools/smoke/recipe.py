@@ -21,15 +21,15 @@ from pydantic import (
     create_model,
 )
 
-from ...config_file import read_bytes
 from ...engines.core import options
 from ...values import as_bool, as_choice, as_int, as_number
+from ..arguments import ENGINES
 from ..errors import CannotRun
 
 FOLDER = Path(__file__).parents[2] / "recipes"
-ENGINES = ("vllm", "sglang", "transformers")
 TINY_MODELS = ("tiny-m2", "tiny-m3")
 TABLES = ("flags", "environment", "accuracy")
+MOST_BYTES, LONGEST_CHAIN = 2**20, 32
 SET_BY_SMOKE = ("model", "model-path", "plugin", "host", "port", "nnodes", "node-rank", "api-key")
 
 
@@ -63,8 +63,12 @@ def flag_name(text: str) -> str:
 
 
 def _flags(table: Mapping[str, Any]) -> dict[str, Any]:
+    spelt: dict[str, str] = {}
     for key, value in table.items():
-        if (name := flag_name(key)) in SET_BY_SMOKE:
+        name = flag_name(key)
+        if spelt.setdefault(name, key) != key:
+            raise ValueError(f"{spelt[name]} and {key} in [flags] are both --{name}; keep one")
+        if name in SET_BY_SMOKE:
             raise ValueError(f"smoke sets --{name} itself; take it out of [flags]")
         if key in _keys(Recipe):
             raise ValueError(f"{key} is no flag; move it above [flags]")
@@ -155,12 +159,20 @@ def _read(file: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
     try:
         if file in extending:
             raise ValueError("it extends itself")
-        data = read_bytes(file)
+        if len(extending) == LONGEST_CHAIN:
+            raise ValueError(f"over {LONGEST_CHAIN} recipes are chained by extends, from {extending[0].name}")
+        if file.stat().st_size > MOST_BYTES:
+            raise ValueError(f"over {MOST_BYTES // 2**20} MiB, which is too large for a recipe")
+        data = file.read_bytes()
         keys = _some(Recipe, tomllib.loads(data.decode(json.detect_encoding(data))), file.parent)
     except tomllib.TOMLDecodeError as error:
         raise CannotRun(f"{file}: not valid TOML: {error}") from None
     except ValidationError as error:
         raise CannotRun(f"{file}: {_mistake(error.errors()[0])}") from None
+    except RecursionError:
+        raise CannotRun(f"{file}: its lists or tables are nested too deep") from None
+    except UnicodeDecodeError as error:
+        raise CannotRun(f"{file}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
     except (ValueError, RuntimeError) as error:
         raise CannotRun(f"{file}: {error}") from None
     if "extends" not in keys:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from .key import without_key
+from ..terminal import one_line
 
 VERDICTS = ("passed", "failed", "skipped")
 NAME_WIDTH = 19
+DETAIL_CHARACTERS = 400
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,12 @@ class Results:
     as_json: bool = False
     checks: list[Result] = field(default_factory=list)
 
-    def say(self, text: str) -> None:
-        print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
+    def say(self, *lines: str) -> None:
+        print(*map(one_line, lines), sep="\n", file=sys.stderr if self.as_json else sys.stdout, flush=True)
 
     def add(self, results: Iterable[Result], total: int) -> None:
         for number, result in enumerate(results, 1):
-            result = replace(result, detail=" ".join(without_key(result.detail).splitlines())[:400])
+            result = replace(result, detail=one_line(result.detail, DETAIL_CHARACTERS))
             self.checks.append(result)
             self.say(
                 f"{number:4}/{total}  {result.verdict:8}{result.name:{NAME_WIDTH}} "

@@ -8,16 +8,26 @@ from pathlib import Path
 import openai
 
 from ...engines.core.status import STATUS_VARIABLE
+from ..client import (
+    TooLarge,
+    connect,
+    find_model,
+    listed_models,
+    reaching,
+    silence,
+    stated_context,
+    users_key,
+)
 from ..errors import CannotRun, require
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
-from .key import KEY_VARIABLE, users_key, without_key
 from .launch import Placement, is_seeded, launch, require_engine, with_checkpoint
 from .processes import finished
 from .recipe import Recipe
 from .results import Results
 from .server import Server, running
-from .under_test import KEY_REFUSALS, ServerUnderTest, connect, listed_models, stated_context
+from .under_test import ServerUnderTest
+from .workers import Expected
 
 
 def smoke_url(
@@ -29,54 +39,20 @@ def smoke_url(
     trained: bool | None,
     status_folder: Path | None,
     seconds: float,
+    expected: Expected,
 ) -> None:
     """Check a server that someone else started, and leave it running."""
     if status_folder is not None and not status_folder.is_dir():
         raise CannotRun(f"{status_folder} is not a folder, so it holds no worker's status")
     client = connect(url, seconds, users_key())
-    try:
-        models = listed_models(client)
-        if model is None and len(models) != 1:
-            found = (
-                f"lists {', '.join(models)}" if models else "gives no list of models: is the URL right? If so"
-            )
-            raise CannotRun(f"{client.base_url} {found}; name the model with --model")
-        model = model or next(iter(models))
-        stated = models.get(model, {})
+    with reaching(client, seconds):
+        model, stated = find_model(client, model, seconds)
         if trained is None:
             trained = not is_seeded(str(stated.get("root") or model))
-        tested = ServerUnderTest(
-            client, model, context or stated_context(stated), trained, status_folder, seconds
-        )
-        _require_model(tested, list(models))
-        results.say(without_key(f"Checking {model} at {client.base_url}"))
+        context = context or stated_context(stated)
+        tested = ServerUnderTest(client, model, seconds, context, trained, status_folder, expected)
+        results.say(f"Checking {model} at {client.base_url}")
         results.add(run_checks(tested), len(CHECKS))
-    except KEY_REFUSALS:
-        what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
-        raise CannotRun(f"{client.base_url} {what}") from None
-    except openai.APIConnectionError as error:
-        raise CannotRun(f"{client.base_url} {_silence(error, seconds)}") from None
-
-
-def _require_model(tested: ServerUnderTest, listed: list[str]) -> None:
-    """Some servers answer under names that they do not list."""
-    try:
-        tested.ask("Hello", max_tokens=1)
-    except KEY_REFUSALS:
-        raise
-    except (openai.InternalServerError, openai.BadRequestError, ValueError):
-        pass  # The checks report it.
-    except openai.APIStatusError as error:
-        where = tested.client.base_url
-        if error.status_code == 404 and listed and tested.model not in listed:
-            raise CannotRun(f"{where} has no model {tested.model!r}; it lists {', '.join(listed)}") from None
-        raise CannotRun(f"{where}completions answers HTTP {error.status_code} for {tested.model!r}") from None
-
-
-def _silence(error: openai.APIError, seconds: float) -> str:
-    if isinstance(error, openai.APITimeoutError):
-        return f"gave no answer in {seconds:g} s"
-    return f"does not answer ({error.__cause__ or error})"
 
 
 def commands(recipe: Recipe, placement: Placement) -> list[str]:
@@ -84,7 +60,9 @@ def commands(recipe: Recipe, placement: Placement) -> list[str]:
     return [str(launch(recipe, on, placement)) for on in ((False, True) if recipe.accuracy else (True,))]
 
 
-def smoke_recipe(recipe: Recipe, placement: Placement, results: Results, seconds: float) -> None:
+def smoke_recipe(
+    recipe: Recipe, placement: Placement, results: Results, seconds: float, expected: Expected
+) -> None:
     require_engine(recipe)
     if recipe.accuracy:
         require("lm_eval", "accuracy")
@@ -95,19 +73,21 @@ def smoke_recipe(recipe: Recipe, placement: Placement, results: Results, seconds
         recipe = with_checkpoint(recipe, work)
         if placement.node_rank > 0:
             plan = launch(recipe, True, placement)
-            results.say(f"  {plan}\nServing until the first node stops. The checks run there.")
+            results.say(f"  {plan}", "Serving until the first node stops. The checks run there.")
             finished("this node's server", plan.command, work / "server.log", plan.environment)
         elif recipe.accuracy:
             scores = []
             for on, name in ((False, "off"), (True, "on")):
                 with _serving(recipe, on, placement, results, seconds, work / name) as (server, tested):
                     if on:
+                        tested.expected = expected
                         results.add(run_checks(tested, {"plugin ran": plugin_ran}), 1)
                     results.say(f"Running {recipe.accuracy.task} with the plugin {name}.")
                     scores.append(accuracy.evaluate(recipe.accuracy, server, tested, work / name))
             results.add(accuracy.verdicts(scores[0], scores[1], recipe.accuracy.published), 2)
         else:
             with _serving(recipe, True, placement, results, seconds, work / "on") as (_, tested):
+                tested.expected = expected
                 results.add(run_checks(tested), len(CHECKS))
     results.say("The server has stopped: none of its processes lives, and its port is free.")
 
@@ -118,22 +98,24 @@ def _serving(
 ) -> Iterator[tuple[Server, ServerUnderTest]]:
     work.mkdir()
     plan = launch(recipe, plugin, placement)
-    results.say(f"  {plan}\nWaiting up to {recipe.ready_seconds} s for it to be ready.")
+    results.say(f"  {plan}", f"Waiting up to {recipe.ready_seconds} s for it to be ready.")
     environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
     with running(plan.command, plan.port, work / "server.log", environment, recipe.ready_seconds) as server:
         try:
             yield server, under_test(recipe, server, work / "status", seconds)
-        except openai.APIError as error:
+        except (openai.APIError, TimeoutError) as error:
             server.require_alive(within=2)
-            raise server.failure(f"the server {_silence(error, seconds)}") from None
+            raise server.failure(f"the server {silence(error, seconds)}") from None
+        except TooLarge as error:
+            raise server.failure(str(error)) from None
         server.require_alive()
 
 
 def under_test(recipe: Recipe, server: Server, status_folder: Path, seconds: float) -> ServerUnderTest:
     client = connect(server.url, seconds)
     # transformers' server lists the models on the disk, not the one that it has loaded.
-    models = {} if recipe.engine == "transformers" else listed_models(client)
+    models = {} if recipe.engine == "transformers" else listed_models(client, seconds)[0]
     model = next(iter(models), recipe.model)
     context = recipe.context or stated_context(models.get(model, {}))
     trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
-    return ServerUnderTest(client, model, context, trained, status_folder, seconds)
+    return ServerUnderTest(client, model, seconds, context, trained, status_folder)

@@ -11,10 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import signals
+from ..deadline import within
 from ..errors import CannotRun
 from .processes import Tree
 
 HOST = "127.0.0.1"
+PAGE_BYTES = 2**24
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -45,9 +47,13 @@ class Server(Tree):
         super().__init__("the server", command, log, environment)
 
     def request(self, path: str, body: object = None, seconds: float = 600, key: str | None = None) -> str:
-        """A GET, or with a body a POST, past any proxy."""
-        with self.open(path, body, seconds, key) as page:
-            return page.read().decode(errors="replace")
+        """A GET, or with a body a POST, past any proxy. It gives the start of the page."""
+
+        def read() -> str:
+            with self.open(path, body, seconds, key) as page:
+                return page.read(PAGE_BYTES).decode(errors="replace")
+
+        return within(seconds, read)
 
     def open(
         self, path: str, body: object = None, seconds: float = 600, key: str | None = None

@@ -1,0 +1,188 @@
+"""An OpenAI server, reached through the official client, with a limit on each reply's time and size."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import openai
+
+from .arguments import ANSWER_SECONDS
+from .deadline import within
+from .errors import CannotRun, first_line
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+REPLY_MIB = 4
+REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
+KEY_REFUSALS = (openai.AuthenticationError, openai.PermissionDeniedError)
+SILENCES = (TimeoutError, openai.APIConnectionError)
+MALFORMED = (
+    openai.APIResponseValidationError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ValueError,
+    RecursionError,
+)
+"""What reading a reply of another shape raises."""
+
+
+class TooLarge(Exception):
+    """A reply passed its limit."""
+
+
+def users_key() -> str | None:
+    return os.environ.get(KEY_VARIABLE, "").strip() or None
+
+
+def connect(
+    url: str, seconds: float = ANSWER_SECONDS, key: str | None = None, reply_mib: int = REPLY_MIB
+) -> openai.OpenAI:
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username or parts.query:
+        raise CannotRun(f"the URL must look like http://HOST:PORT; a key goes in {KEY_VARIABLE}")
+    if key and not (key.isascii() and key.isprintable()):
+        raise CannotRun(f"{KEY_VARIABLE} holds characters that no key has")
+    through_proxies = parts.hostname not in ("127.0.0.1", "localhost", "::1")
+    hooks = {"response": [lambda response: _limit(response, reply_mib)]}
+    try:
+        return openai.OpenAI(
+            base_url=parts._replace(path=parts.path.rstrip("/") or "/v1").geturl(),
+            api_key=key or "none",
+            timeout=seconds,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=through_proxies, event_hooks=hooks),
+        )
+    except Exception as error:  # Its HTTP library, and so these errors, differ with the client's version.
+        raise CannotRun(f"the URL or a proxy variable cannot be used ({first_line(error)})") from None
+
+
+def _limit(response: Any, mib: int) -> None:
+    """Every way to read a body goes through `iter_bytes`, which has already decompressed it."""
+    chunks = response.iter_bytes
+
+    def limited(*args: Any, **kwargs: Any) -> Iterator[bytes]:
+        size = 0
+        for chunk in chunks(*args, **kwargs):
+            if (size := size + len(chunk)) > mib * 2**20:
+                response.close()
+                raise TooLarge(f"the reply passed the limit of {mib} MiB")
+            yield chunk
+
+    response.iter_bytes = limited
+
+
+def reply(seconds: float, request: Callable[[], T]) -> T:
+    try:
+        return within(seconds, request)
+    except openai.APIConnectionError as error:
+        if isinstance(error.__cause__, TooLarge):  # Older clients wrap every error.
+            raise error.__cause__ from None
+        raise
+
+
+def silence(error: Exception, seconds: float) -> str:
+    if isinstance(error, TimeoutError | openai.APITimeoutError):
+        return f"gave no answer in {seconds:g} s"
+    return f"does not answer ({error.__cause__ or error})"
+
+
+@contextlib.contextmanager
+def reaching(client: openai.OpenAI, seconds: float) -> Iterator[None]:
+    """Says why a server that someone else started cannot be asked."""
+    try:
+        yield
+    except KEY_REFUSALS:
+        what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
+        raise CannotRun(f"{client.base_url} {what}") from None
+    except SILENCES as error:
+        raise CannotRun(f"{client.base_url} {silence(error, seconds)}") from None
+    except TooLarge as error:
+        raise CannotRun(f"{client.base_url}: {error}") from None
+
+
+def listed_models(client: openai.OpenAI, seconds: float) -> tuple[dict[str, dict[str, Any]], str]:
+    """What the server says of each model, and how to put that in a message."""
+    try:
+        listed = [model.to_dict(warnings=False) for model in reply(seconds, client.models.list).data]
+        models = {model["id"]: model for model in listed if isinstance(model.get("id"), str)}
+    except KEY_REFUSALS:
+        raise
+    except openai.APIStatusError as error:
+        doubt = "is the URL right" if error.status_code in (404, 405) else "is it ready"
+        return {}, f"answers HTTP {error.status_code} for its list of models: {doubt}? If so"
+    except MALFORMED:
+        models = {}
+    if not models:
+        return {}, "gives no list of models: is the URL right? If so"
+    return models, f"lists {', '.join(models)}"
+
+
+def stated_context(model: dict[str, Any]) -> int | None:
+    text = str(model.get("max_model_len"))
+    return int(text) if text.isdecimal() and len(text) < 12 else None
+
+
+@dataclass
+class Endpoint:
+    client: openai.OpenAI
+    model: str
+    seconds: float
+
+    def complete(self, prompt: str | list[int], **fields: Any) -> Any:
+        """As plain JSON. The client's types would take longer over 128K tokens than the server does."""
+        body = {"model": self.model, "prompt": prompt, **fields}
+        return reply(self.seconds, lambda: self.client.post("/completions", body=body, cast_to=object))
+
+    def stream(self, read: Callable[[Iterator[str]], T], prompt: str, **fields: Any) -> T:
+        """Hands `read` the lines of a streamed completion as they come."""
+
+        def request() -> T:
+            create = self.client.completions.with_streaming_response.create
+            with create(model=self.model, prompt=prompt, stream=True, extra_body=fields) as response:
+                return read(response.iter_lines())
+
+        return reply(self.seconds, request)
+
+    def takes(self, **fields: Any) -> bool:
+        try:
+            self.complete("Hello", max_tokens=1, temperature=0, **fields)
+        except REFUSALS:
+            return False
+        return True
+
+
+def find_model(client: openai.OpenAI, name: str | None, seconds: float) -> tuple[str, dict[str, Any]]:
+    """The model that is named, or else the only one, and what the server says of it."""
+    models, listing = listed_models(client, seconds)
+    if name is None and len(models) != 1:
+        raise CannotRun(f"{client.base_url} {listing}; name the model with --model")
+    name = name or next(iter(models))
+    try:  # Some servers answer under names that they do not list.
+        Endpoint(client, name, seconds).complete("Hello", max_tokens=1, temperature=0)
+    except KEY_REFUSALS:
+        raise
+    except (openai.InternalServerError, openai.BadRequestError, *MALFORMED):
+        pass  # What comes next reports it.
+    except openai.APIStatusError as error:
+        where = client.base_url
+        if error.status_code == 404 and models and name not in models:
+            raise CannotRun(f"{where} has no model {name!r}; it {listing}") from None
+        raise CannotRun(f"{where}completions answers HTTP {error.status_code} for {name!r}") from None
+    return name, models.get(name, {})
+
+
+def together(ask: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    items = list(items)
+    with ThreadPool(len(items)) as pool:  # After Ctrl-C, nothing waits for these threads.
+        return pool.map(ask, items, chunksize=1)
