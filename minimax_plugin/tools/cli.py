@@ -13,6 +13,7 @@ from typing import NoReturn
 from ..config_file import ConfigError
 from . import secrets, signals
 from .arguments import ENGINES, at_least as _at_least, require_room_for_plot as _require_room_for_plot
+from .compare import command as compare
 from .errors import CannotRun, reason
 from .smoke import command as smoke
 from .terminal import one_line
@@ -74,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
 
     smoke.add_arguments(
         command("smoke", smoke.run, "Check a server's answers: one that it starts, or one at a URL.")
+    )
+    compare.add_arguments(
+        command("compare", compare.run, "Compare a server with the plugin to a stock one: drift and speed.")
     )
 
     bench = command(

@@ -16,7 +16,7 @@ _DEEDS = ("walked past", "painted", "wrote about", "looked for", "came back to",
 _PLACES = ("the river.", "the garden.", "the bridge.", "the market.", "the harbour.", "the orchard.")
 
 
-def _filler(seed: str, sentences: int) -> list[str]:
+def filler(seed: str, sentences: int) -> list[str]:
     rng = random.Random(seed)
     return [" ".join(map(rng.choice, (_PEOPLE, _DEEDS, _PLACES))) for _ in range(sentences)]
 
@@ -28,7 +28,7 @@ def _sentences_for(tested: ServerUnderTest, tokens: int) -> int:
         raise Skipped(f"the context is {tested.context:,} tokens")
     if tested.context is None and tokens > LENGTHS[0]:
         raise Skipped("the server does not state its context; give --context")
-    usage = tested.ask(" ".join(_filler("sample", sample)), max_tokens=1).usage
+    usage = tested.ask(" ".join(filler("sample", sample)), max_tokens=1).usage
     if not usage or not usage.prompt_tokens:
         raise Skipped("the server does not count a prompt's tokens")
     return int(sample * target // usage.prompt_tokens)
@@ -36,7 +36,7 @@ def _sentences_for(tested: ServerUnderTest, tokens: int) -> int:
 
 def _text(name: str, sentences: int, ending: str = "") -> str:
     """Its name comes first, so that no cache holds it. Texts of one name differ in their last third."""
-    start, own = _filler("start", sentences - sentences // 3), _filler(ending, sentences // 3)
+    start, own = filler("start", sentences - sentences // 3), filler(ending, sentences // 3)
     start.insert(len(start) // 3, NEEDLE)
     return " ".join([f"Record {name}.", *start, *own, QUESTION])
 

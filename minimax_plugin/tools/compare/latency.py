@@ -1,0 +1,71 @@
+"""TTFT and TPOT on both servers. In each round they get the same prompts, which no cache holds."""
+
+import statistics
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..client import together
+from ..intervals import paired_change
+from ..timing import Timing, in_turns, median, timed
+from .prompts import Prompt, is_long
+from .sides import Side, Sides
+
+TIMED_TOKENS = 64
+
+
+class Workload(NamedTuple):
+    prompt: Prompt
+    concurrency: int
+
+    def __str__(self) -> str:
+        return f"{self.prompt.tokens:,} tokens, concurrency {self.concurrency}"
+
+
+def workloads(prompts: Sequence[Prompt], concurrency: int) -> list[Workload]:
+    """The longest short prompt and the longest of all, alone, and the shortest long one in a batch."""
+    ordered = sorted(prompts, key=lambda prompt: prompt.tokens)
+    short = [prompt for prompt in ordered if not is_long(prompt.tokens)]
+    batched = ordered[min(len(short), len(ordered) - 1)]
+    chosen = [*(Workload(prompt, 1) for prompt in (*short[-1:], ordered[-1])), Workload(batched, concurrency)]
+    return list({str(each): each for each in chosen}.values())
+
+
+def shared_fields(sides: Sides) -> dict[str, Any]:
+    """Those of a timed request. Where a server takes no `ignore_eos`, neither gets it."""
+    fields = {"max_tokens": TIMED_TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
+    for side in sides:
+        with side.asked("a short request"):
+            if not side.takes(ignore_eos=True):
+                return fields
+    return {**fields, "ignore_eos": True}
+
+
+def _time(side: Side, text: str, fields: dict[str, Any]) -> Timing:
+    start = time.perf_counter()
+    found = side.stream(lambda lines: timed(lines, start, TIMED_TOKENS), text, **fields)
+    if not found:
+        raise ValueError("the stream holds no token")
+    return found[0][1]
+
+
+def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    names = [[uuid.uuid4().hex[:8] for _ in range(workload.concurrency)] for _ in range(rounds + 1)]
+
+    def run(which: str, turn: int) -> Timing:
+        side = getattr(sides, which)
+        with side.asked(f"the timing of {workload.prompt.name}"):
+            return median(
+                together(lambda name: _time(side, f"{name}\n{workload.prompt.text}", fields), names[turn])
+            )
+
+    both = in_turns(run, Sides._fields, rounds)
+    for metric in Timing._fields:
+        stock, plugin = ([getattr(timing, metric) for timing in side] for side in both)
+        row = {"what": f"{metric.upper()}, {workload}", "unit": "ms", "rounds": rounds}
+        if min(*stock, *plugin) > 0:
+            medians = {"stock": statistics.median(stock), "plugin": statistics.median(plugin)}
+            yield {**row, **medians, **paired_change(stock, plugin)._asdict()}
+        else:
+            yield {**row, "detail": "not measured: an answer came in one piece"}

@@ -1,0 +1,74 @@
+"""The prompts that both servers get, with their lengths as the stock server counts them."""
+
+import random
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ..errors import CannotRun
+from ..smoke.long_prompts import filler
+from .command import MOST_TOKENS
+from .sides import Sides
+
+DENSE_TOKENS = 2048
+"""M3 attends to every block up to here, so only a later token depends on the indexer."""
+NEW_TOKENS = 128
+SPARE_TOKENS = 32
+"""For the line that keeps a timed prompt out of the cache, and what an engine keeps for itself."""
+LONGEST, LONGEST_IF_UNSTATED = 32_768, 4096
+SHORT_LEDGER, LONG_LEDGERS = 1500, 4
+OPENINGS = (
+    "The lighthouse keeper had not spoken to anyone for a month when the boat came. She",
+    "import csv\n\n\ndef totals_by_customer(path):\n",
+    "Why do bridges have expansion joints? There are three reasons. First,",
+    "从前,山脚下有一个小村庄。村里的老人常说",
+)
+
+
+class Prompt(NamedTuple):
+    name: str
+    text: str
+    tokens: int
+
+
+def is_long(prompt_tokens: int) -> bool:
+    return prompt_tokens >= DENSE_TOKENS
+
+
+def counted(sides: Sides, texts: Mapping[str, str]) -> Iterator[Prompt]:
+    for name, text in texts.items():
+        with sides.stock.asked(name):
+            tokens = int(sides.stock.complete(text, max_tokens=1, temperature=0)["usage"]["prompt_tokens"])
+        if not 0 < tokens <= (room := _room(sides)):
+            raise CannotRun(f"{name} has {tokens:,} tokens, and there is room for 1 to {room:,}")
+        yield Prompt(name, text, tokens)
+
+
+def _room(sides: Sides) -> int:
+    return min([MOST_TOKENS, *(side.context - NEW_TOKENS - SPARE_TOKENS for side in sides if side.context)])
+
+
+def built_in(sides: Sides, longest: int | None) -> Iterator[Prompt]:
+    yield from counted(sides, {f"built-in opening {number}": text for number, text in enumerate(OPENINGS, 1)})
+    stated = any(side.context for side in sides)
+    room = _room(sides) * 19 // 20  # A ledger's length is an estimate.
+    longest = min(longest or (LONGEST if stated else LONGEST_IF_UNSTATED), room)
+    lengths = [min(SHORT_LEDGER, longest)]
+    if is_long(longest):
+        first = min(2 * DENSE_TOKENS, longest)
+        lengths += [first + (longest - first) * step // (LONG_LEDGERS - 1) for step in range(LONG_LEDGERS)]
+    (last,) = counted(sides, {"a built-in sample": _ledger(0, 600)})
+    for seed, tokens in enumerate(lengths, 1):
+        (last,) = counted(
+            sides, {f"built-in ledger {seed}": _ledger(seed, tokens * len(last.text) // last.tokens)}
+        )
+        yield last
+
+
+def _ledger(seed: int, characters: int) -> str:
+    """Every other line repeats an earlier one, from anywhere, so what comes next depends on far blocks."""
+    rng, entries = random.Random(seed), []
+    lines = [f"Ledger {seed}. Each new entry is followed by a copy of an old one."]
+    for number, sentence in enumerate(filler(str(seed), characters // 80 + 1), 1001):
+        entries.append(f"{number}, code {rng.randrange(10_000, 100_000)}: {sentence}")
+        lines += [f"Entry {entries[-1]}", f"Copy of {rng.choice(entries)}"]
+    return "\n".join(lines)[: max(characters, 1)]

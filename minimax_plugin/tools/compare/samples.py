@@ -1,0 +1,108 @@
+"""Log-probabilities of the same tokens from both servers.
+
+Each server continues a prompt, in a batch. The tokens that it drew are then sent back as part of a prompt,
+alone. Both engines pass over their prefix caches to score a prompt.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..client import MALFORMED, REFUSALS, together
+from ..errors import CannotRun
+from .prompts import NEW_TOKENS, Prompt, is_long
+from .sides import Side, Sides
+
+FEWEST_SAMPLES = 4
+"""Of short prompts and of long ones, so that no mean rests on a few tokens."""
+
+Logprobs = list[float | None]
+"""`None` where a server gave no finite number."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt_tokens: int
+    stock_decode: Logprobs
+    stock_prefill: Logprobs
+    plugin_prefill: Logprobs
+    """These three are of the tokens that the stock server drew."""
+    plugin_decode: Logprobs
+    stock_prefill_of_plugin: Logprobs
+    """These two are of the tokens that the plugin's server drew."""
+
+
+class _Drawn(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: Logprobs
+
+
+def _logprobs(choice: Any, start: int, count: int) -> Logprobs:
+    values = choice["logprobs"]["token_logprobs"][start : start + count]
+    if len(values) != count or not count:
+        raise ValueError(f"{len(values)} log-probabilities for {count} tokens")
+    return [float(value) if value is not None and math.isfinite(value) else None for value in values]
+
+
+def _decode(side: Side, text: str, count: int = NEW_TOKENS) -> _Drawn:
+    """Drawn from the whole distribution: a greedy token is often so sure that no fault would move it."""
+    how = {"temperature": 1, "top_p": 1, "ignore_eos": True, "return_token_ids": True}
+    (choice,) = side.complete(text, max_tokens=count, logprobs=1, **how)["choices"]
+    prompt, tokens = list(choice["prompt_token_ids"]), list(choice["token_ids"])
+    return _Drawn(prompt, tokens, _logprobs(choice, 0, len(tokens)))
+
+
+def _prefill(side: Side, drawn: _Drawn) -> Logprobs:
+    said = side.complete(drawn.prompt + drawn.tokens, max_tokens=1, temperature=1, echo=True, logprobs=1)
+    return _logprobs(said["choices"][0], len(drawn.prompt), len(drawn.tokens))
+
+
+def lack(side: Side) -> str | None:
+    """What keeps a server from giving samples, if anything does."""
+    what = "with token ids"
+    with side.asked("a request for log-probabilities"):
+        try:
+            drawn = _decode(side, "Hello, world", 2)
+            what = "for a prompt"
+            _prefill(side, drawn)
+        except REFUSALS as error:
+            return f"{side} gives no log-probabilities {what} ({error.message[:200]})"
+        except MALFORMED:
+            return f"{side} gives no log-probabilities {what}"
+    return None
+
+
+def enough(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """A few prompts are each continued several times."""
+    groups = ([prompt for prompt in prompts if is_long(prompt.tokens) == long] for long in (False, True))
+    return [prompt for group in groups if group for prompt in group * math.ceil(FEWEST_SAMPLES / len(group))]
+
+
+def sample(sides: Sides, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Sample]:
+    def decode(side: Side, prompt: Prompt) -> _Drawn:
+        with side.asked(prompt.name):
+            return _decode(side, prompt.text)
+
+    def prefill(side: Side, prompt: Prompt, drawn: _Drawn) -> Logprobs:
+        with side.asked(prompt.name):
+            return _prefill(side, drawn)
+
+    for start in range(0, len(prompts), concurrency):
+        batch = prompts[start : start + concurrency]
+        drawn = [together(partial(decode, side), batch) for side in sides]
+        for prompt, stocks, plugins in zip(batch, *drawn, strict=True):
+            if stocks.prompt != plugins.prompt:
+                raise CannotRun(
+                    f"the servers split {prompt.name} into other tokens; do they serve one model?"
+                )
+            yield Sample(
+                len(stocks.prompt),
+                stock_decode=stocks.logprobs,
+                stock_prefill=prefill(sides.stock, prompt, stocks),
+                plugin_prefill=prefill(sides.plugin, prompt, stocks),
+                plugin_decode=plugins.logprobs,
+                stock_prefill_of_plugin=prefill(sides.stock, prompt, plugins),
+            )

@@ -1,0 +1,53 @@
+"""Requests timed as a client sees them, and two servers that take turns."""
+
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Timing(NamedTuple):
+    """In milliseconds."""
+
+    ttft: float
+    tpot: float
+
+
+def timed(lines: Iterable[str], start: float, tokens: int) -> list[tuple[str, Timing]]:
+    """Each prompt's text and timing, from a stream of `tokens` each that was asked for at `start`."""
+    arrivals: dict[int, list[float]] = defaultdict(list)
+    texts: dict[int, str] = defaultdict(str)
+    for line in lines:
+        now = 1000 * (time.perf_counter() - start)
+        if line.startswith("data:") and "{" in line:
+            event = json.loads(line.removeprefix("data:"))
+            if event.get("error"):
+                raise ValueError(f"the stream ended with {event['error']}")
+            for choice in event.get("choices") or ():
+                arrivals[choice["index"]].append(now)
+                texts[choice["index"]] += choice["text"]
+            if event.get("usage") and len(arrivals) == 1:  # The model may have stopped early.
+                tokens = event["usage"]["completion_tokens"]
+    return [
+        (texts[index], Timing(times[0], (times[-1] - times[0]) / max(tokens - 1, 1)))
+        for index, times in sorted(arrivals.items())
+    ]
+
+
+def median(timings: Iterable[Timing]) -> Timing:
+    return Timing(*map(statistics.median, zip(*timings, strict=True)))
+
+
+def in_turns(
+    run: Callable[[str, int], T], sides: Sequence[str], rounds: int, rehearsed: bool = True
+) -> list[list[T]]:
+    """Each side's result in each round. Their order alternates, and a rehearsal, round 0, is left out."""
+    results: dict[str, list[T]] = {side: [] for side in sides}
+    for turn in range(0 if rehearsed else 1, rounds + 1):
+        for side in sides[:: 1 if turn % 2 else -1]:
+            results[side].append(run(side, turn))
+    return [results[side][-rounds:] for side in sides]
