@@ -61,6 +61,7 @@ def connect(
             api_key=key or "none",
             timeout=seconds,
             max_retries=0,
+            default_headers={"Connection": "close"},  # A server may close an idle one just as it is reused.
             http_client=openai.DefaultHttpxClient(trust_env=through_proxies, event_hooks=hooks),
         )
     except Exception as error:  # Its HTTP library, and so these errors, differ with the client's version.
@@ -115,7 +116,7 @@ def listed_models(client: openai.OpenAI, seconds: float) -> tuple[dict[str, dict
     """What the server says of each model, and how to put that in a message."""
     try:
         listed = [model.to_dict(warnings=False) for model in reply(seconds, client.models.list).data]
-        models = {model["id"]: model for model in listed if isinstance(model.get("id"), str)}
+        models = {str(model["id"]): model for model in listed if isinstance(model.get("id"), str)}
     except KEY_REFUSALS:
         raise
     except openai.APIStatusError as error:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from .prompts import DENSE_TOKENS, is_long
 from .samples import Logprobs, Sample
 
-FACTOR = 3
-"""The limit, in yardsticks."""
+FACTOR = 4
+"""The limit, in yardsticks. The plugin also rounds the context otherwise, which the yardstick leaves out."""
 FLOOR = 0.02
 """A drift that passes whatever the yardstick."""
-USABLE = (1e-4, 0.3)
+USABLE = (1e-4, 0.25)
 """A smaller yardstick shows no rounding. A larger one is not rounding, and would let a fault pass."""
 MOST_A_TOKEN = 10.0
 """vLLM gives -9999 for minus infinity, and one such token must not decide."""
