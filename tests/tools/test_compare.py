@@ -109,7 +109,7 @@ def test_one_impossible_token_does_not_decide():
     [
         ("other_tokens", "do they serve one model?"),
         ("models:503", "HTTP 503"),
-        ("completions:endless", "passed the limit of 64 MiB"),
+        ("completions:endless", "passed the limit of 128 MiB"),
         ("completions:500", "the plugin server at"),
         ("stream_error", "out of memory"),
     ],

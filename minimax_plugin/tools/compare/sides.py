@@ -19,7 +19,8 @@ from ..client import (
 )
 from ..errors import CannotRun, first_line
 
-REPLY_MIB = 64
+REPLY_MIB = 128
+"""vLLM takes about 260 bytes for each token of a prompt that it scores."""
 
 
 @dataclass
