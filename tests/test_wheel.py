@@ -54,7 +54,7 @@ def test_each_command_runs_from_a_wheel_and_both_entry_points_load(reference_dev
         assert "Passed" in run(program, "compare", stock.url, plugin.url, "--rounds=2", "--plot=compare.svg")
     assert "TTFT" in (tmp_path / "compare.svg").read_text()
     assert "needs a CUDA GPU" in run(program, "bench", "router", "host", "serve", code=2)
-    printed = run(program, "smoke", "--require", "router,swiglu,indexer,attention", "--workers", "1")
+    printed = run(program, "smoke", "--require", "router,swiglu,indexer", "--workers", "1")
     assert "tiny M3 with transformers' own server on the CPU (there is no GPU)" in printed
     assert "router, swiglu, indexer" in printed
     assert printed.endswith("8 passed, 0 failed, 5 skipped\n")

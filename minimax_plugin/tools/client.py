@@ -92,6 +92,13 @@ def reply(seconds: float, request: Callable[[], T]) -> T:
         raise
 
 
+def complaint(error: openai.APIError) -> str:
+    """In the server's own words, which the client's message has only if they are in OpenAI's format."""
+    if isinstance(error, openai.APIStatusError):
+        return f"HTTP {error.status_code}: {str(error.body or '')[:300]}"
+    return error.message[:300]
+
+
 def silence(error: Exception, seconds: float) -> str:
     if isinstance(error, TimeoutError | openai.APITimeoutError):
         return f"gave no answer in {seconds:g} s"

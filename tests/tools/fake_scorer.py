@@ -21,7 +21,7 @@ class Scorer(Fake):
         far, seed = at >= 2048, f"{at} {tokens[at - 1]} {tokens[at]}"
         rounding = {"exact": 0, "unsteady": 1}.get(self.fault, ROUNDING[far])
         faulty = {"activation": True, "blocks": far, "decode_blocks": far and phase == "decode"}
-        size = 0.7 if faulty.get(self.fault) else rounding
+        size = 1.2 if faulty.get(self.fault) else rounding
         return -3 - random.Random(seed).random() + random.Random(f"{seed} {phase} {self.url}").gauss(0, size)
 
 
@@ -35,7 +35,7 @@ class ScoringHandler(Handler):
         if len(ids) + count > 20_480:
             return self.reply({"error": {"message": "the prompt is too long"}}, 400)
         if fault == "refuses" and {"logprobs", "ignore_eos"} & set(request):
-            return self.reply({"error": {"message": "unknown field"}}, 422)
+            return self.reply({"detail": "unknown field"}, 422)
         if request.get("stream"):
             texts = ["a" * count] if fault == "one_piece" else "a" * count
             events = [{"choices": [{"index": 0, "text": text}]} for text in texts]

@@ -1,12 +1,15 @@
 """`compare` against servers with planted faults."""
 
+import io
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from minimax_plugin.tools import timing
+from minimax_plugin.tools.bench.serve import side, weights
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.compare import drift, latency
 from minimax_plugin.tools.compare.prompt_file import read_prompts
@@ -132,6 +135,8 @@ def test_the_plot_shows_both_tables_and_overwrites_nothing(compare, tmp_path):
     assert all(words in (tmp_path / "a.svg").read_text() for words in ("decode below 2,048", "TTFT, "))
     code, _, printed = compare("none", "none", "--plot", tmp_path / "a.svg")
     assert (code, "exists; name a new file" in printed, compare.requests) == (2, True, ([], []))
+    assert compare("none", "ignores", "--longest", 100, "--plot", tmp_path / "b.svg")[0] == 2
+    assert "log-probabilities: not measured" in (tmp_path / "b.svg").read_text()
 
 
 def test_advice_to_install_needs_no_checkout():
@@ -140,7 +145,7 @@ def test_advice_to_install_needs_no_checkout():
 
 
 def test_ttft_and_tpot_come_from_each_prompts_arrivals(monkeypatch):
-    monkeypatch.setattr(timing.time, "perf_counter", itertools.count(1).__next__)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
     lines = [f'data: {{"choices": [{{"index": {index}, "text": "{index}"}}]}}' for index in (1, 0, 0, 0, 1)]
     assert timing.timed([": ping", *lines, "data: [DONE]"], 0, 3) == [
         ("000", (3000, 1000)),
@@ -150,13 +155,26 @@ def test_ttft_and_tpot_come_from_each_prompts_arrivals(monkeypatch):
     assert timing.timed([*lines[1:3], usage], 7, 64) == [("00", (1000, 1000))]
 
 
+def test_bench_serve_times_its_requests_the_same_way(monkeypatch):
+    prompt = [weights.WORDS[0]]
+    events = [{"choices": [{"index": 0, "text": text}]} for text in (side.continuation(prompt, 2), "")]
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    server = SimpleNamespace(open=lambda *_: io.BytesIO(stream), failure=CannotRun)
+    asked = side.Side(SimpleNamespace(model="m"), server, None)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
+    monkeypatch.setattr(side, "time", SimpleNamespace(perf_counter=lambda: 0))
+    assert asked.ask([prompt], 2) == (1000, 2000)
+    with pytest.raises(CannotRun, match="which its weights do not give"):
+        asked.ask([prompt, prompt], 2)
+
+
 def test_the_servers_take_turns_and_the_change_is_the_plugins(compare, monkeypatch):
     order = []
 
-    def scripted(side, *_):
-        order.append(side.name)
+    def scripted(asked, *_):
+        order.append(asked.name)
         return timing.Timing(
-            *((999, 999) if len(order) <= 2 else (10, 4) if side.name == "stock" else (9, 5))
+            *((999, 999) if len(order) <= 2 else (10, 4) if asked.name == "stock" else (9, 5))
         )
 
     monkeypatch.setattr(latency, "_time", scripted)

@@ -6,9 +6,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 MARKS = {
-    "drift": ("plugin against stock", "#0072b2", "o"),
     "yardstick": ("stock against itself", "#999999", "s"),
     "limit": ("limit", "#d55e00", "|"),
+    "drift": ("plugin against stock", "#0072b2", "o"),
 }
 
 
@@ -20,7 +20,7 @@ def plot(results: dict[str, Any], file: Path) -> None:
     above, below = figure.subplots(2, height_ratios=[len(drifts) + 1, len(timings) + 1])
     for key, (label, colour, marker) in MARKS.items():
         values = [float("nan") if row[key] is None else row[key] for row in drifts]
-        above.plot(values, range(len(drifts)), marker, color=colour, label=label, markersize=8, clip_on=False)
+        above.plot(values, range(len(drifts)), marker, color=colour, label=label, markersize=8)
     above.set_xlim(left=0)
     above.set_xlabel("Mean absolute drift of log-probabilities" + ("" if drifts else ": not measured"))
     above.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(MARKS), frameon=False)
@@ -28,6 +28,8 @@ def plot(results: dict[str, Any], file: Path) -> None:
         below.plot([100 * row["low"], 100 * row["high"]], [height, height], color="#0072b2")
         below.plot(100 * row["change"], height, "o", color="#0072b2")
     below.axvline(0, color="#999999")
+    reach = max([100, *(110 * row["change"] for row in timings)])  # A few noisy rounds give a vast interval.
+    below.set_xlim(right=min(below.get_xlim()[1], reach))
     below.set_xlabel("Change in time with the plugin, %, and its 95% interval. Left is faster.")
     for axes, rows in ((above, drifts), (below, timings)):
         axes.set_yticks(range(len(rows)), [row["what"] for row in rows])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..client import MALFORMED, REFUSALS, together
+from ..client import MALFORMED, REFUSALS, complaint, together
 from ..errors import CannotRun
 from .prompts import NEW_TOKENS, Prompt, is_long
 from .sides import Side, Sides
@@ -69,7 +69,7 @@ def lack(side: Side) -> str | None:
             what = "for a prompt"
             _prefill(side, drawn)
         except REFUSALS as error:
-            return f"{side} gives no log-probabilities {what} ({error.message[:200]})"
+            return f"{side} gives no log-probabilities {what} ({complaint(error)})"
         except MALFORMED:
             return f"{side} gives no log-probabilities {what}"
     return None

@@ -11,6 +11,7 @@ from ..client import (
     KEY_REFUSALS,
     MALFORMED,
     Endpoint,
+    complaint,
     connect,
     find_model,
     reaching,
@@ -42,7 +43,7 @@ class Side(Endpoint):
             except MALFORMED as error:
                 raise CannotRun(f"{self} gave an unusable reply to {what} ({first_line(error)})") from None
             except openai.APIError as error:
-                raise CannotRun(f"{self} failed on {what} ({error.message[:400]})") from None
+                raise CannotRun(f"{self} failed on {what} ({complaint(error)})") from None
 
 
 class Sides(NamedTuple):

@@ -6,7 +6,7 @@ from functools import partial
 
 import openai
 
-from ..client import KEY_REFUSALS, MALFORMED, SILENCES, TooLarge, together
+from ..client import KEY_REFUSALS, MALFORMED, SILENCES, TooLarge, complaint, together
 from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
@@ -140,6 +140,8 @@ def run_checks(
             raise
         except MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"
-        except (Wrong, openai.APIError) as error:
+        except openai.APIError as error:
+            verdict, detail = "failed", complaint(error)
+        except Wrong as error:
             verdict, detail = "failed", str(error)
         yield Result(name, verdict, detail, time.monotonic() - start)
