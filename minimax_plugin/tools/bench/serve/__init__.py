@@ -18,6 +18,7 @@ from ...errors import CannotRun
 from ...intervals import paired_change
 from ...smoke.launch import launch
 from ...smoke.server import started
+from ...timing import in_turns
 from . import models, trace, workloads
 from .side import Side
 
@@ -60,12 +61,7 @@ class Pair:
     def rows(self, sides: Sides) -> Iterator[dict[str, Any]]:
         for workload in workloads.WORKLOADS:
             print(f"  {self.label}, {workload.name}", file=sys.stderr, flush=True)
-            times: dict[str, list[float]] = {name: [] for name in SIDES}
-            for turn in range(0 if workload.rehearsed else 1, workload.rounds + 1):
-                for name in SIDES[:: 1 if turn % 2 else -1]:
-                    with _answering(sides[name]):
-                        times[name].append(workload.run(sides[name], turn))
-            off, on = (times[name][-workload.rounds :] for name in SIDES)
+            off, on = in_turns(partial(_run, workload, sides), SIDES, workload.rounds, workload.rehearsed)
             row = {"server": self.label, "what": workload.name, "unit": "ms"}
             medians = {"off": statistics.median(off), "on": statistics.median(on)}
             yield {**row, **medians, **paired_change(off, on)._asdict(), "rounds": workload.rounds}
@@ -80,6 +76,11 @@ class Pair:
                     work = partial(workload.run, side, -2)
                     row[name] = trace.gpu_time(side.server, side.recipe, side.work / "traces", work)
             yield row
+
+
+def _run(workload: workloads.Workload, sides: Sides, name: str, turn: int) -> float:
+    with _answering(sides[name]):
+        return workload.run(sides[name], turn)
 
 
 @contextlib.contextmanager
