@@ -4,7 +4,7 @@ import pytest
 
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Engine, PluginError
-from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.core.report import Report, Row
 
 ENGINE = Engine("Pytest", "pytest", ("1.0",))
 
@@ -39,8 +39,12 @@ def test_a_named_part_that_cannot_apply_stops_the_start(part, family, words):
         Report(ENGINE, Choice((part,)), family)
 
 
-def test_a_hook_that_was_never_reached_stops_the_start():
-    report = Report(ENGINE, Choice(), "m2")
-    report.require_layers(whole_model=False)
+def test_a_hook_that_was_never_reached_is_shown_or_if_named_stops_the_start():
+    plain, named = Report(ENGINE, Choice(), "m2"), Report(ENGINE, Choice(("router",)), "m2")
+    named.require_layers(held=["swiglu"])
     with pytest.raises(PluginError, match="without reaching the hook for router"):
-        report.require_layers(whole_model=True)
+        named.require_layers(held=["router"])
+    plain.require_layers(held=["router"])
+    assert plain.rows()[0] == Row(
+        "router", "engine", "-", "the model was built without reaching the hook for router"
+    )

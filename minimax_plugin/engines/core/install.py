@@ -3,19 +3,25 @@
 import contextlib
 import importlib
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
-from .patching import Target
+from .parts import PARTS
+from .patching import PluginError, Target
 from .report import Report
+from .status import require_writable
 
 Hooks = dict[Target, Callable[..., Any]]
 
 
 @dataclass
 class BaseInstaller:
-    """One part in one worker. The part's file in each adapter subclasses it as `Installer`."""
+    """One part in one worker. The part's file in each adapter subclasses it as `Installer`.
+
+    If a method or a hook finds a name `Missing`, the part goes no further. So read first, and then take over.
+    """
 
     worker: Any
     report: Report
@@ -34,26 +40,64 @@ class BaseInstaller:
 
 
 def load(
-    adapter: str, worker: Any, report: Report, load_model: Callable[[], object]
-) -> Sequence[BaseInstaller]:
-    """`adapter` is the package with the parts' files."""
-    names = [f"{adapter}.{part}" for part in report.wanted]
-    kinds = [importlib.import_module(name).Installer for name in names if importlib.util.find_spec(name)]
-    report.engine.check(target for kind in kinds for target in kind.TARGETS)
-    installers = [kind(worker, report) for kind in kinds]
+    adapter: str,
+    worker: Any,
+    report: Report,
+    load_model: Callable[[], object],
+    building: Callable[[], bool] = lambda: True,
+) -> dict[str, BaseInstaller]:
+    """`adapter` is the package with the parts' files. `building` says if a layer is this report's model's."""
+    require_writable()
+    installers = {}
     with contextlib.ExitStack() as while_loading:
-        for hooks in (installer.before_load() for installer in installers):
-            report.engine.check(hooks)
-            for target, hook in hooks.items():
-                while_loading.enter_context(target.wrapped(hook))
+        for part in [part for part in report.wanted if importlib.util.find_spec(f"{adapter}.{part}")]:
+            with report.fallback(part):
+                kind = importlib.import_module(f"{adapter}.{part}").Installer
+                report.engine.check(kind.TARGETS)
+                installers[part] = kind(worker, report)
+                hooks = installers[part].before_load()
+                report.engine.check(hooks)
+                for target, hook in hooks.items():
+                    while_loading.enter_context(target.wrapped(partial(_call, report, part, building, hook)))
         load_model()
-    for installer in installers:
-        installer.after_load()
+    _each(installers, report, lambda installer: installer.after_load())
     return installers
 
 
-def finish(installers: Sequence[BaseInstaller], report: Report, whole_model: bool) -> Report:
-    for installer in installers:
-        installer.finish()
-    report.require_layers(whole_model)
+def finish(installers: dict[str, BaseInstaller], report: Report, held: Collection[str] = PARTS) -> Report:
+    """`held` are the parts that this worker's layers must have reached."""
+    _each(installers, report, lambda installer: installer.finish())
+    report.require_layers(held)
     return report
+
+
+def _each(
+    installers: dict[str, BaseInstaller], report: Report, step: Callable[[BaseInstaller], None]
+) -> None:
+    for part, installer in installers.items():
+        if part in report.wanted:
+            with report.fallback(part):
+                step(installer)
+
+
+def _call(
+    report: Report,
+    part: str,
+    building: Callable[[], bool],
+    hook: Callable[..., Any],
+    original: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A hook that gives up leaves what the engine builds, which is built only once."""
+    built = []
+
+    def build(*args: Any, **kwargs: Any) -> Any:
+        built.append(original(*args, **kwargs))
+        return built[-1]
+
+    if part in report.wanted and building():
+        with report.fallback(part, of_a_draft=PluginError):  # The engine's own errors must get out.
+            return hook(build, *args, **kwargs)
+    return built[-1] if built else original(*args, **kwargs)

@@ -16,6 +16,8 @@ FLAG = "--plugin"
 VARIABLE = "MINIMAX_PLUGIN"
 SCRATCH_VARIABLE = "MINIMAX_PLUGIN_SCRATCH_MIB"
 OVERRIDE_VARIABLE = "MINIMAX_PLUGIN_ALLOW_WRONG_SWIGLU"
+DISABLE_VARIABLE = "MINIMAX_PLUGIN_DISABLE"
+TIMEOUT_VARIABLE = "MINIMAX_PLUGIN_RANK_TIMEOUT"
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -51,6 +53,21 @@ def from_environment() -> Choice | None:
         return Choice() if text in _YES else parse(text)
     except ValueError as error:
         raise ValueError(f"{VARIABLE} must be 1, 0 or a value of {FLAG}: {error}") from None
+
+
+def disabled() -> tuple[str, ...]:
+    """The parts that are switched off, whatever the flag says."""
+    text = os.environ.get(DISABLE_VARIABLE, "").strip().lower()
+    if text in (*_YES, "all", *_NO):
+        return () if text in _NO else tuple(PARTS)
+    try:
+        return parse(f"{NAME}:{text}").named
+    except ValueError as error:
+        raise ValueError(f"{DISABLE_VARIABLE} must be 1, all, 0 or a list of parts: {error}") from None
+
+
+def all_disabled() -> bool:
+    return disabled() == tuple(PARTS)
 
 
 def seems_asked_for() -> bool:
@@ -93,6 +110,11 @@ def scratch_limit(default: int = SCRATCH_BYTES) -> int:
     """The most bytes that a worker's indexer holds in scores, or its attention in partial results."""
     text = os.environ.get(SCRATCH_VARIABLE)
     return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else default
+
+
+def rank_timeout() -> int:
+    """The seconds that a worker waits to hear that the others have the plugin."""
+    return as_int(TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE) or 120, 1, 86_400)
 
 
 def allows_wrong_swiglu() -> bool:

@@ -1,8 +1,17 @@
 """The registry of parts. Each is one entry here, and a file of its name in each adapter."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ...config import Family
+from ...config import Config, Family, ModelSettings, parse_config
+
+
+def _moe_layers(model: ModelSettings) -> Iterable[int]:
+    return model.routing.layers
+
+
+def _sparse_layers(model: ModelSettings) -> Iterable[int]:
+    return model.indexer.layers if model.indexer else ()
 
 
 class Part(NamedTuple):
@@ -12,16 +21,27 @@ class Part(NamedTuple):
     """Whether the plain flag switches it on."""
     absent: str = "none"
     """What a MiniMax model that it does not apply to has in its place."""
+    layers: Callable[[ModelSettings], Iterable[int]] = lambda model: range(model.layers)
+    """Where a MiniMax model has it."""
 
 
 PARTS = {
-    "router": Part(("m2", "m3")),
+    "router": Part(("m2", "m3"), layers=_moe_layers),
     "swiglu": Part(("m3",)),
-    "indexer": Part(("m3",)),
-    "attention": Part(("m3",)),
+    "indexer": Part(("m3",), layers=_sparse_layers),
+    "attention": Part(("m3",), layers=_sparse_layers),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
 DEFAULT_PARTS = tuple(name for name, part in PARTS.items() if part.default)
+
+
+def held_by(stage: range, config: Config) -> list[str]:
+    """The parts that a stage of a pipeline must meet. If the config cannot tell, all of them."""
+    try:
+        model = parse_config(config)
+    except ValueError:
+        return list(PARTS)
+    return [name for name, part in PARTS.items() if any(layer in stage for layer in part.layers(model))]
 
 
 def inapplicable(name: str, family: Family | None) -> str | None:

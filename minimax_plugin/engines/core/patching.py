@@ -10,9 +10,20 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 
 class PluginError(RuntimeError):
     """The plugin was asked for and cannot do its job, so the engine must not start."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message
+        """For the table, where the error costs only a part."""
+
+
+class Missing(PluginError):
+    """A name in the engine is gone or has changed. That costs only the part that needs it, unless named."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Engine:
     distribution: str
     tested: tuple[str, ...]
 
-    @property
+    @functools.cached_property
     def version(self) -> str:
         try:
             return importlib.metadata.version(self.distribution)
@@ -36,25 +47,37 @@ class Engine:
         tested = ", ".join(self.tested)
         return f"{self.name} {self.version} is untested (tested: {tested}), but every hook matches"
 
-    def mismatch(self, what: str) -> PluginError:
-        return PluginError(
+    def before(self, release: str) -> bool:
+        """Whether it is known to be older than that."""
+        try:
+            return Version(self.version).release < Version(release).release
+        except InvalidVersion:
+            return False
+
+    def mismatch(self, what: str, kind: type[PluginError] = PluginError) -> PluginError:
+        return kind(
             f"minimax_plugin cannot run in {self.name} {self.version}: {what}. It was tested with "
-            f"{self.name} {', '.join(self.tested)}. Install one of those, or start without the plugin."
+            f"{self.name} {', '.join(self.tested)}. Install one of those, or start without the plugin.",
+            what,
         )
 
     def check(self, targets: Iterable["Target"]) -> None:
         problems = [problem for target in targets if (problem := target.problem())]
         if problems:
-            raise self.mismatch("; ".join(problems))
+            raise self.mismatch("; ".join(problems), Missing)
 
     def read(self, owner: object, path: str) -> Any:
         """An attribute that exists only on a live object, and so cannot be checked before."""
         value = owner
         for name in path.split("."):
             if not hasattr(value, name):
-                raise self.mismatch(f"{type(owner).__name__}.{path} is missing")
+                raise self.mismatch(f"{type(owner).__name__}.{path} is missing", Missing)
             value = getattr(value, name)
         return value
+
+    def read_since(self, release: str, owner: object, name: str, earlier: object) -> Any:
+        """An attribute that came with a release. Only a version from before that may lack it."""
+        return earlier if self.before(release) and not hasattr(owner, name) else self.read(owner, name)
 
 
 @dataclass(frozen=True)
@@ -66,15 +89,19 @@ class Target:
     """Parameters that it must have, separated by spaces."""
     may_take: str | None = None
     """Set where we stand in for it: the other parameters that we know. A new one could change its meaning."""
+    absent: bool = False
+    """Set where this version is known to lack it. Then it is no problem, and there is nothing to wrap."""
 
     def get(self) -> Any:
         return getattr(*self._place())
 
     def problem(self) -> str | None:
+        if self.absent:
+            return None
         name = self.path.replace(":", ".")
         try:
             found = self.get()
-        except (ImportError, AttributeError) as error:
+        except Exception as error:  # Importing an engine's module runs it.
             return f"{name} is missing ({error})"
         if not self.takes:
             return None
@@ -87,6 +114,8 @@ class Target:
 
     def wrap(self, hook: Callable[..., Any], replace: bool = True) -> None:
         """From now on, call `hook(original, *args, **kwargs)`, by default in place of any hook of ours."""
+        if self.absent:
+            return
         owner, name = self._place()
         stored = inspect.getattr_static(owner, name)
         kind = type(stored) if isinstance(stored, staticmethod | classmethod) else None
@@ -105,6 +134,9 @@ class Target:
     @contextlib.contextmanager
     def wrapped(self, hook: Callable[..., Any]) -> Iterator[None]:
         """`wrap`, for a while. Several parts may each do so."""
+        if self.absent:
+            yield
+            return
         owner, name = self._place()
         stored = inspect.getattr_static(owner, name)
         self.wrap(hook, replace=False)

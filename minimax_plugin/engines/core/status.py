@@ -1,20 +1,60 @@
 """Status files: each worker writes its table where asked, so that a tool can see that the plugin ran."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from .patching import PluginError
+
 STATUS_VARIABLE = "MINIMAX_PLUGIN_STATUS_DIR"
 
 
-def write_status(name: str, status: dict[str, Any]) -> None:
+def stack() -> dict[str, Any]:
+    """What this process runs on."""
+    import torch
+    from torch import distributed
+
+    triton = next(iter(importlib.metadata.distributions(name="triton")), None)
+    return {
+        "plugin_version": importlib.metadata.version("minimax-plugin"),
+        "rank": distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0,
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "torch": str(torch.__version__),
+        "triton": triton and triton.version,
+    }
+
+
+def require_writable() -> None:
+    """Before minutes of loading, not after."""
     if folder := os.environ.get(STATUS_VARIABLE):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        file = Path(folder) / f"{os.uname().nodename}-{os.getpid()}-{name}.json"
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+                trial.write(b" ")
+        except OSError as error:
+            raise PluginError(
+                f"{STATUS_VARIABLE} names {folder!r}, where this worker cannot write: {error.strerror}"
+            ) from None
+
+
+def worker_name() -> str:
+    return f"{os.uname().nodename}-{os.getpid()}"
+
+
+def status_file(name: str) -> Path | None:
+    folder = os.environ.get(STATUS_VARIABLE)
+    return Path(folder) / f"{worker_name()}-{name}.json" if folder else None
+
+
+def write_status(name: str, status: dict[str, Any]) -> None:
+    if file := status_file(name):
+        file.parent.mkdir(parents=True, exist_ok=True)
         process = {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
         draft = file.with_suffix(".part")
         draft.write_text(json.dumps({**status, "process": process}, indent=2))
@@ -23,14 +63,21 @@ def write_status(name: str, status: dict[str, Any]) -> None:
 
 def living_workers(folder: Path) -> list[dict[str, Any]]:
     """The status files in a folder, less those of workers that are known to have ended."""
+    return [status for _, status, ended in _read(folder) if not ended]
+
+
+def ended_workers(folder: Path) -> list[Path]:
+    return [file for file, _, ended in _read(folder) if ended]
+
+
+def _read(folder: Path) -> list[tuple[Path, dict[str, Any], bool]]:
     workers = []
     for file in sorted(folder.glob("*.json")):
         # Someone else's file has another shape, or is no JSON at all.
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
             status = json.loads(file.read_text())
-            whole = all({"part", "runs", "detail"} <= set(row) for row in status["parts"])
-            if whole and not _has_ended(status["process"]):
-                workers.append(status)
+            if all({"part", "runs", "detail"} <= set(row) for row in status["parts"]):
+                workers.append((file, status, _has_ended(status["process"])))
     return workers
 
 

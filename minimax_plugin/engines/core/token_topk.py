@@ -1,4 +1,4 @@
-"""What the adapters for the engines' token indexers share: the limits, the warm-up and the table's row."""
+"""What the adapters for the engines' token indexers share: the limits, the self-test and the table's row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from ...limits import MAX_COLUMNS, MAX_K
-from ...ops.topk import topk, warm_topk
+from ...ops import selftest
+from ...ops.topk import topk
 from .report import Report
 
 MAX_CONTEXT = MAX_COLUMNS // 2
@@ -26,7 +27,7 @@ class Indexer:
 def accept(
     indexers: Sequence[Indexer], kind: str, context: int, device: torch.device, report: Report
 ) -> None:
-    """Warm up and report a worker's indexers, or stop the start. `kind` names the engine's top-k."""
+    """Test and report a worker's indexers, or stop the start. `kind` names the engine's top-k."""
     if not indexers:
         raise report.refusal("topk", f"this worker holds no token indexer that is known to use {kind}")
     if context > MAX_CONTEXT:
@@ -34,11 +35,11 @@ def accept(
     for indexer in indexers:
         if reason := indexer.bypass or (indexer.k > MAX_K and f"it chooses more than {MAX_K:,} tokens"):
             raise report.refusal("topk", f"in layer {indexer.layer}, {reason}")
-        report.installed("topk", indexer.layer, f"top {indexer.k} tokens, behind {kind}")
-    if device.type == "cuda":
-        for k, bf16 in {(indexer.k, indexer.bf16) for indexer in indexers}:
-            for dtype in (torch.float32, torch.bfloat16) if bf16 else (torch.float32,):
-                warm_topk(dtype, k, device)
+        dtypes = (torch.float32, torch.bfloat16) if indexer.bf16 else (torch.float32,)
+        if all(
+            report.passes("topk", [indexer.layer], selftest.TopK(device, indexer.k, each)) for each in dtypes
+        ):
+            report.installed("topk", indexer.layer, f"top {indexer.k} tokens, behind {kind}")
 
 
 def choose(

@@ -21,11 +21,12 @@ logger = logging.getLogger("sglang.minimax_plugin")
 def register() -> None:
     asked_for = True
     try:
-        asked_for = options.seems_asked_for()
+        asked_for = options.seems_asked_for() and not options.all_disabled()
         if options.from_environment():
             _hook_workers()
-        SGLANG.check(targets.SWITCH)
+        SGLANG.check(targets.SWITCH[:1])
         targets.ADD_ARGUMENTS.wrap(options.with_flag)
+        SGLANG.check(targets.SWITCH)
         targets.READ_ARGUMENTS.wrap(_read_arguments)
     except Exception as error:
         if asked_for:
@@ -36,11 +37,12 @@ def register() -> None:
 def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     server_args = original(cls, args)
     if choice := options.from_arguments(args) or options.from_environment():
-        if getattr(args, "use_ray", False):
+        if getattr(args, "use_ray", False) and not options.all_disabled():
             raise PluginError(
                 "SGLang's Ray workers load no plugins; start without --use-ray, or without the plugin"
             )
-        options.allows_wrong_swiglu()  # A typing mistake shows now, and not after the weights have loaded.
+        for read in (options.allows_wrong_swiglu, options.disabled, options.rank_timeout):
+            read()  # A typing mistake shows now, and not after the weights have loaded.
         os.environ[options.VARIABLE] = str(choice)
         _hook_workers()  # A mismatch shows now, and not after the workers have started.
     return server_args
@@ -49,4 +51,5 @@ def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Name
 def _hook_workers() -> None:
     from . import worker
 
-    worker.hook()
+    if not (options.all_disabled() and targets.LOAD_MODEL.problem()):
+        worker.hook()

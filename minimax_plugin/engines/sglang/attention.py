@@ -8,8 +8,9 @@ import torch
 
 from ...batch import Requests
 from ...layout import BlockIds
-from ...limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
-from ...ops.sparse_attention import FP8, attention_scratch_bytes, warm_sparse_attention
+from ...limits import ATTENTION_SCRATCH_BYTES
+from ...ops import selftest
+from ...ops.sparse_attention import FP8, attention_scratch_bytes
 from ..core import attending, options, plans
 from ..core.install import BaseInstaller
 from . import sparse, targets
@@ -35,25 +36,23 @@ class Installer(BaseInstaller):
         if not (layers := sparse.layers_of(runner)):
             return
         backend, heads = sparse.backend_of(runner), sparse.heads_of(runner, "num_heads")
-        if reason := sparse.uncovered(backend) or _uncovered(runner, backend, layers[0]):
+        if reason := sparse.uncovered("attention", backend, self.report) or _uncovered(
+            runner, backend, layers[0]
+        ):
             for layer in layers:
                 self.report.left("attention", layer, reason)
             return
         keys, values = map(sparse.pages, backend.kv_pool.get_kv_buffer(layers[0]))
-        for layer in layers:
-            self.report.installed("attention", layer, attending.describe(heads // keys.shape[1], keys.dtype))
-        hook()
-        token = keys.new_zeros((1, heads, HEAD_DIM), dtype=runner.model_config.dtype)
-        table = {"table_rows": keys.new_zeros(1, dtype=torch.int64), "slot_table": True}
-        warm_sparse_attention(
-            token,
-            keys,
-            values,
-            backend.topk_blocks,
-            (torch.int32, torch.int64),
-            scratch=_scratch_limit(),
-            **table,
-        )
+        shape = (heads, backend.topk_blocks, runner.model_config.dtype)
+        test = selftest.SparseAttention.like(keys, values, *shape, scratch=_scratch_limit(), **sparse.TABLE)
+        sparse.note_speculation(runner)
+        if self.report.passes("attention", layers, test):
+            test.warm(keys, values)
+            hook()
+            for layer in layers:
+                self.report.installed(
+                    "attention", layer, attending.describe(heads // keys.shape[1], keys.dtype)
+                )
 
 
 def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
@@ -62,7 +61,7 @@ def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
         return attending.NOT_INVARIANT
     if read("hisparse_coordinator") is not None:
         return "HiSparse moves its pages"
-    if getattr(backend, "kv_is_nvfp4", False):
+    if SGLANG.read_since("1.0", backend, "kv_is_nvfp4", False):
         return "its cache is NVFP4"
     keys, _ = read("kv_pool.get_kv_buffer")(layer)
     if sparse.heads_of(runner, "num_idx_heads") != keys.shape[1]:

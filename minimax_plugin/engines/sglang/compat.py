@@ -6,25 +6,35 @@ from typing import Any
 from ..core.patching import Engine, Target
 from . import targets
 
-SGLANG = Engine("SGLang", "sglang", tested=("0.5.23", "1.0.1"))
+SGLANG = Engine("SGLang", "sglang", tested=("0.5.22", "0.5.23", "1.0.1"))
 HOOKED_BACKENDS = ("MiniMaxBF16SparseAttnBackend", "MiniMaxSparseAttnBackend")
-"""The sparse backends that call `PREFILL` and `DECODE`, in 1.0.1 and in 0.5.23."""
+"""The sparse backends that call `PREFILL` and `DECODE`, in 1.0.1 and before."""
 
 
-def uses_monokernel() -> bool:
-    """Whether one fused kernel, with its own router, indexer and activation, takes over decode steps."""
-    selected = Target("sglang.srt.kernel_plugins.amd.binding:_backend")
-    return selected.problem() is None and selected.get()() is not None
+MEGAKERNEL = Target(
+    "sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled", absent=SGLANG.before("0.5.23")
+)
+MONOKERNEL = Target("sglang.srt.kernel_plugins.amd.binding:_backend", absent=MEGAKERNEL.absent)
+BF16_SCORES = Target(f"{targets.DSA}.utils:use_bf16_indexer_logits", absent=SGLANG.before("1.0"))
+SHARED_SLOTS = "num_fused_shared_experts" if SGLANG.before("0.5.23") else "num_shared_topk_slots"
+"""The field of a `TopKConfig` that counts the shared experts' columns."""
+
+
+def fused_model() -> str | None:
+    """The fused kernel that takes over whole steps, with its own router, indexer and activation, if any."""
+    SGLANG.check([MEGAKERNEL, MONOKERNEL])
+    if not MEGAKERNEL.absent and MEGAKERNEL.get()():
+        return "megakernel"
+    return "monokernel" if not MONOKERNEL.absent and MONOKERNEL.get()() is not None else None
 
 
 def model_scope(runner: Any) -> contextlib.AbstractContextManager[object]:
     """From 1.0.1, a draft and its target each have their own MoE backends, which hold within this."""
-    scope: contextlib.AbstractContextManager[object] = getattr(
-        runner, "model_context", contextlib.nullcontext
+    scope: contextlib.AbstractContextManager[object] = SGLANG.read_since(
+        "1.0", runner, "model_context", contextlib.nullcontext
     )()
     return scope
 
 
 def scores_in_bf16() -> bool:
-    asked = Target(f"{targets.DSA}.utils:use_bf16_indexer_logits")  # From 1.0.1.
-    return asked.problem() is None and bool(asked.get()())
+    return not BF16_SCORES.absent and bool(BF16_SCORES.get()())

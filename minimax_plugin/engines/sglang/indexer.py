@@ -1,13 +1,15 @@
 """Our indexer in M3's sparse layers in SGLang. It reads SGLang's table of slots in place."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from ...batch import Requests
-from ...ops.select_blocks import scratch_bytes, warm_select_blocks
+from ...ops import selftest
+from ...ops.select_blocks import scratch_bytes
+from ...settings import Selection
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller
 from . import sparse, targets
@@ -36,7 +38,11 @@ class Installer(BaseInstaller):
         backend = sparse.backend_of(runner)
         read = SGLANG.read
         layers = sparse.layers_of(runner)
-        reason = _uncovered(backend, layers) if layers else None
+        reason = (
+            (sparse.uncovered("indexer", backend, self.report) or _uncovered(backend, layers))
+            if layers
+            else None
+        )
         served = []
         for layer in layers:
             if reason:
@@ -45,13 +51,16 @@ class Installer(BaseInstaller):
                 self.report.left("indexer", layer, "the layer's index has values as well as keys")
             else:
                 served.append(layer)
-                key_dtype = _keys(backend, layer).dtype
-                self.report.installed(
-                    "indexer", layer, indexing.describe(LAYOUT.value, backend.topk_blocks, key_dtype)
-                )
-        if served:
+        if not served:
+            return
+        sparse.note_speculation(runner)
+        test = _self_test(runner, backend, _keys(backend, served[0]))
+        if self.report.passes("indexer", served, test):
             hook()
-            _warm(runner, backend, _keys(backend, served[0]))
+            for layer in served:
+                self.report.installed(
+                    "indexer", layer, indexing.describe(LAYOUT.value, test.selection.top_k, test.keys)
+                )
 
 
 def hook() -> None:
@@ -66,8 +75,6 @@ def _keys(backend: Any, layer: int) -> Any:
 
 def _uncovered(backend: Any, layers: list[int]) -> str | None:
     read = SGLANG.read
-    if reason := sparse.uncovered(backend):
-        return reason
     if read(backend, "indexer_cp") is not None:
         return "its scores are spread over the ranks"
     keys = _keys(backend, layers[0])
@@ -80,19 +87,18 @@ def _uncovered(backend: Any, layers: list[int]) -> str | None:
     )
 
 
-def _warm(runner: Any, backend: Any, keys: torch.Tensor) -> None:
-    dtype = keys.dtype if getattr(backend, "fp8_attn_gemm", False) else runner.model_config.dtype
-    warm_select_blocks(
-        keys.new_zeros((1, sparse.heads_of(runner, "num_idx_heads"), keys.shape[-1]), dtype=dtype),
+def _self_test(runner: Any, backend: Any, keys: torch.Tensor) -> selftest.SelectBlocks:
+    read = partial(SGLANG.read, backend)
+    return selftest.SelectBlocks(
+        keys.device,
+        Selection(read("topk_blocks"), read("init_blocks"), read("local_blocks")),
+        sparse.heads_of(runner, "num_idx_heads"),
+        keys.shape[-1],
+        keys.dtype if read("fp8_attn_gemm") else runner.model_config.dtype,
         keys.dtype,
-        backend.req_to_token.shape[1],
-        (torch.int32, torch.int64),
-        top_k=backend.topk_blocks,
-        init_blocks=backend.init_blocks,
-        local_blocks=backend.local_blocks,
-        table_rows=torch.zeros(1, dtype=torch.int64, device=keys.device),
-        slot_table=True,
-        scratch=options.scratch_limit(),
+        read("req_to_token").shape[1],
+        scratch=_scratch_limit(),
+        **sparse.TABLE,
     )
 
 

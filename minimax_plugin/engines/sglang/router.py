@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from ...limits import MAX_EXPERTS
+from ...ops import selftest
 from ...ops.route import route
+from ...settings import Routing
 from ..core import plans
 from ..core.install import BaseInstaller
 from ..core.patching import layer_of
 from . import targets
-from .compat import SGLANG
+from .compat import SGLANG, SHARED_SLOTS
 
 MARK = "routed_by_minimax_plugin"
 
@@ -27,33 +29,53 @@ class Installer(BaseInstaller):
 
     def after_load(self) -> None:
         runner = self.worker
-        experts = runner.model_config.hf_text_config.num_local_experts
-        compiles = getattr(runner.server_args, "enable_torch_compile", False)
+        compiles = SGLANG.read(runner, "server_args.enable_torch_compile")
         for name, block in runner.model.named_modules():
             if not isinstance(getattr(block, "topk", None), targets.ROUTER_MODULE.get()):
                 continue
             config = SGLANG.read(block, "topk.topk_config")
+            experts = SGLANG.read(runner, "model_config.hf_text_config.num_local_experts")
             if reason := _uncovered(block, config, experts):
                 self.report.left("router", layer_of(name), reason)
                 continue
-            through_gate = config.scoring_func in targets.GATE_SCORING_FUNCS and not compiles
-            if runner.device == "cuda" and through_gate:
+            through_gate = (
+                runner.device == "cuda" and config.scoring_func in targets.GATE_SCORING_FUNCS and not compiles
+            )
+            tests = _self_tests(config, experts, torch.device(runner.device), through_gate)
+            if not all(self.report.passes("router", [layer_of(name)], test) for test in tests):
+                continue
+            if through_gate:
                 if config.correction_bias is None:
                     config.correction_bias = torch.zeros(experts, dtype=torch.float32, device=runner.device)
                 setattr(config.correction_bias, MARK, True)
                 targets.GATE.wrap(gate)
             else:
                 config.custom_routing_function = partial(_custom_routing, config)
-            top_k = config.top_k - config.num_shared_topk_slots
-            shared = ", shared expert fused" if config.num_shared_topk_slots else ""
+            top_k = tests[0].routing.top_k
+            shared = ", shared expert fused" if tests[0].routing.shared_experts else ""
             self.report.installed("router", layer_of(name), f"{config.scoring_func}, top {top_k}{shared}")
+
+
+def _self_tests(config: Any, experts: int, device: torch.device, through_gate: bool) -> list[selftest.Route]:
+    """Scales are a kernel's arguments, so any will do."""
+    shared, bias = SGLANG.read(config, SHARED_SLOTS), config.correction_bias
+    routing = Routing(
+        config.top_k - shared, config.scoring_func, config.renormalize, 2.0, shared, 0.5, torch.int32
+    )
+    dtype = bias.dtype if bias is not None else torch.float32 if through_gate else None
+    padded = through_gate and targets.DP_ATTENTION.get()()
+    return [
+        selftest.Route(device, routing, experts, dtype, real_rows=rows)
+        for rows in (None, torch.int64)[: 1 + padded]
+    ]
 
 
 def _uncovered(block: Any, config: Any, experts: int) -> str | None:
     standard = (
         config.output_format in (None, targets.STANDARD_OUTPUT.get()) and not config.fused_gate_packed_ids
     )
-    if not standard or getattr(block, "mega_moe_fused_routing", False) is not False:
+    m3 = type(block).__name__ == targets.M3_MOE
+    if not standard or (m3 and SGLANG.read_since("1.0", block, "mega_moe_fused_routing", False) is not False):
         return "the MoE kernel routes for itself"
     if config.use_grouped_topk or config.custom_routing_function is not None:
         return "the layer has a routing function of its own"
@@ -86,7 +108,7 @@ def _custom_routing(
     config: Any, hidden_states: torch.Tensor, gating_output: torch.Tensor, topk: int, renormalize: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """SGLang applies the scale and masks the padding after this."""
-    top_k = config.top_k - config.num_shared_topk_slots
+    top_k = config.top_k - getattr(config, SHARED_SLOTS)
     scale_comes_later = not config.apply_routed_scaling_factor_on_output
     return route(
         gating_output,

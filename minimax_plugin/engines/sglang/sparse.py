@@ -1,7 +1,7 @@
 """What the indexer and the attention share: SGLang's sparse backend, and a step's requests."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,16 +9,30 @@ import torch
 from ...batch import Requests, even_starts
 from ...layout import Layout
 from ...limits import BLOCK_SIZE
+from ..core.report import Report
 from . import compat, targets
 from .compat import SGLANG
 
 LAYOUT = Layout.HEAD_MAJOR
 """How SGLang's attention reads the ids."""
 
+TABLE: dict[str, Any] = {"layout": LAYOUT, "length_dtypes": (torch.int32, torch.int64), "slot_table": True}
+"""A step's tensors, for the self-tests."""
+
 RESERVED_TOKENS = 16384
 """SGLang's largest default prefill batch."""
 
-_rows_per_request: ContextVar[int] = ContextVar("rows_per_request", default=1)
+
+@dataclass
+class _Worker:
+    """Plain attributes, which `torch.compile` can trace. A worker runs its layers in one thread."""
+
+    rows_per_request: int = 1
+    speculates: bool = False
+    """If so, SGLang's lengths on the host can lag behind those on the GPU, and bound nothing."""
+
+
+_worker = _Worker()
 
 
 def backend_of(runner: Any) -> Any:
@@ -38,16 +52,18 @@ def heads_of(runner: Any, kind: str) -> int:
     return max((SGLANG.read(layer, kind) for layer in layers), default=0)
 
 
-def uncovered(backend: Any) -> str | None:
-    """Why neither part can stand in this backend, if neither can."""
+def uncovered(part: str, backend: Any, report: Report) -> str | None:
+    """Why a part cannot stand in this backend, whatever its settings."""
     read = SGLANG.read
+    if report.target and not report.target.runs(part):
+        return "it would take over the target model's too"
     if type(backend).__name__ not in compat.HOOKED_BACKENDS:
         return f"{type(backend).__name__} has its own"
     if read(backend, "page_size") % BLOCK_SIZE:
         return f"the page size is {backend.page_size}; pass --page-size {BLOCK_SIZE}"
     if read(backend, "use_dense_sparse_decode"):
         return "dense sparse decode needs SGLang's page tables"
-    if getattr(backend, "use_msa", False):
+    if read(backend, "use_msa"):
         return "Blackwell's attention has not been tested with ours"
     return None
 
@@ -62,21 +78,25 @@ def pages(slots: torch.Tensor, heads: bool = True) -> torch.Tensor:
     )
 
 
+def note_speculation(runner: Any) -> None:
+    _worker.speculates = SGLANG.read(runner, "server_args.speculative_algorithm") is not None
+
+
 def hook() -> None:
     targets.DECODE_STEP.wrap(_decode_step)
 
 
 def _decode_step(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
     """Verification arrives as a row for each draft token. Taken together, they read the keys once."""
-    token = _rows_per_request.set(call.get("packed_queries") or 1)
+    _worker.rows_per_request = call.get("packed_queries") or 1
     try:
         return original(*args, **call)
     finally:
-        _rows_per_request.reset(token)
+        _worker.rows_per_request = 1
 
 
 def decodes(call: dict[str, Any]) -> Requests:
-    query, each = call["q"], _rows_per_request.get()
+    query, each = call["q"], _worker.rows_per_request
     rows, lengths = call["slot_ids"], call["seq_lens"]
     if each > 1:
         rows, lengths = rows[each - 1 :: each], lengths[each - 1 :: each]
@@ -92,4 +112,6 @@ def decodes(call: dict[str, Any]) -> Requests:
 
 def prefills(call: dict[str, Any]) -> Requests:
     batch = (call["req_to_token"], call["seq_lens"], call["cu_seqlens"], call["slot_ids"])
-    return Requests(*batch, True, call["max_seqlen_q"], call.get("max_seqlen_k"))
+    return Requests(
+        *batch, True, call["max_seqlen_q"], None if _worker.speculates else call.get("max_seqlen_k")
+    )

@@ -9,10 +9,10 @@ SWITCH = (ADD_ARGUMENTS, READ_ARGUMENTS)
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 LOAD_MODEL = Target(f"{_RUNNER}.load_model", "self")
 BUILD_ATTENTION = Target(f"{_RUNNER}.init_attention_backends", "self")
-WORKER = (LOAD_MODEL, BUILD_ATTENTION)
 
 _TOPK = "sglang.srt.layers.moe.topk"
 ROUTER_MODULE = Target(f"{_TOPK}:TopK")
+M3_MOE = "MiniMaxM3MoE"
 STANDARD_OUTPUT = Target(f"{_TOPK}:TopKOutputFormat.STANDARD")
 GATE = Target(
     f"{_TOPK}:biased_topk_jit_kernel_impl",
@@ -23,6 +23,7 @@ GATE = Target(
 )
 GATE_SCORING_FUNCS = ("sigmoid", "sqrtsoftplus")
 """Those that reach `GATE`."""
+DP_ATTENTION = Target("sglang.srt.layers.dp_attention:is_dp_attention_enabled")
 ROUTER = (
     ROUTER_MODULE,
     STANDARD_OUTPUT,
@@ -32,7 +33,7 @@ ROUTER = (
         "top_k renormalize scoring_func correction_bias custom_routing_function use_grouped_topk "
         "output_format routed_scaling_factor apply_routed_scaling_factor_on_output fused_gate_packed_ids",
     ),
-    Target(f"{_TOPK}:TopKConfig.num_shared_topk_slots"),
+    DP_ATTENTION,
 )
 
 _SPARSE = "sglang.srt.layers.attention.minimax_sparse_ops.minimax_sparse"
@@ -114,9 +115,8 @@ TOPK_TRANSFORM = Target(
 RAGGED = Target(f"{DSA}.dsa_topk_backend:TopkTransformMethod.RAGGED")
 FUSES_TOPK = Target("sglang.srt.environ:envs.SGLANG_DSA_FUSE_TOPK")
 SAMPLED_TOPK_VARIABLE = "SGLANG_OPT_USE_PREFILL_LITE_TOPK"
-MEGAKERNEL = Target("sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled")
 TOKEN_TOPK = (
-    *(TOPK, TOPK_TRANSFORM, RAGGED, FUSES_TOPK, MEGAKERNEL),
+    *(TOPK, TOPK_TRANSFORM, RAGGED, FUSES_TOPK),
     Target(f"{TOKEN_INDEXER.path}.__init__", "index_topk layer_id"),
     Target("sglang.srt.layers.attention.dsa_backend:DSAMetadata", "page_size page_table_1 real_page_table"),
 )

@@ -12,7 +12,7 @@ from .compat import SGLANG
 
 
 class Installer(BaseInstaller):
-    TARGETS = targets.TOKEN_TOPK
+    TARGETS = (*targets.TOKEN_TOPK, compat.BF16_SCORES)
 
     def finish(self) -> None:
         runner = self.worker
@@ -34,11 +34,9 @@ def _bypass(runner: Any, indexer: Any) -> str | None:
         return f"{type(indexer).__name__} has kernels of its own"
     if not attends_sparsely(runner):
         return "the attention backend does not call the indexer; pass --attention-backend dsa"
-    if getattr(runner.server_args, "dcp_size", 1) > 1:
+    if SGLANG.read(runner, "server_args.dcp_size") > 1:
         return "decode context parallelism chooses with its own kernel"
-    if targets.MEGAKERNEL.get()():
-        return "the megakernel has its own"
-    if getattr(indexer, "sampled_prefill_topk", None) is not None:
+    if SGLANG.read_since("1.0", indexer, "sampled_prefill_topk", None) is not None:
         return f"a fused kernel scores and chooses in prefill; set {targets.SAMPLED_TOPK_VARIABLE}=0"
     return None
 

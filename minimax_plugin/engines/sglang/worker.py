@@ -1,55 +1,78 @@
 """Install the parts in an SGLang worker as it loads its model and builds its attention, and report them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...config import family_of
-from ..core import options
-from ..core.install import finish, load
+from ..core import install, options, parts, ranks
+from ..core.patching import Missing
 from ..core.report import Report
 from . import compat, logger, targets
 from .compat import SGLANG
 
 
 def hook() -> None:
-    SGLANG.check(targets.WORKER)
-    pending: dict[int, Callable[[], Report]] = {}
+    SGLANG.check([targets.LOAD_MODEL])
+    pending: dict[int, Callable[[], None]] = {}
+    target: Report | None = None
 
     def load_model(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
-        choice = options.from_environment()
-        other_draft = getattr(runner, "is_draft_worker", False) and not family_of(
-            runner.model_config.hf_config
-        )
-        if choice is None or other_draft:
-            original(runner, *args, **kwargs)
+        nonlocal target
+        if (choice := options.from_environment()) is None:
+            return original(runner, *args, **kwargs)
+        serves = target if SGLANG.read(runner, "is_draft_worker") else None
+        report = Report(SGLANG, choice, family_of(runner.model_config.hf_config), target=serves)
+        target = serves or report
+        rest = load(runner, report, partial(original, runner, *args, **kwargs))
+        if targets.BUILD_ATTENTION.problem():
+            rest()
         else:
-            pending[id(runner)] = install(runner, choice, lambda: original(runner, *args, **kwargs))
+            pending[id(runner)] = rest
 
     def build_attention(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
         original(runner, *args, **kwargs)
         if rest := pending.pop(id(runner), None):
-            rest().publish(logger)
+            rest()
 
     targets.LOAD_MODEL.wrap(load_model)
-    targets.BUILD_ATTENTION.wrap(build_attention)
+    if not targets.BUILD_ATTENTION.problem():
+        targets.BUILD_ATTENTION.wrap(build_attention)
 
 
-def install(runner: Any, choice: options.Choice, load_model: Callable[[], None]) -> Callable[[], Report]:
+def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callable[[], None]:
     """Load the model with our parts in it. Returns what remains to do once the attention backend exists."""
-    config = SGLANG.read(runner, "model_config.hf_config")
-    report = Report(SGLANG, choice, family_of(config))
-    if obstacle := _obstacle(runner):
+    # With elastic EP, ranks come and go.
+    elastic = getattr(runner.server_args, "elastic_ep_backend", None)
+    among_ranks = not (report.target or elastic) and ranks.meet(report)
+    if report.wanted and (obstacle := _obstacle(runner)):
         report.leave_all(runner.model_config.hf_text_config.num_hidden_layers, obstacle)
-    installers = load(__package__, runner, report, load_model)
-    return lambda: finish(installers, report, whole_model=SGLANG.read(runner, "server_args.pp_size") == 1)
+    installers = install.load(__package__, runner, report, load_model)
+
+    def rest() -> None:
+        install.finish(installers, report, _held(runner) if report.wanted and not report.target else ())
+        (report.target or report).publish(logger)
+        if among_ranks:
+            ranks.agree(report)
+
+    return rest
+
+
+def _held(runner: Any) -> Collection[str]:
+    if SGLANG.read(runner, "server_args.pp_size") == 1:
+        return parts.PARTS
+    stage = range(*(SGLANG.read(runner, f"layer_info.{end}_layer") for end in ("start", "end")))
+    return parts.held_by(stage, runner.model_config.hf_config.to_dict())
 
 
 def _obstacle(runner: Any) -> str | None:
     """Why every part must stay with the engine, if it must."""
-    if SGLANG.read(runner, "device") not in ("cuda", "cpu") or torch.version.hip:
-        return "the platform is not CUDA"
-    if compat.uses_monokernel():
-        return "the monokernel has its own"
-    return None
+    try:
+        SGLANG.check([targets.BUILD_ATTENTION])
+        if SGLANG.read(runner, "device") not in ("cuda", "cpu") or torch.version.hip:
+            return "the platform is not CUDA"
+        return (fused := compat.fused_model()) and f"the {fused} has its own"
+    except Missing as missing:
+        return missing.reason

@@ -25,6 +25,6 @@ def apply(model: torch.nn.Module, plugin: str = options.NAME) -> Any:
         raise TypeError(f"model must be a loaded transformers model, got {type(model).__name__}")
     report = Report(targets.TRANSFORMERS, choice, family_of(config))
     installers = install.load(__name__, model, report, lambda: None)
-    install.finish(installers, report, whole_model=True).publish(logger)
+    install.finish(installers, report).publish(logger)
     vars(model)["minimax_report"] = report
     return model

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from ...config import family_of, text_keys
 from ..core import options
 from ..core.patching import PluginError
 from . import targets
@@ -16,6 +17,9 @@ from .compat import VLLM
 
 CONFIG_KEY = "minimax_plugin"
 OVERRIDE_KEY = "minimax_plugin_allow_wrong_swiglu"
+DISABLE_KEY = "minimax_plugin_disable"
+INDEXER_KEY = "minimax_plugin_indexer"
+INDEXER_DEFAULTS = {"sparse_init_block": 0, "sparse_score_type": "max"}
 logger = logging.getLogger("vllm.minimax_plugin")  # vLLM shows only the loggers under its own.
 
 
@@ -24,7 +28,9 @@ def register() -> None:
         VLLM.check(targets.SWITCH)
     except PluginError as error:
         if options.seems_asked_for():
-            raise
+            if not options.all_disabled():
+                raise
+            targets.ADD_ARGUMENTS.wrap(options.with_flag)  # So that the same command line still starts.
         logger.warning("%s is not available. %s", options.FLAG, error)
         return
     targets.ADD_ARGUMENTS.wrap(options.with_flag)
@@ -43,17 +49,40 @@ def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Name
 def _create_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     if choice := options.from_environment():
         engine_args.additional_config = {CONFIG_KEY: str(choice), **engine_args.additional_config}
-    if choice_in(engine_args) and options.allows_wrong_swiglu():  # Ray would not pass the variable on.
-        engine_args.additional_config = {**engine_args.additional_config, OVERRIDE_KEY: True}
-    return original(engine_args, *args, **kwargs)
+    if not choice_in(engine_args):
+        return original(engine_args, *args, **kwargs)
+    options.rank_timeout()  # A typing mistake shows now, and not in each worker.
+    # Ray would not pass the variables on.
+    variables = {OVERRIDE_KEY: options.allows_wrong_swiglu(), DISABLE_KEY: list(options.disabled())}
+    engine_args.additional_config = {
+        **engine_args.additional_config,
+        **{key: value for key, value in variables.items() if value},
+    }
+    config = original(engine_args, *args, **kwargs)
+    if "indexer" not in options.disabled() and (asked := _indexer_keys(config.model_config)):
+        config.additional_config[INDEXER_KEY] = asked
+    return config
+
+
+def _indexer_keys(model_config: Any) -> dict[str, Any]:
+    """Those that the checkpoint sets and vLLM's config drops. Only this process is sure to have the file."""
+    if family_of(model_config.hf_config) != "m3" or targets.READ_FILE.problem():
+        return {}
+    keys = getattr(model_config.hf_text_config, "sparse_attention_config", None)  # Kept, or overridden.
+    if keys is None:
+        place = model_config.hf_config_path or model_config.model
+        stored = targets.READ_FILE.get()("config.json", place, model_config.revision)
+        keys = text_keys(stored or {}).get("sparse_attention_config") or {}
+    return {key: keys[key] for key, usual in INDEXER_DEFAULTS.items() if keys.get(key) not in (None, usual)}
 
 
 def _create_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     original(worker, *args, **kwargs)
-    if choice := choice_in(getattr(worker, "vllm_config", None) or kwargs.get("vllm_config")):
+    config: Any = getattr(worker, "vllm_config", None) or kwargs.get("vllm_config")
+    if choice := choice_in(config):
         from .worker import adopt
 
-        adopt(worker, choice)
+        adopt(worker, choice, config.additional_config.get(DISABLE_KEY, ()))
 
 
 def choice_in(vllm_config: Any) -> options.Choice | None:

@@ -9,7 +9,8 @@ import torch
 from ...batch import Requests
 from ...layout import BlockIds, Layout
 from ...limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
-from ...ops.sparse_attention import FP8, SparseAttentionPlan, attention_scratch_bytes, warm_sparse_attention
+from ...ops import selftest
+from ...ops.sparse_attention import FP8, SparseAttentionPlan, attention_scratch_bytes
 from ..core import attending, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
@@ -41,44 +42,52 @@ class Installer(BaseInstaller):
             self.report.left("attention", number, reason)
         else:
             ours = Attention(impl, dtype, cache, config)
+            for name in ("_k_scale_float", "_v_scale_float", "topk_indices_buffer"):
+                read(name)
+            steps.reserve(layer, ours.scratch)
             impl.forward = ours.forward
-            layer.bind_kv_cache = partial(ours.bind, layer.bind_kv_cache)
-            layer.indexer.reserve_workspace = partial(ours.reserve, layer.indexer.reserve_workspace)
+            layer.bind_kv_cache = partial(self._bind, layer.bind_kv_cache, number, impl, ours)
             but = "" if cache == FP8 else PLAIN_DECODE
             self.report.installed("attention", number, attending.describe(group, cache) + but)
+
+    def _bind(
+        self, original: Callable[..., None], number: int, impl: Any, ours: "Attention", kv_cache: torch.Tensor
+    ) -> None:
+        """Only now are the cache's strides known. The layer has not attended yet, so it can step back."""
+        original(kv_cache)
+        pages = ours.pages(kv_cache)
+        test = selftest.SparseAttention.like(
+            *pages, impl.num_heads, impl.topk_blocks, ours.dtype, scratch=ours.limit
+        )
+        if self.report.passes("attention", [number], test):
+            test.warm(*pages)
+        else:
+            vars(impl).pop("forward", None)
 
 
 class Attention:
     def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
         self._context = targets.FORWARD_CONTEXT.get()
-        self._heads, self._top_k, self._scale = impl.num_heads, impl.topk_blocks, impl.scale
-        self._dtype, self._cache, self._stock = dtype, cache, impl.forward
+        self._heads, self._scale = impl.num_heads, VLLM.read(impl, "scale")
+        self.dtype, self._cache, self._stock = dtype, cache, impl.forward
         sizes = (
             config.scheduler_config.max_num_batched_tokens,
             impl.num_heads,
             impl.num_kv_heads,
             impl.topk_blocks,
         )
-        limit = options.scratch_limit(ATTENTION_SCRATCH_BYTES)
-        self._scratch = steps.scratch(
-            attention_scratch_bytes(*sizes, config.model_config.max_model_len, limit)
-        )
-
-    def reserve(self, for_the_indexer: Callable[[], None]) -> None:
-        """vLLM calls this while it measures memory, before it sizes the caches."""
-        for_the_indexer()
-        self._scratch()
-
-    def bind(self, original: Callable[[torch.Tensor], None], kv_cache: torch.Tensor) -> None:
-        """Only now are the cache's strides known, and no graph has been captured yet."""
-        original(kv_cache)
-        token = kv_cache.new_zeros((1, self._heads, HEAD_DIM), dtype=self._dtype)
-        warm_sparse_attention(
-            token, *self._pages(kv_cache), self._top_k, [torch.int32], scratch=self._scratch()
+        self.limit = options.scratch_limit(ATTENTION_SCRATCH_BYTES)
+        self.scratch = steps.scratch(
+            attention_scratch_bytes(*sizes, config.model_config.max_model_len, self.limit)
         )
 
     def forward(
-        self, layer: Any, query: torch.Tensor, kv_cache: torch.Tensor, output: torch.Tensor
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        kv_cache: torch.Tensor,
+        output: torch.Tensor,
+        query_fp8: None = None,
     ) -> torch.Tensor:
         layers = self._context().attn_metadata
         if not isinstance(layers, dict):  # A run without caches.
@@ -90,7 +99,7 @@ class Attention:
         queries, outs = (
             each.view(-1, self._heads, HEAD_DIM).split_with_sizes(sizes) for each in (query, output)
         )
-        (keys, values), scratch = self._pages(kv_cache), self._scratch()
+        (keys, values), scratch = self.pages(kv_cache), self.scratch()
         k_scale, v_scale = (layer._k_scale_float, layer._v_scale_float) if self._cache == FP8 else (1.0, 1.0)
         for phase, plan, blocks in _plan(decodes, prefills, layer.topk_indices_buffer, sizes[:2]):
             plan.run(
@@ -106,7 +115,7 @@ class Attention:
             )
         return output
 
-    def _pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         typed = kv_cache if kv_cache.dtype == self._cache else kv_cache.view(self._cache)
         keys, values = typed.split_with_sizes((HEAD_DIM, HEAD_DIM), 3)
         return keys, values

@@ -1,5 +1,6 @@
 """Our indexer in M3's sparse layers in vLLM. It keeps the Triton indexer's cache and metadata."""
 
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -7,39 +8,96 @@ import torch
 
 from ...batch import Requests
 from ...layout import Layout
-from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes, warm_select_blocks
+from ...limits import MAX_TOP_K
+from ...ops import selftest
+from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes
 from ...settings import Selection
+from ...values import as_int
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller, Hooks
-from ..core.patching import layer_of
-from . import steps, targets
+from ..core.patching import PluginError, layer_of
+from . import INDEXER_KEY, compat, steps, targets
+from .compat import VLLM
+
+UNKNOWN_TO_VLLM = "indexed_attention"
+"""What newer versions of transformers call a sparse layer when they save a config."""
 
 
 class Installer(BaseInstaller):
     TARGETS = targets.INDEXER
 
     def before_load(self) -> Hooks:
-        return {targets.SELECT_INDEXER: lambda original, **choices: partial(self._build, original(**choices))}
+        self._layers: list[Any] = []
+        self._covered: set[int] = set()
+        self._asked = self.worker.vllm_config.additional_config.get(INDEXER_KEY, {})
+        return {
+            targets.SELECT_INDEXER: lambda original, **choices: partial(self._build, original(**choices)),
+            targets.BUILD_ATTENTION: self._collect,
+        }
 
     def _build(self, stock: type, **settings: Any) -> Any:
-        """Called in place of the class that vLLM picked."""
-        config, layer = self.worker.vllm_config, layer_of(settings["prefix"])
-        on_hopper = targets.PLATFORM.get().is_device_capability(90)
-        if stock is targets.TRITON_INDEXER.get() or (
+        """Called in place of the class that vLLM picked. Ours is later put on top of the Triton one."""
+        layer, on_hopper = layer_of(settings["prefix"]), targets.PLATFORM.get().is_device_capability(90)
+        geometry = (settings["sparse_block_size"], settings["topk_blocks"], settings["index_head_dim"])
+        if stock is not targets.TRITON_INDEXER.get() and not (
             stock.__name__ == targets.FLASHINFER_INDEXER and on_hopper
         ):
-            geometry = (settings["sparse_block_size"], settings["topk_blocks"], settings["index_head_dim"])
-            reason = indexing.uncovered(*geometry, "max")
+            reason: str | None = f"{stock.__name__} is built for this GPU"
+        elif "sparse_score_type" in self._asked:
+            reason = (
+                f"the checkpoint asks for {self._asked['sparse_score_type']!r} scores; vLLM takes the max"
+            )
         else:
-            reason = f"{stock.__name__} is built for this GPU"
+            reason = indexing.uncovered(*geometry, "max")
         if reason:
             self.report.left("indexer", layer, reason)
             return stock(**settings)
-        indexer = indexer_class()(**settings)
-        indexer.prepare(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
-        detail = indexing.describe(steps.LAYOUT.value, indexer.topk_blocks, indexer.index_cache.dtype)
-        self.report.installed("indexer", layer, detail)
-        return indexer
+        self._covered.add(layer)
+        return targets.TRITON_INDEXER.get()(**settings)
+
+    def _collect(self, original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        self._layers.append(layer)
+
+    def finish(self) -> None:
+        """Not while the layers are built: what a self-test leaves in memory would count as weights."""
+        config = self.worker.vllm_config
+        if not self._layers and not self.report.target and UNKNOWN_TO_VLLM in _layer_types(config):
+            raise PluginError(
+                f"this M3 config calls its sparse layers {UNKNOWN_TO_VLLM!r}, and vLLM built them with dense "
+                "attention; use the published config.json"
+            )
+        for layer in self._layers:
+            if (number := layer_of(VLLM.read(layer, "layer_name"))) in self._covered:
+                self._take_over(number, layer, config)
+
+    def _take_over(self, number: int, layer: Any, config: Any) -> None:
+        indexer, max_seq_len = VLLM.read(layer, "indexer.impl"), config.model_config.max_model_len
+        read = partial(VLLM.read, indexer)
+        initial = as_int(
+            "sparse_init_block", self._asked.get("sparse_init_block", read("init_blocks")), 0, MAX_TOP_K
+        )
+        selection = Selection(read("topk_blocks"), initial, read("local_blocks"))
+        dtypes = (compat.index_query_dtype(read("index_cache")), read("index_cache.dtype"))
+        shape = (read("num_index_heads"), read("index_head_dim"))
+        device = read("topk_indices_buffer").device
+        test = selftest.SelectBlocks(
+            device, selection, *shape, *dtypes, max_seq_len, scratch=options.scratch_limit()
+        )
+        if not self.report.passes("indexer", [number], test):
+            return
+        detail = indexing.describe(steps.LAYOUT.value, selection.top_k, test.keys)
+        if initial != indexer.init_blocks:
+            detail += f"; the first {initial} always, as the checkpoint asks and vLLM would not"
+        tokens = config.scheduler_config.max_num_batched_tokens
+        steps.reserve(layer, steps.scratch(scratch_bytes(tokens, test.heads, max_seq_len, test.scratch)))
+        indexer.__class__, indexer.init_blocks = indexer_class(), initial
+        indexer.prepare(tokens, max_seq_len)
+        self.report.installed("indexer", number, detail)
+
+
+def _layer_types(vllm_config: Any) -> list[str]:
+    return getattr(vllm_config.model_config.hf_text_config, "layer_types", None) or []
 
 
 @cache
@@ -60,19 +118,10 @@ class Indexer:
 
     def prepare(self, max_tokens: int, max_seq_len: int) -> None:
         self._context = targets.FORWARD_CONTEXT.get()
-        self._max_seq_len = max_seq_len
         self._scratch = steps.scratch(
             scratch_bytes(max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit())
         )
         self._selection = Selection(self.topk_blocks, self.init_blocks, self.local_blocks)
-
-    def reserve_workspace(self) -> None:
-        """vLLM calls this while it measures memory, before it sizes the caches and captures any graph."""
-        scratch, cache = self._scratch(), self.index_cache
-        token = scratch.new_zeros((1, self.num_index_heads, self.index_head_dim), dtype=cache.query_dtype)
-        warm_select_blocks(
-            token, cache.dtype, self._max_seq_len, [torch.int32], scratch=scratch, **self._selection._asdict()
-        )
 
     def forward(self, index_query: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         layers = self._context().attn_metadata

@@ -1,19 +1,29 @@
 """Our router in one of vLLM's MoE layers.
 
 It is set on the layer's own router object. That leaves vLLM's one global slot for routers free, and any
-other model in the process, such as a draft model, untouched.
+other model in the process untouched.
 """
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from ...limits import MAX_EXPERTS
+from ...ops import selftest
+from ...ops.route import RoutePlan
 from ..core import plans
-from ..core.report import Report
-from . import moe, targets
+from . import compat, moe, targets
 from .compat import VLLM
+
+BIAS_ROUTER_ONLY = (
+    "e_score_correction_bias",
+    "routed_scaling_factor",
+    "num_fused_shared_experts",
+    "shared_expert_weight",
+)
+_bias_router_only = attrgetter(*BIAS_ROUTER_ONLY)
 
 
 class Installer(moe.MoeInstaller):
@@ -23,29 +33,68 @@ class Installer(moe.MoeInstaller):
         self.report.left("router", layer, "MegaMoE routes for itself")
 
     def after_load(self) -> None:
+        device = torch.device(targets.device_of(self.worker.vllm_config))
         for layer, runner in self.runners:
-            _install(layer, runner, self.report)
+            router = VLLM.read(runner, "router")
+            if reason := _uncovered(runner, router):
+                self.report.left("router", layer, reason)
+            elif self.report.passes("router", [layer], _self_test(runner, router, device)):
+                take_over(router)
+                self.report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
 
 
-def _install(layer: int, runner: Any, report: Report) -> None:
-    router = VLLM.read(runner, "router")
+def _uncovered(runner: Any, router: Any) -> str | None:
     if moe.fuses_routing(runner):
-        report.left("router", layer, "the MoE kernel routes for itself")
-    elif type(router) not in (targets.BIAS_ROUTER.get(), targets.PLAIN_ROUTER.get()):
-        report.left("router", layer, f"the layer uses {type(router).__name__}")
-    elif router.global_num_experts > MAX_EXPERTS:
-        report.left("router", layer, f"it has more than {MAX_EXPERTS} experts")
-    else:
-        take_over(router)
-        report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
+        # Were ours to take only those steps, one tie could go two ways on two ranks.
+        but = (
+            ", or under DP takes vLLM's router for some steps"
+            if VLLM.read(runner, "moe_config.dp_size") > 1
+            else ""
+        )
+        return f"the MoE kernel routes for itself{but}"
+    if type(router) not in (targets.BIAS_ROUTER.get(), targets.PLAIN_ROUTER.get()):
+        return f"the layer uses {type(router).__name__}"
+    return (
+        f"it has more than {MAX_EXPERTS} experts"
+        if VLLM.read(router, "global_num_experts") > MAX_EXPERTS
+        else None
+    )
+
+
+def _self_test(runner: Any, router: Any, device: torch.device) -> selftest.Route:
+    """It reads all that `_compute_routing` will, so a name that has changed shows now."""
+    biased = type(router) is targets.BIAS_ROUTER.get()
+    for name in ("top_k", "scoring_func", "renormalize", *(BIAS_ROUTER_ONLY if biased else ())):
+        VLLM.read(router, name)
+    plan, bias = _plan(router, biased, VLLM.read(moe.quant_method(runner), "topk_indices_dtype"))
+    bias_dtype = bias if bias is None else bias.dtype
+    padding = bool(targets.SKIPS_PADDING.get())
+    return selftest.Route(device, plan.routing, router.global_num_experts, bias_dtype, padding)
 
 
 def take_over(router: Any) -> None:
-    router._compute_routing = partial(_compute_routing, router, targets.PADDING_MASK.get())
+    biased = type(router) is targets.BIAS_ROUTER.get()
+    router._compute_routing = partial(_compute_routing, router, biased, compat.PADDING_MASK.get())
+
+
+def _plan(router: Any, biased: bool, indices_type: torch.dtype | None) -> tuple[RoutePlan, Any]:
+    """And the bias, which a weight update may replace."""
+    bias, scale, shared_experts, shared_weight = _bias_router_only(router) if biased else (None, 1.0, 0, 1.0)
+    plan = plans.route(
+        router.top_k,
+        scoring_func=router.scoring_func,
+        renormalize=router.renormalize,
+        ids_dtype=torch.int64 if indices_type == torch.int64 else torch.int32,
+        scale=scale,
+        shared_experts=shared_experts,
+        shared_weight=shared_weight,
+    )
+    return plan, bias
 
 
 def _compute_routing(
     router: Any,
+    biased: bool,
     padding_mask: Any,
     hidden_states: torch.Tensor,
     router_logits: torch.Tensor,
@@ -53,16 +102,6 @@ def _compute_routing(
     *,
     input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    plan = plans.route(
-        router.top_k,
-        scoring_func=router.scoring_func,
-        renormalize=router.renormalize,
-        ids_dtype=torch.int64 if indices_type == torch.int64 else torch.int32,
-        # The router without a bias has none of these.
-        scale=getattr(router, "routed_scaling_factor", 1.0),
-        shared_experts=getattr(router, "num_fused_shared_experts", 0),
-        shared_weight=getattr(router, "shared_expert_weight", 1.0),
-    )
-    bias = getattr(router, "e_score_correction_bias", None)
+    plan, bias = _plan(router, biased, indices_type)
     weights, ids = plan.run(router_logits, bias=bias, padding=padding_mask(router_logits.shape[0]))
     return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids

@@ -7,7 +7,8 @@ import torch
 
 from ...batch import Requests, even_starts
 from ...layout import BlockIds, Layout
-from . import targets
+from . import compat, targets
+from .compat import VLLM
 
 LAYOUT = Layout.TOKEN_MAJOR
 """How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
@@ -17,7 +18,7 @@ def phases(step: Any, tokens: torch.Tensor) -> tuple[Requests | None, Requests |
     """The decodes, the prefills, and how many of `tokens` are theirs and padding, in that order."""
     decodes = prefills = None
     if (decode := step.decode) is not None:
-        starts, each = decode.query_start_loc, decode.decode_query_len
+        starts, each = compat.ragged_starts(decode), decode.decode_query_len
         if starts is None:
             starts = even_starts(decode.seq_lens.shape[0], each, tokens.device)
         decodes = Requests(decode.block_table, decode.seq_lens, starts, max_query_len=each or None)
@@ -42,3 +43,15 @@ def scratch(size: int) -> Callable[[], torch.Tensor]:
     """Gives this many bytes of the workspace, which vLLM may move until it has captured its graphs."""
     workspace, wanted = targets.WORKSPACE.get(), ((size // 4,), torch.float32)
     return lambda: workspace().get_simultaneous(wanted)[0]
+
+
+def reserve(layer: Any, scratch: Callable[[], torch.Tensor]) -> None:
+    """Have vLLM count the scratch before it sizes the caches. Each micro-batch has a workspace of its own."""
+    micro_batches = VLLM.read(targets.WORKSPACE.get()(), "_num_ubatches")
+
+    def in_each() -> None:
+        for number in range(micro_batches):
+            with targets.MICRO_BATCH.wrapped(lambda _, number=number: number):
+                scratch()
+
+    compat.reserve_while_profiling(layer, in_each)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..core.patching import Target
-from .compat import VLLM
+from . import compat
+from .compat import PADDING_MASK, VLLM
 
 ADD_ARGUMENTS = Target("vllm.engine.arg_utils:EngineArgs.add_cli_args", "parser")
 READ_ARGUMENTS = Target("vllm.engine.arg_utils:EngineArgs.from_cli_args", "args", may_take="")
@@ -12,8 +13,18 @@ ENGINE_ARGUMENTS = Target("vllm.engine.arg_utils:EngineArgs", "additional_config
 CREATE_WORKER = Target("vllm.v1.worker.worker_base:WorkerBase.__init__", "vllm_config")
 SWITCH = (ADD_ARGUMENTS, READ_ARGUMENTS, CREATE_CONFIG, ENGINE_ARGUMENTS, CREATE_WORKER)
 
+READ_FILE = Target("vllm.transformers_utils.repo_utils:get_hf_file_to_dict", "file_name model revision")
+
 PLATFORM = Target("vllm.platforms:current_platform")
-WORKER = (PLATFORM, Target("vllm.v1.worker.worker_base:WorkerBase.load_model"))
+MODEL_TAG = Target("vllm.compilation.backends:model_tag")
+TARGET_TAG = "backbone"
+"""`MODEL_TAG` is another while a draft model is built."""
+WORKER = (
+    PLATFORM,
+    MODEL_TAG,
+    Target("vllm.config:ModelConfig.get_layers_start_end_indices", "parallel_config"),
+    Target("vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config"),
+)
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _M3 = "vllm.models.minimax_m3.nvidia.model"
@@ -22,13 +33,16 @@ BUILD_EXPERTS = {
     "m3": Target(f"{_M3}:FusedMoEFactory", "prefix swiglu_alpha swiglu_beta swiglu_limit"),
 }
 BUILD_MEGA_EXPERTS = Target(
-    f"{_M3}:MiniMaxM3MoE._init_mega_moe_experts", "config quant_config prefix", may_take="self"
+    f"{_M3}:MiniMaxM3MoE._init_mega_moe_experts",
+    "config quant_config prefix",
+    may_take="self",
+    absent=not compat.HAS_MEGA_MOE,
 )
 
 _COMPUTE = {"takes": "hidden_states router_logits indices_type", "may_take": "self input_ids"}
 BIAS_ROUTER = Target(f"{_MOE}.router.fused_topk_bias_router:FusedTopKBiasRouter")
 PLAIN_ROUTER = Target(f"{_MOE}.router.fused_topk_router:FusedTopKRouter")
-PADDING_MASK = Target(f"{_MOE}.router.base_router:get_moe_padding_mask", "num_tokens")
+SKIPS_PADDING = Target("vllm.envs:VLLM_MOE_SKIP_PADDING")
 ROUTER = (
     Target(f"{BIAS_ROUTER.path}._compute_routing", **_COMPUTE),
     Target(f"{PLAIN_ROUTER.path}._compute_routing", **_COMPUTE),
@@ -38,6 +52,7 @@ ROUTER = (
         "num_fused_shared_experts shared_expert_weight",
     ),
     PADDING_MASK,
+    SKIPS_PADDING,
 )
 
 BUILD_MLP = Target(f"{_M3}:MiniMaxM3MLP.__init__", "prefix")
@@ -70,6 +85,13 @@ TRITON_INDEXER = Target(f"{_INDEXER}:MiniMaxM3IndexerTritonImpl")
 FLASHINFER_INDEXER = "MiniMaxM3IndexerFlashInferImpl"  # By name: importing it needs FlashInfer.
 FORWARD_CONTEXT = Target("vllm.forward_context:get_forward_context")
 WORKSPACE = Target("vllm.v1.worker.workspace:current_workspace_manager")
+MICRO_BATCH = Target("vllm.v1.worker.workspace:dbo_current_ubatch_id")
+BUILD_ATTENTION = Target(f"{_M3}:MiniMaxM3SparseAttention.__init__", "prefix")
+_SPARSE_LAYER = (
+    *(FORWARD_CONTEXT, WORKSPACE, MICRO_BATCH, compat.RESERVE),
+    Target("vllm.v1.worker.workspace:WorkspaceManager.get_simultaneous"),
+)
+_DECODE = f"seq_lens block_table decode_query_len {compat.RAGGED_DECODE}"
 INDEXER = (
     Target(
         f"{TRITON_INDEXER.path}.__init__",
@@ -78,55 +100,56 @@ INDEXER = (
         may_take="self num_kv_heads scale cache_config indexer_kv_dtype",
     ),
     Target(f"{TRITON_INDEXER.path}.forward", "index_query"),
-    Target(f"{TRITON_INDEXER.path}.reserve_workspace"),
+    READ_FILE,
     Target(f"{_INDEXER}:MiniMaxM3IndexerMetadata", "num_actual_tokens num_decode_tokens prefill decode"),
-    Target(
-        f"{_INDEXER}:MiniMaxM3IndexerDecodeMetadata", "seq_lens block_table decode_query_len query_start_loc"
-    ),
+    Target(f"{_INDEXER}:MiniMaxM3IndexerDecodeMetadata", _DECODE),
     Target(
         f"{_INDEXER}:MiniMaxM3IndexerPrefillMetadata",
         "seq_lens block_table cu_seqlens_q max_query_len max_seq_len",
     ),
-    Target("vllm.v1.worker.workspace:WorkspaceManager.get_simultaneous"),
-    FORWARD_CONTEXT,
-    WORKSPACE,
+    *_SPARSE_LAYER,
 )
 
 _ATTENTION = "vllm.models.minimax_m3.common.sparse_attention"
-BUILD_ATTENTION = Target(f"{_M3}:MiniMaxM3SparseAttention.__init__", "prefix")
 TRITON_ATTENTION = Target(f"{_ATTENTION}:MiniMaxM3SparseTritonImpl")
 BATCH_INVARIANT = Target("vllm.envs:VLLM_BATCH_INVARIANT")
 ATTENTION = (
-    Target(f"{TRITON_ATTENTION.path}.forward", "layer query kv_cache output", may_take="self"),
-    Target(f"{_M3}:MiniMaxM3SparseAttention.bind_kv_cache", "kv_cache", may_take="self"),
-    Target(f"{_INDEXER}:MiniMaxM3Indexer.reserve_workspace"),
-    Target(f"{_ATTENTION}:MiniMaxM3SparseMetadata", "num_actual_tokens num_decode_tokens prefill decode"),
     Target(
-        f"{_ATTENTION}:MiniMaxM3SparseDecodeMetadata", "seq_lens block_table decode_query_len query_start_loc"
+        f"{TRITON_ATTENTION.path}.forward", "layer query kv_cache output", may_take=f"self {compat.FP8_QUERY}"
     ),
+    Target(f"{_M3}:MiniMaxM3SparseAttention.bind_kv_cache", "kv_cache", may_take="self"),
+    Target(f"{_ATTENTION}:MiniMaxM3SparseMetadata", "num_actual_tokens num_decode_tokens prefill decode"),
+    Target(f"{_ATTENTION}:MiniMaxM3SparseDecodeMetadata", _DECODE),
     Target(
         f"{_ATTENTION}:MiniMaxM3SparsePrefillMetadata",
         "seq_lens block_table cu_seqlens_q max_query_len max_seq_len",
     ),
-    Target("vllm.v1.worker.workspace:WorkspaceManager.get_simultaneous"),
-    *(BATCH_INVARIANT, FORWARD_CONTEXT, WORKSPACE),
+    BATCH_INVARIANT,
+    *_SPARSE_LAYER,
 )
 
 _SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 TOPK_DECODE = Target(
     f"{_SELECTOR}.forward", "logits seq_lens next_n topk_indices topk_tokens max_seq_len", may_take="self"
 )
-TOPK_PREFILL = Target(
-    f"{_SELECTOR}.forward_prefill", "logits row_starts row_ends topk_indices topk_tokens", may_take="self"
+TOPK_PREFILL = (
+    Target(
+        f"{_SELECTOR}.forward_prefill", "logits row_starts row_ends topk_indices topk_tokens", may_take="self"
+    )
+    if compat.SELECTOR_DOES_PREFILL
+    else compat.PER_ROW_TOPK
 )
-TOPK_PASSES_BY = Target(f"{_SELECTOR}.prefill_takes_bf16_logits", "logits")
-"""Where this says yes, prefill calls another kernel directly."""
+TOPK_PASSES_BY = compat.TOPK_PASSES_BY
 ROW_ENDS = Target(f"{_SELECTOR}._row_ends", "seq_lens next_n num_rows", may_take="")
 _FUSED_TOPK = "vllm.model_executor.kernels.attention.dsa.fused_mqa_topk"
-USES_FUSED_TOPK = Target(f"{_FUSED_TOPK}:use_fused_mqa_topk", "query_shape topk fp4_cache full_context")
+USES_FUSED_TOPK = Target(
+    f"{_FUSED_TOPK}:use_fused_mqa_topk",
+    "query_shape topk fp4_cache full_context",
+    absent=not compat.HAS_FUSED_TOPK,
+)
 FUSED_QUERY = (
-    Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEADS"),
-    Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEAD_DIM"),
+    Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEADS", absent=USES_FUSED_TOPK.absent),
+    Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEAD_DIM", absent=USES_FUSED_TOPK.absent),
 )
 FUSED_TOPK_VARIABLE = "VLLM_USE_FUSED_MQA_TOPK"
 TOKEN_INDEXERS = ("SparseAttnIndexer", "SparseAttnIndexerKpool", "FlashCompressedIndexer")

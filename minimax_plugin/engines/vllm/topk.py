@@ -8,7 +8,7 @@ import torch
 from ..core import token_topk
 from ..core.install import BaseInstaller
 from ..core.patching import layer_of
-from . import targets
+from . import compat, targets
 from .compat import VLLM
 
 
@@ -17,9 +17,10 @@ class Installer(BaseInstaller):
 
     def finish(self) -> None:
         config = self.worker.vllm_config
+        model = VLLM.read(self.worker, "get_draft_model" if self.report.target else "get_model")()
         indexers = [
             token_topk.Indexer(layer_of(name), k, scores_in_bf16(module), _bypass(module, k, config))
-            for name, module in self.worker.get_model().named_modules()
+            for name, module in (model.named_modules() if model is not None else ())
             if (k := tokens_chosen_by(module, config)) is not None
         ]
         context, device = (
@@ -28,13 +29,15 @@ class Installer(BaseInstaller):
         )
         token_topk.accept(indexers, "SparseIndexerTopk", context, device, self.report)
         targets.TOPK_DECODE.wrap(_decode)
-        targets.TOPK_PREFILL.wrap(_prefill)
+        targets.TOPK_PREFILL.wrap(_prefill if compat.SELECTOR_DOES_PREFILL else _per_row)
         targets.TOPK_PASSES_BY.wrap(lambda *_, **__: False)
 
 
 def _bypass(indexer: Any, k: int, vllm_config: Any) -> str | None:
     if type(indexer).__name__ not in targets.TOKEN_INDEXERS:
         return f"{type(indexer).__name__} has kernels of its own"
+    if not compat.SELECTOR_DOES_PREFILL and type(indexer).__name__ != targets.TOKEN_INDEXERS[0]:
+        return f"before vLLM 0.35, {type(indexer).__name__} calls a kernel directly in prefill"
     if VLLM.read(vllm_config, "parallel_config.decode_context_parallel_size") > 1:
         return "decode context parallelism merges the ranks' choices with its own kernel"
     if fuses_prefill_topk(indexer, k):
@@ -70,6 +73,28 @@ def _prefill(
     token_topk.choose(logits, topk_tokens, row_starts, row_ends[:rows], topk_indices[:rows, :topk_tokens])
 
 
+def _per_row(
+    original: Callable[..., None],
+    logits: torch.Tensor,
+    cu_seqlen_ks: torch.Tensor,
+    cu_seqlen_ke: torch.Tensor,
+    raw_topk_indices: torch.Tensor,
+    num_rows: int,
+    stride0: int,
+    stride1: int,
+    topk_tokens: int,
+) -> None:
+    _prefill(
+        original,
+        None,
+        logits[:num_rows],
+        cu_seqlen_ks[:num_rows],
+        cu_seqlen_ke,
+        raw_topk_indices,
+        topk_tokens,
+    )
+
+
 def tokens_chosen_by(module: Any, vllm_config: Any) -> int | None:
     """The `k` of a token indexer, or of a subclass of one. `None` for any other module."""
     kinds = {kind.__name__ for kind in type(module).__mro__}
@@ -81,10 +106,19 @@ def tokens_chosen_by(module: Any, vllm_config: Any) -> int | None:
 
 
 def scores_in_bf16(indexer: Any) -> bool:
-    return str(getattr(indexer, "logits_dtype", None)) == "torch.bfloat16"
+    """The other indexers have no such setting, and score in fp32."""
+    plain = type(indexer).__name__ == targets.TOKEN_INDEXERS[0]
+    dtype = (
+        VLLM.read_since("0.34", indexer, "logits_dtype", None)
+        if plain
+        else getattr(indexer, "logits_dtype", None)
+    )
+    return dtype == torch.bfloat16
 
 
 def fuses_prefill_topk(indexer: Any, k: int) -> bool:
     """Whether it may. The indexer does not hold its number of heads, so this assumes one that suits."""
+    if targets.USES_FUSED_TOPK.absent:
+        return False
     shape, fp4 = tuple(size.get() for size in targets.FUSED_QUERY), getattr(indexer, "use_fp4_cache", True)
     return bool(targets.USES_FUSED_TOPK.get()(query_shape=shape, topk=k, fp4_cache=fp4, full_context=True))

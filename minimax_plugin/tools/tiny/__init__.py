@@ -1,11 +1,12 @@
 """Seeded checkpoints in the published format, small enough for one GPU or for none."""
 
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from ...config import Family
@@ -30,24 +31,33 @@ def write_tiny(
     tensors = weights.draw(config, seed)
     if experts != "bf16":
         config, tensors = formats.quantize(experts, config, tensors)
+    try:
+        _write(config, tensors, seed, folder)
+    except (OSError, SafetensorError) as error:
+        raise CannotRun(f"cannot write to {folder}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _write(config: dict[str, Any], tensors: dict[str, torch.Tensor], seed: int, folder: Path) -> None:
+    """A folder that exists is kept: it may be a mount, a working directory, or all that is writable."""
+    exists = folder.exists()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as holder:
+    with tempfile.TemporaryDirectory(dir=folder if exists else folder.parent, prefix=".tiny-") as holder:
         draft = Path(holder) / "checkpoint"
         draft.mkdir()
         write_settings(config, draft)
         save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
         (draft / MARK).write_text(json.dumps({"seed": seed}) + "\n")
         (draft / "model.safetensors").chmod((draft / "config.json").stat().st_mode)  # It is written private.
-        if folder.exists():  # Keep the folder itself: it may be a mount, or someone's working directory.
+        if exists:
             for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-                shutil.move(file, folder)
+                file.rename(folder / file.name)
         else:
             draft.rename(folder)
 
 
 def write_settings(config: dict[str, Any], folder: Path) -> None:
     """All of a checkpoint but its weights."""
-    tokenizer.build().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.build().to_str(pretty=True), "utf-8")
     files = {
         "config.json": config,
         "generation_config.json": configs.TOKEN_IDS,

@@ -86,7 +86,7 @@ def m3(index_heads: int, sparse_layers: Sequence[int] = (0, 1, 1)) -> dict[str, 
             "model_type": "clip_vision_model",
             "hidden_size": 80,
             "intermediate_size": 80,
-            "num_attention_heads": 1,
+            "num_attention_heads": 8,  # vLLM splits them over its ranks, even if it serves no images.
             "num_hidden_layers": 1,
             "num_channels": 3,
             "patch_size": 14,

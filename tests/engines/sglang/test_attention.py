@@ -12,9 +12,12 @@ from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.sglang import attention, compat, targets
 
+from ... import sabotage
 from ...attention_inputs import assert_close, make_attention
 from ...inputs import BLOCK, FP8, seeded
 from .test_layers import sparse_backend_class
+
+pytestmark = pytest.mark.window
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +29,23 @@ def as_sglang_has_them(monkeypatch):
 def install(keys, deterministic=False, **change):
     backend = sparse_backend_class().__new__(sparse_backend_class())
     vars(backend).update(page_size=128, use_dense_sparse_decode=False, block_size_k=128, topk_blocks=16)
-    vars(backend).update({"hisparse_coordinator": None, "fp8_attn_gemm": False, **change})
+    vars(backend).update(
+        {
+            "hisparse_coordinator": None,
+            "fp8_attn_gemm": False,
+            "use_msa": False,
+            "kv_is_nvfp4": False,
+            **change,
+        }
+    )
     pool = backend.kv_pool = SimpleNamespace(
         sparse_layer_id_mapping={1: 0}, get_kv_buffer=lambda _: (keys, keys)
     )
     runner = SimpleNamespace(attn_backend=SimpleNamespace(sparse=backend), token_to_kv_pool=pool)
     runner.model, runner.model_config = torch.nn.Module(), SimpleNamespace(dtype=torch.bfloat16)
-    runner.server_args = SimpleNamespace(enable_deterministic_inference=deterministic)
+    runner.server_args = SimpleNamespace(
+        enable_deterministic_inference=deterministic, speculative_algorithm=None
+    )
     vars(runner.model).update(num_idx_heads=2, num_heads=8)
     report = Report(compat.SGLANG, Choice(), "m3")
     attention.Installer(runner, report).finish()
@@ -79,4 +92,11 @@ def test_prefill_decode_and_verification(kernel_device, each, cache):
 def test_what_is_not_covered_stays_with_sglang(dtype, change, reason):
     row = install(torch.zeros(128, 2, 128).to(dtype), **change)
     assert (row.runs, reason in row.detail) == ("engine", True)
+    assert not hasattr(minimax_sparse.flash_decode_with_gqa_share_sparse, "minimax_wrapper")
+
+
+def test_an_attention_that_fails_its_self_test_is_not_hooked(self_tests, kernel_device):
+    with sabotage.wrong("attention"):
+        row = install(torch.zeros(128, 2, 128, dtype=torch.bfloat16, device=kernel_device))
+    assert (row.runs, "the results of decode differ from the reference" in row.detail) == ("engine", True)
     assert not hasattr(minimax_sparse.flash_decode_with_gqa_share_sparse, "minimax_wrapper")

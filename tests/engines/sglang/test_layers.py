@@ -13,9 +13,12 @@ from minimax_plugin import Layout, reference
 from minimax_plugin.engines.core import options, plans
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import compat, indexer, router, swiglu, targets
+from minimax_plugin.engines.sglang import compat, indexer, router, sparse, swiglu, targets
 
+from ... import sabotage
 from ...inputs import BLOCK, FP8, make_batch, seeded
+
+pytestmark = pytest.mark.window
 
 
 def gate_call(device, marked, **changes):
@@ -167,10 +170,39 @@ def test_the_indexer_is_installed_where_sglang_calls_it(monkeypatch):
     assert prefill(batch).tolist() == decode(batch, 1).tolist() == [[[*range(15), 39]]]
 
 
-def install(choice, **change):
+def test_an_indexer_that_fails_its_self_test_is_not_hooked(monkeypatch, self_tests, kernel_device):
+    monkeypatch.setattr(indexer, "hook", mock.Mock())
+    keys = torch.zeros(128, 1, 128, dtype=torch.bfloat16, device=kernel_device)
+    with sabotage.uncompilable("indexer"):
+        row = install(options.Choice(), keys=keys).rows()[2]
+    assert (row.runs, row.detail.startswith("its self-test failed: it did not compile")) == ("engine", True)
+    assert not indexer.hook.called
+
+
+def test_with_speculation_the_hosts_length_bounds_nothing(monkeypatch):
+    monkeypatch.setattr(sparse, "_worker", sparse._Worker())
+    install(options.Choice(), speculation="EAGLE")
+    batch = make_batch([(1, 40 * BLOCK)], "cpu", fill=torch.ones)
+    stale = {"cu_seqlens": batch.query_start, "max_seqlen_q": 1, "max_seqlen_k": 20 * BLOCK}
+    ids = minimax_sparse.flash_prefill_with_topk_index(**indexer_call(batch), **stale)[1]
+    assert ids.tolist() == [[[*range(15), 39]]]
+
+
+def test_the_decode_hooks_compile_into_one_graph():
+    call = indexer_call(make_batch([(2, 20 * BLOCK)], "cpu", fill=torch.ones))
+    call |= {"slot_ids": call["slot_ids"].repeat(2), "seq_lens": torch.tensor([2559, 2560])}
+
+    def step():
+        return sparse._decode_step(lambda **_: indexer._decode(None, **call)[1], packed_queries=2)
+
+    assert torch.compile(step, backend="eager", fullgraph=True)().tolist() == [[[*range(15), 19]] * 2]
+
+
+def install(choice, speculation=None, **change):
     """On SGLang's backend class, with what its constructor would settle on a GPU."""
     backend = sparse_backend_class().__new__(sparse_backend_class())
     vars(backend).update(page_size=128, score_type="max", use_dense_sparse_decode=False, indexer_cp=None)
+    vars(backend).update(use_msa=False, fp8_attn_gemm=False)
     vars(backend).update(block_size_k=128, topk_blocks=16, idx_head_dim=128, disable_value_layer_ids={1})
     vars(backend).update(init_blocks=0, local_blocks=1, req_to_token=torch.zeros(2, 8192))
     vars(backend).update({"keys": torch.zeros(128, 1, 128).bfloat16(), **change})
@@ -179,7 +211,7 @@ def install(choice, **change):
     )
     runner = SimpleNamespace(attn_backend=SimpleNamespace(sparse=backend), token_to_kv_pool=pool)
     runner.model, runner.model_config = torch.nn.Module(), SimpleNamespace(dtype=torch.bfloat16)
-    runner.model.num_idx_heads = 1
+    runner.model.num_idx_heads, runner.server_args = 1, SimpleNamespace(speculative_algorithm=speculation)
     report = Report(compat.SGLANG, choice, "m3")
     indexer.Installer(runner, report).finish()
     return report

@@ -51,7 +51,7 @@ def test_our_router_runs_in_the_scheduler(tiny, tmp_path):
             model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1
         )
 
-    (status,) = (tmp_path / "status").iterdir()
+    (status,) = (tmp_path / "status").glob("*.json")
     row = {"part": "router", "runs": "plugin", "layers": "0-1", "detail": "sigmoid, top 8"}
     assert json.loads(status.read_text())["parts"][0] == row
     assert "router plugin 0-1 sigmoid, top 8" in " ".join((tmp_path / "log").read_text().split())

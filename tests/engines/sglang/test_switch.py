@@ -41,13 +41,15 @@ def test_the_entry_point_loads():
     assert entry_points(group="sglang.srt.plugins")["minimax"].load() is register
 
 
+@pytest.mark.window
 def test_every_target_matches():
-    listed = [value for value in vars(targets).values() if isinstance(value, Target)]
+    listed = [value for value in (vars(targets) | vars(compat)).values() if isinstance(value, Target)]
     groups = [listed, *(import_module(f"{register.__module__}.{part}").Installer.TARGETS for part in PARTS)]
     assert [target.problem() for group in groups for target in group if target.problem()] == []
     assert compat.SGLANG.notice is None
 
 
+@pytest.mark.window
 def test_the_flag_sets_the_variable_that_workers_inherit(parse):
     parse()
     assert "MINIMAX_PLUGIN" not in os.environ
@@ -80,16 +82,18 @@ def test_sglang_serve_lists_the_right_names(tiny):
     assert "unknown part 'rooter' of plugin minimax; its parts are router, swiglu, indexer" in done.stderr
 
 
-def test_ray_is_refused(parse):
+def test_ray_is_refused_unless_the_plugin_is_switched_off(parse, monkeypatch):
     with pytest.raises(PluginError, match="Ray workers load no plugins"):
         parse("--plugin", "minimax", "--use-ray")
+    monkeypatch.setenv("MINIMAX_PLUGIN_DISABLE", "1")
+    assert parse("--plugin", "minimax", "--use-ray").use_ray
 
 
 def test_a_renamed_worker_target_stops_only_a_server_that_asked(parse, load_plugins, monkeypatch):
-    monkeypatch.delattr("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends")
+    monkeypatch.delattr("sglang.srt.model_executor.model_runner.ModelRunner.load_model")
     load_plugins()
     parse()
-    words = rf"SGLang {compat.SGLANG.version}: .*init_attention_backends is missing.* SGLang 0.5.23, 1.0.1"
+    words = rf"SGLang {compat.SGLANG.version}: .*load_model is missing.* SGLang 0.5.22, 0.5.23, 1.0.1"
     with pytest.raises(PluginError, match=words):
         parse("--plugin", "minimax")
     with pytest.raises(SystemExit, match=words):  # The variable is set now, as for `sglang.Engine`.

@@ -13,10 +13,12 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, Top
 from minimax_plugin import reference
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError
-from minimax_plugin.engines.sglang import targets, worker
+from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.sglang import compat, targets, worker
 
 from ..token_scores import DEVICE, WIDTH, K, as_sets, ints, replayed, scores, values
 
+pytestmark = pytest.mark.window
 PAGE = 64
 PAGED, RAGGED = TopkTransformMethod.PAGED, TopkTransformMethod.RAGGED
 KEYS, QUERIES = [K + 40, 7, WIDTH - K - 50], [3, 1, 2]
@@ -32,7 +34,7 @@ def start(choice=("topk",), kinds=None, backend=None, dcp_size=1, **held):
     for layer, kind in enumerate([targets.TOKEN_INDEXER.get()] * 2 if kinds is None else kinds):
         indexer = kind.__new__(kind)
         torch.nn.Module.__init__(indexer)
-        vars(indexer).update(held, layer_id=layer, index_topk=K)
+        vars(indexer).update({"sampled_prefill_topk": None, **held}, layer_id=layer, index_topk=K)
         model.append(indexer)
     runner = SimpleNamespace(
         model=model,
@@ -41,7 +43,9 @@ def start(choice=("topk",), kinds=None, backend=None, dcp_size=1, **held):
         server_args=SimpleNamespace(pp_size=1, dcp_size=dcp_size),
         attn_backend=backend or SimpleNamespace(primary=SimpleNamespace(dsa_topk_backend=None)),
     )
-    return worker.install(runner, Choice(choice), lambda: None)()
+    report = Report(compat.SGLANG, Choice(choice), None)
+    worker.load(runner, report, lambda: None)()
+    return report
 
 
 @pytest.fixture(autouse=True)

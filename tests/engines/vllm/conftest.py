@@ -19,8 +19,9 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 def status(tmp_path, monkeypatch):
     monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path / "status"))
 
-    def rows():
-        (file,) = (tmp_path / "status").iterdir()
-        return [tuple(row.values()) for row in json.loads(file.read_text())["parts"]]
+    def rows(of_the_draft=False):
+        (file,) = (tmp_path / "status").glob("*.json")
+        written = json.loads(file.read_text())
+        return [tuple(row.values()) for row in (written["drafts"][0] if of_the_draft else written)["parts"]]
 
     return rows

@@ -6,11 +6,13 @@ import math
 import os
 import shutil
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.forward_context import override_forward_context
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.worker_base import WorkerBase
@@ -55,24 +57,39 @@ class BuildingWorker(WorkerBase):
 
     def load_model(self):
         from vllm import distributed
-        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-        from vllm.model_executor.model_loader import get_model_loader
-        from vllm.model_executor.model_loader.utils import initialize_model
+        from vllm.compilation.backends import set_model_tag
         from vllm.utils.torch_utils import set_default_torch_dtype
 
         config = self.vllm_config
-        init_workspace_manager(torch.device(DEVICE))
+        init_workspace_manager(torch.device(DEVICE), 2 if config.parallel_config.enable_dbo else 1)
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
             if not distributed.model_parallel_is_initialized():
                 distributed.init_distributed_environment(
                     1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo"
                 )
                 distributed.initialize_model_parallel(1, 1)
-            self.model = initialize_model(config)
-            get_model_loader(config.load_config).load_weights(self.model, config.model_config)
-            for module in self.model.modules():
-                if isinstance(module, RoutedExperts):
-                    module.quant_method.process_weights_after_loading(module)
+            self.model = self._load(config.model_config)
+            if config.speculative_config:
+                with set_model_tag("eagle_head"):  # As vLLM's speculators do.
+                    self.draft = self._load(config.speculative_config.draft_model_config)
+
+    def _load(self, model_config):
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+        from vllm.model_executor.model_loader import get_model_loader
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        model = initialize_model(self.vllm_config, model_config=model_config)
+        get_model_loader(self.vllm_config.load_config).load_weights(model, model_config)
+        for module in model.modules():
+            if isinstance(module, RoutedExperts):
+                module.quant_method.process_weights_after_loading(module)
+        return model
+
+    def initialize_from_config(self, kv_cache_config):
+        """Binds a small cache, full of sevens, to each sparse layer of the target."""
+        self.cache = torch.full((3, 4, 128, 256), 7, dtype=torch.bfloat16, device=DEVICE)
+        for layer in self.model.model.layers[1:]:
+            layer.self_attn.bind_kv_cache(self.cache)
 
 
 def torch_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
@@ -110,8 +127,22 @@ def as_if_on_cuda():
         yield
 
 
-def build(config):
+def start(config):
     with as_if_on_cuda():
         worker = BuildingWorker(config, 0, 0, "")
         worker.load_model()
-    return worker.model
+    return worker
+
+
+def build(config):
+    return start(config).model
+
+
+def profile(layer):
+    """A sparse layer's part in the run in which vLLM measures memory."""
+    hidden = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16, device=DEVICE)
+    with (
+        override_forward_context(SimpleNamespace(slot_mapping=None)),
+        mock.patch.object(layer.qkv_proj, "forward", return_value=(hidden, None)),
+    ):
+        layer(torch.zeros(1), hidden)

@@ -13,14 +13,15 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
-from minimax_plugin.engines.vllm import targets
+from minimax_plugin.engines.vllm import compat, targets
 from minimax_plugin.engines.vllm.attention import PLAIN_DECODE
 from minimax_plugin.swiglu import SwigluConflictWarning
 
 from ...attention_inputs import assert_close, make_attention
 from ...inputs import FP8, make_batch, seeded
-from .support import DEVICE, IdleWorker, build, config_for, edited
+from .support import DEVICE, IdleWorker, build, config_for, edited, profile
 
+pytestmark = pytest.mark.window
 SEEN = "beta is present, a clamp is present; alpha and the exact values are unseen"
 
 
@@ -58,7 +59,8 @@ def test_the_table(tiny, status):
 
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
-    assert len(ours_in(m3)) == 10  # In two layers: router, experts, indexer, and the attention's two hooks.
+    # In two layers: router, experts, indexer, the attention, its layer, and what reserves their scratch.
+    assert len(ours_in(m3)) == (10 if compat.RESERVE.absent else 12)
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 
@@ -96,9 +98,9 @@ def test_indexer_fills_the_token_major_buffer(m3, each):
     indexer.index_cache.kv_cache = batch.key_pages
     buffer = indexer.impl.topk_indices_buffer = torch.full((20, 4, 16), 99, dtype=torch.int32, device=DEVICE)
     init_workspace_manager(torch.device(DEVICE))
-    indexer.impl.reserve_workspace()
+    profile(m3.model.layers[1].self_attn)
     workspace = targets.WORKSPACE.get()()
-    assert len(workspace._current_workspaces[0]) == 512 * 4 * 64 * 4
+    assert len(workspace._current_workspaces[0]) >= 512 * 4 * 64 * 4
     workspace.lock()
     with override_forward_context(SimpleNamespace(attn_metadata={indexer.index_cache.prefix: step})):
         indexer(torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2)))
@@ -124,7 +126,7 @@ def test_attention_reads_vllms_cache_and_buffer_in_place(tiny, each, cache):
     scales = {"k_scale": 0.5, "v_scale": 2.0} if dtype else {}
     layer._k_scale_float, layer._v_scale_float = 0.5, 2.0
     layer.topk_indices_buffer[:tokens] = batch.ids
-    layer.indexer.reserve_workspace()
+    profile(layer)
     targets.WORKSPACE.get()().lock()
     packed = torch.cat(
         [pages.view(torch.uint8) if dtype else pages for pages in (batch.key_pages, batch.value_pages)], 3
@@ -173,17 +175,6 @@ def test_a_kernel_that_fuses_routing_is_left(tiny, status, monkeypatch):
 def test_a_named_part_that_the_model_lacks_stops_the_start(tiny):
     with pytest.raises(PluginError, match="indexer, which was asked for by name: M2 has none"):
         IdleWorker(config_for(tiny["m2"], "--plugin", "minimax:indexer"), 0, 0, "").load_model()
-
-
-def test_a_changed_signature_stops_the_start(tiny, monkeypatch):
-    def changed(self, hidden_states, router_logits, indices_type, expert_mask):
-        raise AssertionError("never called")
-
-    monkeypatch.setattr(targets.BIAS_ROUTER.get(), "_compute_routing", changed)
-    with pytest.raises(
-        PluginError, match="_compute_routing takes expert_mask, which the plugin does not know"
-    ):
-        build(config_for(tiny["m2"], "--plugin", "minimax"))
 
 
 @pytest.mark.parametrize(

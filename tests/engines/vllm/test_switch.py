@@ -29,6 +29,7 @@ def test_the_entry_point_loads():
     assert entry_points(group="vllm.general_plugins")["minimax"].load() is register
 
 
+@pytest.mark.window
 def test_every_target_matches():
     listed = [value for value in vars(targets).values() if isinstance(value, Target)]
     groups = [
@@ -41,6 +42,7 @@ def test_every_target_matches():
     assert compat.VLLM.notice is None
 
 
+@pytest.mark.window
 def test_the_flag_joins_the_users_additional_config():
     register()  # Again, as vLLM may.
     args = parse("--plugin", "minimax:swiglu,router", "--additional-config", '{"mine": 1}')
@@ -110,7 +112,7 @@ def test_the_choice_reaches_a_worker_process(tmp_path, monkeypatch):
     worker.start()
     worker.join()
     assert worker.exitcode == 0
-    (status,) = (tmp_path / "status").iterdir()
+    (status,) = (tmp_path / "status").glob("*.json")
     assert f"-{worker.pid}-" in status.name
     rows = json.loads(status.read_text())["parts"]
     assert {(row["runs"], row["detail"]) for row in rows} == {("engine", "the model is not MiniMax-M2 or M3")}
@@ -121,6 +123,6 @@ def test_a_renamed_target_stops_only_a_server_that_asked(monkeypatch):
     register()
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--plugin=minimax"])
     with pytest.raises(
-        PluginError, match=r"vLLM 0\.35\.0: .*create_engine_config is missing.*tested with vLLM 0\.35"
+        PluginError, match=rf"vLLM {compat.VLLM.version}: .*create_engine_config is missing.*with vLLM 0\.33"
     ):
         register()

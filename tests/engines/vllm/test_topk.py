@@ -15,12 +15,14 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from minimax_plugin import reference
 from minimax_plugin.engines.core.patching import PluginError
-from minimax_plugin.engines.vllm import targets, topk
+from minimax_plugin.engines.vllm import compat, targets, topk
 
 from ..token_scores import DEVICE, WIDTH, K, ints, replayed, scores, values
 from .support import as_if_on_cuda, config_for
 
-STOCK_DECODE, STOCK_PREFILL = SparseIndexerTopk.forward, SparseIndexerTopk.forward_prefill
+pytestmark = pytest.mark.window
+from_0_35 = pytest.mark.skipif(compat.BEFORE_0_35, reason="vLLM 0.35 brought it")
+STOCK_DECODE, STOCK_PREFILL = SparseIndexerTopk.forward, targets.TOPK_PREFILL.get()
 THEIRS = ["per_row", "persistent", "cooperative"] if DEVICE == "cuda" else ["torch"]
 LENGTHS = [WIDTH, K + 1, K, 5, 0, WIDTH // 2 + 3]
 
@@ -103,6 +105,17 @@ def test_a_padding_request_chooses_nothing(start):
     assert out.tolist() == [[-1] * K] * 3 + [[0] + [-1] * (K - 1)]
 
 
+@pytest.mark.skipif(not compat.BEFORE_0_35, reason="from 0.35, prefill goes through the selector")
+def test_the_prefill_of_earlier_versions(start):
+    starts = ints([0, 3, 101, WIDTH - 5, 9, 17])
+    logits, ends, ours = scores(6), ints(LENGTHS) + starts, buffer(6)
+    start()
+    stock.ops.top_k_per_row_prefill(logits, starts, ends, ours[:6, :K], 6, *logits.stride(), K)
+    assert torch.equal(ours[:6, :K], reference.topk(logits, K, starts=starts, ends=ends))
+    assert compat.BEFORE_0_34 or stock.is_deep_select_supported(logits, K) is False
+
+
+@from_0_35
 @pytest.mark.parametrize("windows", [False, True])
 def test_prefill_selects_what_vllm_does(start, windows):
     starts = ints([0, 3, 101, WIDTH - 5, 9, 17]) if windows else None
@@ -117,6 +130,7 @@ def test_prefill_selects_what_vllm_does(start, windows):
         assert values(logits, ours[:6, :K], starts) == values(logits, theirs, starts)
 
 
+@from_0_35
 def test_bf16_scores_reach_ours_in_both_phases(start):
     selector, logits, out = start(), scores(2, dtype=torch.bfloat16), buffer(1)[:, :K]
     with (
@@ -140,6 +154,7 @@ def test_a_model_without_such_an_indexer_stops_the_start(start):
         start(None)
 
 
+@from_0_35
 def test_an_indexer_that_would_pass_it_by_stops_the_start(start, other_model, monkeypatch):
     with pytest.raises(PluginError, match="Special has kernels of its own"):
         start(type("Special", (stock.SparseAttnIndexer,), {}))
@@ -155,6 +170,7 @@ def test_an_indexer_that_would_pass_it_by_stops_the_start(start, other_model, mo
         start()
 
 
+@from_0_35
 def test_the_other_indexers_k():
     from vllm.models.glm5next.nvidia.sparse_indexer import SparseAttnIndexerKpool
     from vllm.models.hy_v4_flash.nvidia.compressed_indexer import FlashCompressedIndexer

@@ -1,0 +1,93 @@
+"""A server's ranks compare what they run, since two that route a token differently give wrong answers.
+
+They meet in the key-value store of the engine's process group, and in no collective. So a rank without the
+plugin is not disturbed, and every wait has a deadline.
+"""
+
+import importlib.metadata
+import json
+import os
+import time
+from collections import defaultdict
+
+from torch import distributed
+
+from . import options
+from .patching import PluginError
+from .report import PROBE, Report, ranges
+
+POLL_SECONDS = 0.05
+PATIENCE = 10
+"""Times the timeout, for ranks that are known to have the plugin. They may be compiling."""
+
+Facts = dict[str, str]
+
+
+def meet(report: Report) -> bool:
+    """Before the weights load. Returns whether the ranks must `agree` later."""
+    facts = {
+        "the plugin's version": importlib.metadata.version("minimax-plugin"),
+        "the parts that are switched on": ", ".join(report.wanted) or "none",
+    }
+    absent = (
+        f"Every node needs the package and {options.FLAG}. "
+        f"If one is only slow to start, raise {options.TIMEOUT_VARIABLE}."
+    )
+    # A rank with no part on runs the engine's code, as one without the plugin does, and need not wait.
+    _compare(_exchange("meet", facts, options.rank_timeout() if report.wanted else None, absent))
+    return bool(report.wanted)
+
+
+def agree(report: Report) -> None:
+    """Once every self-test has run. The stages of a pipeline are compared on what they have in common."""
+    facts: Facts = {}
+    for (part, test), outcome in report.self_tests.items():
+        facts[f"the self-test of {part} ({test})"] = "failed" if outcome.failure else "passed"
+        if test.SAME_BITS and not outcome.failure:
+            facts[f"the checksum of {part}'s results ({test})"] = f"{outcome.checksum:08x}"
+    facts |= {f"the hooks of {part}": "matched" for part in report.wanted}
+    facts |= {f"the hooks of {part}": "not matched" for part in report.dropped}
+    for (part, runs, _), layers in sorted(report.layers.items()):
+        facts |= {f"who runs {part} in layer {layer}": f"the {runs}" for layer in layers if part != PROBE}
+    absent = f"Its log should say why. If it is only slow, raise {options.TIMEOUT_VARIABLE}."
+    _compare(_exchange("agree", facts, PATIENCE * options.rank_timeout(), absent))
+
+
+def _exchange(step: str, facts: Facts, seconds: int | None, advice: str) -> list[tuple[str, Facts]]:
+    """Each rank's host and facts. With no `seconds`, it only gives its own."""
+    if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
+        return []
+    store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
+    turn = store.add(f"minimax_plugin/{step}/turns/{rank}", 1)  # One process group may outlive an engine.
+    keys = [f"minimax_plugin/{step}/{turn}/{each}" for each in range(distributed.get_world_size())]
+    store.set(keys[rank], json.dumps([os.uname().nodename, facts]))
+    if seconds is None:
+        return []
+    deadline = time.monotonic() + seconds
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    if absent := [each for each, key in enumerate(keys) if not store.check([key])]:
+        raise PluginError(f"minimax_plugin heard nothing from {_named(absent)} in {seconds} s. {advice}")
+    return [tuple(json.loads(store.get(key))) for key in keys]
+
+
+def _compare(ranks: list[tuple[str, Facts]]) -> None:
+    for subject in dict.fromkeys(subject for _, facts in ranks for subject in facts):
+        holders = defaultdict(list)
+        for rank, (_, facts) in enumerate(ranks):
+            if subject in facts:
+                holders[facts[subject]].append(rank)
+        (usual, most), *others = sorted(holders.items(), key=lambda pair: -len(pair[1]))
+        if others:
+            odd = "; ".join(
+                f"{value} for {_named(few)} on {', '.join(sorted({ranks[rank][0] for rank in few}))}"
+                for value, few in others
+            )
+            raise PluginError(
+                f"minimax_plugin's ranks differ in {subject}: {odd}, but {usual} for {_named(most)}. "
+                f"Start every node alike, or switch the part off on all with {options.DISABLE_VARIABLE}."
+            )
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
