@@ -9,7 +9,7 @@ ROOT = "language_model.model"
 
 
 def add_mtp(source, folder):
-    """Its layer is a copy of the model's last, and it reads the token's embedding and the hidden state alike."""
+    """Its layer is a copy of the model's last. It averages the token's embedding and the hidden state."""
     config, weights = (
         json.loads((source / "config.json").read_text()),
         load_file(source / "model.safetensors"),

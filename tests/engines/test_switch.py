@@ -1,6 +1,7 @@
 import pytest
 
 from minimax_plugin.engines.core import options
+from minimax_plugin.engines.core.parts import PARTS
 
 
 @pytest.mark.parametrize(
@@ -46,3 +47,31 @@ def test_the_scratch_limit(monkeypatch):
     monkeypatch.setenv("MINIMAX_PLUGIN_SCRATCH_MIB", "1G")
     with pytest.raises(ValueError, match="MINIMAX_PLUGIN_SCRATCH_MIB must be a number"):
         options.scratch_limit()
+
+
+@pytest.mark.parametrize(
+    ("value", "parts"),
+    [
+        ("", ()),
+        ("0", ()),
+        ("1", tuple(PARTS)),
+        (" All", tuple(PARTS)),
+        ("indexer, router", ("router", "indexer")),
+    ],
+)
+def test_the_variable_that_switches_parts_off(monkeypatch, value, parts):
+    monkeypatch.setenv("MINIMAX_PLUGIN_DISABLE", value)
+    assert options.disabled() == parts
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "words"),
+    [
+        ("DISABLE", options.disabled, "must be 1, all, 0 or a list of parts: unknown part 'rooter'"),
+        ("RANK_TIMEOUT", options.rank_timeout, "must be a number"),
+    ],
+)
+def test_a_mistyped_variable_is_named(monkeypatch, name, read, words):
+    monkeypatch.setenv(f"MINIMAX_PLUGIN_{name}", "rooter")
+    with pytest.raises(ValueError, match=f"MINIMAX_PLUGIN_{name} {words}"):
+        read()

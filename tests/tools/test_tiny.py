@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -71,3 +73,29 @@ def test_nothing_is_overwritten(tmp_path, monkeypatch, capsys, arguments, words)
     assert main(["tiny", *arguments]) == 2
     assert words in capsys.readouterr().err
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("mine", "keep")]
+
+
+def test_an_empty_folder_needs_no_writable_parent(tmp_path):
+    (tmp_path / "empty").mkdir()
+    tmp_path.chmod(0o555)
+    untouched = tmp_path.stat().st_mtime_ns  # Root could write there all the same.
+    try:
+        assert main(["tiny", "m3", str(tmp_path / "empty")]) == 0
+        assert tmp_path.stat().st_mtime_ns == untouched
+    finally:
+        tmp_path.chmod(0o755)
+    assert load_config(tmp_path / "empty").family == "m3"
+    assert all(file.is_file() for file in (tmp_path / "empty").iterdir())
+
+
+@pytest.mark.parametrize(("most_bytes", "exists"), [(100, True), (2**20, False)])
+def test_a_write_that_fails_gives_one_line_and_leaves_nothing(tmp_path, capsys, most_bytes, exists):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        code = main(["tiny", "m3", str(tmp_path if exists else tmp_path / "new")])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (code, f"cannot write to {tmp_path}" in line, "File too large" in line) == (2, True, True)
+    assert list(tmp_path.iterdir()) == []

@@ -80,7 +80,7 @@ class Installer(BaseInstaller):
         selection = Selection(read("topk_blocks"), initial, read("local_blocks"))
         dtypes = (compat.index_query_dtype(read("index_cache")), read("index_cache.dtype"))
         shape = (read("num_index_heads"), read("index_head_dim"))
-        device = read("topk_indices_buffer").device
+        device = torch.device(targets.device_of(config))
         test = selftest.SelectBlocks(
             device, selection, *shape, *dtypes, max_seq_len, scratch=options.scratch_limit()
         )

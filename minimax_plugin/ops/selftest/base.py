@@ -58,6 +58,11 @@ class SelfTest:
         """If not, the operation is its twin, and there is nothing to test."""
         return runs_kernels(torch.empty(0, device=self.device))
 
+    @property
+    def on_gpu(self) -> bool:
+        """The interpreter is slow, and gets smaller inputs."""
+        return self.device.type == "cuda"
+
     def run(self) -> Outcome:
         start, checksum = time.monotonic(), 0
         try:

@@ -43,7 +43,7 @@ class Route(SelfTest):
         bias = (draw.around_zero(1, self.experts) * BIAS_STEP).to(self.bias) if self.bias else None
         expected = reference.route(**rows, bias=bias, **self.routing._asdict())
 
-        copies = GPU_COPIES if self.device.type == "cuda" else 1
+        copies = GPU_COPIES if self.on_gpu else 1
         batch = {name: torch.cat([each] * copies).to(self.device) for name, each in rows.items()}
         bias = bias if bias is None else bias.to(self.device)
         weights, ids = route(**batch, bias=bias, **self.routing._asdict())

@@ -74,7 +74,7 @@ class SelectBlocks(SelfTest):
         from ...kernels.topk.row import many_rows_from
         from ...kernels.topk.warp_per_row import SHORT
 
-        on_gpu, some = self.device.type == "cuda", self.selection.top_k + 6
+        on_gpu, some = self.on_gpu, self.selection.top_k + 6
         widest = min(SHORT.value + some, -(-self.max_seq_len // BLOCK_SIZE))
         short, long = min(2 * some, widest), widest if on_gpu else some
         yield "decode", steps.Step.draw(draw, (long, 0, some, 2), 1, widest), 1

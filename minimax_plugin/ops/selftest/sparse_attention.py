@@ -95,7 +95,7 @@ class SparseAttention(SelfTest):
         from ...kernels.attention.configs import LONGEST_DRAFT, large_prefill_from
         from ...kernels.common.device import describe
 
-        width, on_gpu = 2 * MAX_TOP_K, self.device.type == "cuda"
+        width, on_gpu = 2 * MAX_TOP_K, self.on_gpu
         for phase, each in (("decode", 1), ("verification", 2)):
             step = steps.Step.draw(draw, (self.top_k + 4, 0, 2), each, width)
             yield phase, step, [(1, dtype) for dtype in self.length_dtypes]

@@ -18,10 +18,13 @@ class TopK(SelfTest):
     def __str__(self) -> str:
         return f"top {self.k} of {name_of(self.scores)}"
 
-    def pairs(self, draw: Draw) -> Iterator[Pair]:
-        if self.device.type == "cuda":
+    def warm(self) -> None:
+        if self.on_gpu:
             warm_topk(self.scores, self.k, self.device)
-        columns = 32 * max(self.k, 512) if self.device.type == "cuda" else 4 * self.k + 16
+
+    def pairs(self, draw: Draw) -> Iterator[Pair]:
+        self.warm()
+        columns = 32 * max(self.k, 512) if self.on_gpu else 4 * self.k + 16
         scores = draw.around_zero(16, 3, columns + 16).to(self.scores)
         scores[0, ::5], scores[1, ::7], scores[1, 3::11], scores[1, 8] = (
             torch.nan,

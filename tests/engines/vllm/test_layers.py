@@ -13,7 +13,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
-from minimax_plugin.engines.vllm import compat, targets
+from minimax_plugin.engines.vllm import targets
 from minimax_plugin.engines.vllm.attention import PLAIN_DECODE
 from minimax_plugin.swiglu import SwigluConflictWarning
 
@@ -59,8 +59,8 @@ def test_the_table(tiny, status):
 
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
-    # In two layers: router, experts, indexer, the attention, its layer, and what reserves their scratch.
-    assert len(ours_in(m3)) == (10 if compat.RESERVE.absent else 12)
+    # In two layers: router, experts, indexer, and the attention's two hooks.
+    assert len(ours_in(m3)) == 10
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 

@@ -10,7 +10,7 @@ import torch
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as attention
 
 from minimax_plugin.engines.core import options
-from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.vllm import compat, router, targets
 
 from ... import sabotage
@@ -85,12 +85,13 @@ def test_a_changed_signature_costs_only_its_part(tiny, status, monkeypatch):
 
 @pytest.mark.parametrize("name", ["e_score_correction_bias", "routed_scaling_factor", "shared_expert_weight"])
 def test_a_renamed_setting_of_the_router_gets_no_default(tiny, status, monkeypatch, name):
-    def gone(_):
-        raise AttributeError(name)
+    def renamed(original, router, *args, **kwargs):
+        original(router, *args, **kwargs)
+        delattr(router, name)
 
-    monkeypatch.setattr(targets.BIAS_ROUTER.get(), name, property(gone, lambda *_: None), raising=False)
     monkeypatch.setattr(targets.BIAS_ROUTER.get(), "routing_method_type", None)
-    assert ours_in(build(config_for(tiny["m2"], "--plugin", "minimax"))) == []
+    with Target(f"{targets.BIAS_ROUTER.path}.__init__").wrapped(renamed):
+        assert ours_in(build(config_for(tiny["m2"], "--plugin", "minimax"))) == []
     assert status()[0] == ("router", "engine", "-", f"FusedTopKBiasRouter.{name} is missing")
 
 
@@ -114,7 +115,6 @@ def test_an_unwritable_status_folder_shows_before_the_weights_load(tiny, tmp_pat
     assert not hasattr(worker, "loaded")
 
 
-@pytest.mark.window
 def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
     folder = shutil.copytree(tiny["m3"], tmp_path / "m3")
     add_mtp(folder, folder)
