@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VLLM ?= vllm==0.35.0
 SGLANG ?= sglang==0.5.23
+# The other versions that are supported, and one from before them. Each is laid over its engine's environment.
+WINDOW = vllm-0.34.0 sglang-1.0.1 vllm-0.33.0 sglang-0.5.22 vllm-0.20.2
 
-.PHONY: smoke test lint test-engines test-vllm test-sglang
+.PHONY: smoke test lint test-engines test-vllm test-sglang test-window
 
 smoke: .venv/.ready
 	.venv/bin/minimax-plugin smoke
@@ -15,11 +17,25 @@ lint: .venv/.ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-test-engines: test-vllm test-sglang
+test-engines: test-vllm test-sglang test-window
 
 test-vllm test-sglang: test-%: .venv-%/.ready
 	.venv-$*/bin/python -c 'import $*'
 	OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest --disable-warnings tests/engines/$*
+
+test-window: $(WINDOW:%=window-%)
+
+window-%: NAME = $(firstword $(subst -, ,$*))
+window-%: TESTS = -m window $(shell grep -l mark.window tests/engines/$(NAME)/test_*.py)
+window-vllm-0.20.2: TESTS = tests/engines/vllm/test_older.py
+window-vllm-0.20.2: ALSO = gguf
+window-sglang-1.0.1: ALSO = blake3 meteorjson
+$(filter window-vllm-%,$(WINDOW:%=window-%)): .venv-vllm/.ready
+$(filter window-sglang-%,$(WINDOW:%=window-%)): .venv-sglang/.ready
+window-%:
+	.venv/bin/uv pip install --quiet --python .venv-$(NAME)/bin/python --no-deps --target .venv-window/$* \
+		$(subst -,==,$*) $(ALSO)
+	PYTHONPATH=.venv-window/$* OMP_NUM_THREADS=1 .venv-$(NAME)/bin/python -m pytest --disable-warnings $(TESTS)
 
 .venv/.ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 ROOT = "language_model.model"
 
 
-def add_mtp(source, folder):
+def add_mtp(folder):
     """Its layer is a copy of the model's last. It averages the token's embedding and the hidden state."""
     config, weights = (
-        json.loads((source / "config.json").read_text()),
-        load_file(source / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
     )
     text, module = config["text_config"], f"{ROOT}.mtp.layers.0"
     text["num_mtp_modules"], last = 1, f"{ROOT}.layers.{text['num_hidden_layers'] - 1}."

@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import random
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from minimax_plugin.tools.tiny import formats, tokenizer, write_tiny
+
+from ..mtp import add_mtp
 
 NEW_TOKENS = 96
 TIE_PROMPTS = 45
@@ -45,12 +48,23 @@ class Case:
 
     @property
     def flags(self):
-        return [*FLAGS.get((self.engine, self.variant), []), *FLAGS.get((self.engine, self.checkpoint), [])]
+        flags = [*FLAGS.get((self.engine, self.variant), []), *FLAGS.get((self.engine, self.checkpoint), [])]
+        return [*flags, *([TP_FLAGS[self.engine], str(self.ranks)] if self.ranks > 1 else [])]
+
+    @property
+    def ranks(self):
+        found = re.match(r"[te]p(\d)", self.variant)
+        return int(found[1]) if found else 1
+
+    @property
+    def judged_as(self):
+        """A draft changes no answer."""
+        return self.checkpoint.removesuffix("_mtp")
 
     @property
     def stock(self):
         """The server whose error is the yardstick."""
-        return Case(self.engine, self.checkpoint, False, self.variant if self.variant == "fp8" else "")
+        return Case(self.engine, self.judged_as, False, self.variant if self.variant == "fp8" else "")
 
 
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
@@ -60,7 +74,12 @@ FLAGS = {
     ("vllm", "ngram"): ["--speculative-config", json.dumps(_NGRAM)],
     ("sglang", "dummy"): ["--load-format", "dummy"],
     ("vllm", "m3_int4"): ["--moe-backend", "marlin"],
+    ("vllm", "m3_mtp"): ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 1})],
+    ("vllm", "ep2"): ["--enable-expert-parallel"],
+    ("sglang", "ep2"): ["--ep-size", "2"],
 }
+TP_FLAGS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
+M3_PARTS = ["router", "swiglu", "indexer", "attention"]
 ENGINES = ("vllm", "sglang")
 FLASHINFER = Case("vllm", "m3_one_head", True, "fp8")
 """Here vLLM pairs the indexer with FlashInfer's attention."""
@@ -84,6 +103,20 @@ STATIC = [Case(engine, "m3_static", True) for engine in ENGINES]
 STATIC_SABOTAGED = Case("vllm", "m3_static", True, "silu")
 DUMMY = Case("sglang", "m3_int4", True, "dummy")
 OVERRIDDEN = [Case(engine, "m3_fp8", True, "silu-allowed") for engine in ENGINES]
+PLAIN = [Case(engine, "m3", True) for engine in ENGINES]
+RANKS = [
+    *(Case(engine, "m3", True, variant) for engine in ENGINES for variant in ("tp2", "ep2")),
+    *(Case(engine, "m2", True, "tp2") for engine in ENGINES),
+    Case("vllm", "m3", True, "tp8"),
+]
+ODD_RANK = [Case(engine, "m2", True, "tp2-odd") for engine in ENGINES]
+MTP = Case("vllm", "m3_mtp", True)
+SPOILED_PARTS = {"router": "wrong", "indexer": "uncompilable", "attention": "wrong"}
+SPOILED = [Case(engine, "m3", True, "spoiled") for engine in ENGINES]
+SPOILED_AND_NAMED = [
+    Case(engine, "m3", True, f"spoiled-{part}") for engine in ENGINES for part in ("router", "indexer")
+]
+DISABLED = [Case(engine, "m3", True, "disabled") for engine in ENGINES]
 _WITH_STOCK = [*COMPARED, *GUARDED]
 CASES = {
     case.name: case
@@ -99,6 +132,7 @@ CASES = {
         STATIC_SABOTAGED,
         DUMMY,
         *OVERRIDDEN,
+        *(*RANKS, *ODD_RANK, MTP, *SPOILED, *SPOILED_AND_NAMED, *DISABLED),
     ]
 }
 
@@ -106,6 +140,8 @@ CASES = {
 def write_checkpoint(name, folder):
     heads = 1 if name == "m3_one_head" else 4
     write_tiny(name[:2], folder, index_heads=heads, experts=FORMATS.get(name, "bf16"))
+    if name == "m3_mtp":
+        add_mtp(folder)
     if name == "m3_static":
         _fix_the_scales(folder)
     if name == "m3_no_beta":

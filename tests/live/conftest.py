@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import json
 import os
@@ -27,3 +28,27 @@ def recorded(tmp_path_factory, checkpoints):
         return json.loads(file.read_text())
 
     return read
+
+
+@pytest.fixture(scope="session")
+def judge(checkpoints):
+    @functools.cache
+    def for_checkpoint(name):
+        from .judge import Judge
+        from .record import checkpoint
+
+        return Judge(name, checkpoint(name, checkpoints))
+
+    return for_checkpoint
+
+
+@pytest.fixture(scope="session")
+def errors(recorded, judge):
+    @functools.cache
+    def of(case):
+        record, against = recorded(case), judge(case.judged_as)
+        both = against.prefill_error(record["text"]), against.decode_error(record["continuations"])
+        print(f"\n{case.name}: prefill {both[0]:.4f}, decode {both[1]:.4f}")
+        return both
+
+    return of

@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minimax_plugin.engines.core.options import OVERRIDE_VARIABLE
+from minimax_plugin.engines.core.options import DISABLE_VARIABLE, OVERRIDE_VARIABLE, TIMEOUT_VARIABLE
 from minimax_plugin.engines.core.status import STATUS_VARIABLE
 from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.smoke.checks import run_checks
@@ -26,7 +26,7 @@ from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import under_test
 from minimax_plugin.tools.smoke.server import running, started
 
-from . import cases, faulty_vllm, plain_silu, unwarmed
+from . import cases, faulty_vllm, plain_silu, ranks, spoiled, unwarmed
 
 READY_SECONDS = 900
 _writing = threading.Lock()
@@ -98,8 +98,17 @@ def record(case, folder, checkpoints):
     model, log = checkpoint(case.checkpoint, checkpoints), folder / f"{case.name}.log"
     recipe = load_recipe(f"tiny-{case.checkpoint[:2]}-{case.engine}").but(model=str(model))
     flags = [*case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
-    plan = launch(recipe, case.plugin, Placement(flags))
+    if case in cases.SPOILED_AND_NAMED:
+        recipe = recipe.but(plugin=case.variant.replace("spoiled-", "minimax:"))
+    sharing, variables = ranks.placement(case.engine, case.ranks) if case.ranks > 1 else ([], {})
+    if case in cases.ODD_RANK:
+        variables = {**variables, ranks.STOCK_VARIABLE: "1", TIMEOUT_VARIABLE: "5"}
+    plan = launch(recipe, case.plugin, Placement([*flags, *sharing]))
     command = plan.command
+    if case.ranks > 1:
+        command[1:3] = ["-m", ranks.__name__]
+    if case.variant.startswith("spoiled"):
+        command[1:3] = ["-m", spoiled.__name__]
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
     if case.variant.startswith("silu"):
@@ -111,18 +120,29 @@ def record(case, folder, checkpoints):
         work = Path(scratch)
         environment = {
             **plan.environment,
+            **variables,
+            DISABLE_VARIABLE: str(int(case in cases.DISABLED)),
             STATUS_VARIABLE: str(work / "status"),
             faulty_vllm.VARIABLE: str(work / "fault"),
             plain_silu.VARIABLE: case.engine,
             OVERRIDE_VARIABLE: str(int(case in cases.OVERRIDDEN)),
             "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
-        if case.variant == "silu" or case in (*cases.STATIC, cases.DUMMY):
+        if case.variant == "silu" or case in (
+            *cases.STATIC,
+            cases.DUMMY,
+            *cases.ODD_RANK,
+            *cases.SPOILED_AND_NAMED,
+        ):
             (folder / f"{case.name}.json").write_text(json.dumps(table(command, plan.port, log, environment)))
             return
         with running(command, plan.port, log, environment, READY_SECONDS) as server:
             found["status"] = [json.loads(file.read_text()) for file in work.glob("status/*.json")]
+            found["gauge_files"] = [file.read_text() for file in work.glob("status/*.prom")]
             try:
+                found["gauges_served"] = "".join(
+                    re.findall(r"(?m)^minimax_plugin_part.*\n", server.request("/metrics"))
+                )
                 ask(case, under_test(recipe, server, work / "status", 180), work, found)
                 found["counters"] = counters(server)
             finally:

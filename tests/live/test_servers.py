@@ -1,7 +1,5 @@
 """Run with `-s` to see the figures. A server takes a minute or two; `record.py` starts many at once."""
 
-import functools
-
 import pytest
 
 from . import cases
@@ -11,30 +9,6 @@ AT_MOST = 1.5
 FAULT_AT_LEAST = 3
 KERNELS = ("_route", "_block_scores", "_block_scores_sm90", "_block_select")
 KERNELS += ("_attend_by_tile", "_attend_by_block", "_attend_merge")
-
-
-@pytest.fixture(scope="module")
-def judge(checkpoints):
-    @functools.cache
-    def for_checkpoint(name):
-        from .judge import Judge
-        from .record import checkpoint
-
-        return Judge(name, checkpoint(name, checkpoints))
-
-    return for_checkpoint
-
-
-@pytest.fixture(scope="module")
-def errors(recorded, judge):
-    @functools.cache
-    def of(case):
-        record, against = recorded(case), judge(case.checkpoint)
-        both = against.prefill_error(record["text"]), against.decode_error(record["continuations"])
-        print(f"\n{case.name}: prefill {both[0]:.4f}, decode {both[1]:.4f}")
-        return both
-
-    return of
 
 
 each_case = pytest.mark.parametrize("case", cases.COMPARED, ids=lambda case: case.name)

@@ -7,12 +7,18 @@ import os
 import pytest
 import torch
 
+from minimax_plugin.engines.vllm.compat import VLLM
+
 collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["*"]
 
 if not torch.cuda.is_available():
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+if VLLM.before("0.33") and not torch.cuda.is_available():  # It does not read that variable.
+    from vllm.platforms import builtin_platform_plugins
+
+    builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
 
 
 @pytest.fixture

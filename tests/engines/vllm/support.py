@@ -29,7 +29,12 @@ def parse(*argv):
 
 
 def create_config(engine_args):
-    with mock.patch.object(type(current_platform), "check_and_update_config"):  # It asks for triton-cpu.
+    with (
+        mock.patch.object(type(current_platform), "check_and_update_config"),  # It asks for triton-cpu.
+        mock.patch(
+            "vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()
+        ),  # Quicker.
+    ):
         return engine_args.create_engine_config()
 
 

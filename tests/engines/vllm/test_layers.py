@@ -8,12 +8,11 @@ import torch
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as attention
-from vllm.v1.worker.workspace import init_workspace_manager
 
 from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
-from minimax_plugin.engines.vllm import targets
+from minimax_plugin.engines.vllm import compat, targets
 from minimax_plugin.engines.vllm.attention import PLAIN_DECODE
 from minimax_plugin.swiglu import SwigluConflictWarning
 
@@ -38,6 +37,7 @@ def ours_in(model):
 
     holders = [
         *model.modules(),
+        *(m.router for m in model.modules() if hasattr(m, "router")),  # No module before 0.34.
         *(m.quant_method for m in model.modules() if getattr(m, "quant_method", None)),
     ]
     return [
@@ -49,9 +49,10 @@ def ours_in(model):
 
 def test_the_table(tiny, status):
     build(config_for(tiny["m3"], "--plugin", "minimax"))
+    source = "model" if compat.BEFORE_0_34 else "default"  # Its config class has one.
     assert status() == [
         ("router", "plugin", "1-2", "sigmoid, top 4"),
-        ("swiglu", "plugin", "0-2", "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"),
+        ("swiglu", "plugin", "0-2", f"alpha 1.702 (model), beta 1 ({source}), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
         ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + PLAIN_DECODE),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
@@ -60,7 +61,7 @@ def test_the_table(tiny, status):
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
     # In two layers: router, experts, indexer, and the attention's two hooks.
-    assert len(ours_in(m3)) == 10
+    assert len(ours_in(m3)) == (8 if compat.BEFORE_0_34 else 10)
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 
@@ -85,7 +86,8 @@ def test_router(tiny, m3, family, top_k, scale, indices_type):
 
 
 @pytest.mark.parametrize("each", [1, 4])
-def test_indexer_fills_the_token_major_buffer(m3, each):
+def test_indexer_fills_the_token_major_buffer(tiny, each):
+    m3 = build(config_for(tiny["m3"], "--plugin", "minimax:indexer"))
     seeded(0)
     batch = make_batch([(each, 2500), (each, 0), (5, 2400), (3, 100)], DEVICE, heads=4, room=64)
     indexer, decoded, tokens = m3.model.layers[1].self_attn.indexer, 2 * each, len(batch.query)
@@ -97,10 +99,9 @@ def test_indexer_fills_the_token_major_buffer(m3, each):
     )
     indexer.index_cache.kv_cache = batch.key_pages
     buffer = indexer.impl.topk_indices_buffer = torch.full((20, 4, 16), 99, dtype=torch.int32, device=DEVICE)
-    init_workspace_manager(torch.device(DEVICE))
     profile(m3.model.layers[1].self_attn)
     workspace = targets.WORKSPACE.get()()
-    assert len(workspace._current_workspaces[0]) >= 512 * 4 * 64 * 4
+    assert len(workspace._current_workspaces[0]) == 512 * 4 * 64 * 4
     workspace.lock()
     with override_forward_context(SimpleNamespace(attn_metadata={indexer.index_cache.prefix: step})):
         indexer(torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2)))

@@ -9,10 +9,7 @@ from minimax_plugin.engines.vllm import compat, targets
 
 from .support import IdleWorker, config_for
 
-pytestmark = [
-    pytest.mark.older,
-    pytest.mark.skipif(not compat.VLLM.before("0.33"), reason="needs an older vLLM"),
-]
+pytestmark = pytest.mark.skipif(not compat.VLLM.before("0.33"), reason="needs an older vLLM")
 
 
 def load(folder, plugin):

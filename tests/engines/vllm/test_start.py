@@ -117,7 +117,7 @@ def test_an_unwritable_status_folder_shows_before_the_weights_load(tiny, tmp_pat
 
 def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
     folder = shutil.copytree(tiny["m3"], tmp_path / "m3")
-    add_mtp(folder, folder)
+    add_mtp(folder)
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
     worker = start(
         config_for(
