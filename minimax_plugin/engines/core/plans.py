@@ -4,15 +4,31 @@ An engine hands each layer the same tensors, so the first layer's plan is found 
 plan reads their values only on the GPU, so one that is met again in a later step is still right.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any, TypeVar
+
+from torch.compiler import is_compiling
 
 from ...ops.route import RoutePlan
 from ...ops.select_blocks import SelectBlocksPlan
 from ...ops.sparse_attention import SparseAttentionPlan
 
+Plan = TypeVar("Plan")
 STEPS = 4
 """Prefill and decode, of two micro-batches. More would only keep old batches' tensors alive."""
 
-route = lru_cache(maxsize=64)(RoutePlan)
-select_blocks = lru_cache(maxsize=STEPS)(SelectBlocksPlan)
-sparse_attention = lru_cache(maxsize=STEPS)(SparseAttentionPlan)
+
+def _shared(kind: Callable[..., Plan], most: int) -> Callable[..., Plan]:
+    """`torch.compile` cannot trace the cache, and needs none."""
+    kept = lru_cache(maxsize=most)(kind)
+
+    def plan(*args: Any, **kwargs: Any) -> Plan:
+        return kind(*args, **kwargs) if is_compiling() else kept(*args, **kwargs)
+
+    return plan
+
+
+route = _shared(RoutePlan, 64)
+select_blocks = _shared(SelectBlocksPlan, STEPS)
+sparse_attention = _shared(SparseAttentionPlan, STEPS)

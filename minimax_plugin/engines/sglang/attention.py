@@ -16,7 +16,10 @@ from ..core.install import BaseInstaller
 from . import sparse, targets
 from .compat import SGLANG
 
-_scratch_limit = cache(partial(options.scratch_limit, ATTENTION_SCRATCH_BYTES))
+
+@cache
+def _scratch_limit() -> int:
+    return options.scratch_limit(ATTENTION_SCRATCH_BYTES)
 
 
 class Installer(BaseInstaller):

@@ -10,7 +10,7 @@ from sglang.srt.layers.attention.minimax_sparse_ops import minimax_sparse
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import attention, compat, targets
+from minimax_plugin.engines.sglang import attention, compat, indexer, targets
 
 from ... import sabotage
 from ...attention_inputs import assert_close, make_attention
@@ -100,3 +100,22 @@ def test_an_attention_that_fails_its_self_test_is_not_hooked(self_tests, kernel_
         row = install(torch.zeros(128, 2, 128, dtype=torch.bfloat16, device=kernel_device))
     assert (row.runs, "the results of decode differ from the reference" in row.detail) == ("engine", True)
     assert not hasattr(minimax_sparse.flash_decode_with_gqa_share_sparse, "minimax_wrapper")
+
+
+def test_sglangs_decode_step_compiles_into_one_graph_with_our_hooks(reference_device, monkeypatch):
+    monkeypatch.setattr(minimax_sparse, "flash_decode_with_topk_idx", targets.DECODE.get())
+    attention.hook()
+    targets.DECODE.wrap(indexer._decode)
+    seeded(0)
+    query, keys = torch.randn(2, 4, 128).bfloat16(), torch.randn(20 * BLOCK, 1, 128).bfloat16()
+    table, rows = torch.arange(len(keys), dtype=torch.int32)[None], torch.zeros(2, dtype=torch.int64)
+    lengths = torch.tensor([len(keys) - 1, len(keys)])
+
+    def step():
+        main, index = (query, None, keys, keys), (query[:, :1], None, keys, None)
+        batch = (table, rows, lengths, len(keys), 1, BLOCK, 16, 0, 1)
+        return minimax_sparse.minimax_sparse_decode(
+            *main, *index, *batch, disable_index_value=True, packed_queries=2
+        )[1]
+
+    assert torch.equal(torch.compile(step, backend="eager", fullgraph=True)(), step())

@@ -188,16 +188,6 @@ def test_with_speculation_the_hosts_length_bounds_nothing(monkeypatch):
     assert ids.tolist() == [[[*range(15), 39]]]
 
 
-def test_the_decode_hooks_compile_into_one_graph():
-    call = indexer_call(make_batch([(2, 20 * BLOCK)], "cpu", fill=torch.ones))
-    call |= {"slot_ids": call["slot_ids"].repeat(2), "seq_lens": torch.tensor([2559, 2560])}
-
-    def step():
-        return sparse._decode_step(lambda **_: indexer._decode(None, **call)[1], packed_queries=2)
-
-    assert torch.compile(step, backend="eager", fullgraph=True)().tolist() == [[[*range(15), 19]] * 2]
-
-
 def install(choice, speculation=None, **change):
     """On SGLang's backend class, with what its constructor would settle on a GPU."""
     backend = sparse_backend_class().__new__(sparse_backend_class())

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -18,7 +20,8 @@ FLAGS = (
 )
 
 
-def test_our_router_runs_in_the_scheduler(tiny, tmp_path):
+@pytest.fixture
+def serve(tiny, tmp_path):
     shims = tmp_path / "cpu_shims-0.dist-info"
     shims.mkdir()
     (shims / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu-shims\nVersion: 0\n")
@@ -34,33 +37,42 @@ def test_our_router_runs_in_the_scheduler(tiny, tmp_path):
         "ROUTER_CALLS": str(tmp_path / "calls"),
         "MINIMAX_PLUGIN_STATUS_DIR": str(tmp_path / "status"),
     }
-    port, prompt = free_port(), list(range(300, 360))
-    command = [
-        sys.executable,
-        "-m",
-        "sglang.launch_server",
-        "--model-path",
-        str(tiny["m2"]),
-        "--port",
-        str(port),
-    ]
-    with running(
-        [*command, "--plugin", "minimax", *FLAGS.split()], port, tmp_path / "log", environment, 600
-    ) as server:
-        answer = connect(server.url).completions.create(
-            model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1
-        )
 
+    def serve(*flags, program="sglang.launch_server", **variables):
+        port = free_port()
+        command = [sys.executable, "-m", program, "--model-path", str(tiny["m2"]), "--port", str(port)]
+        command += ["--plugin", "minimax", "--enable-metrics", *FLAGS.split(), *flags]
+        return running(command, port, tmp_path / "log", environment | variables, 600)
+
+    return serve
+
+
+def error_of(server, model):
+    """Against transformers."""
+    prompt = list(range(300, 360))
+    answer = connect(server.url).completions.create(
+        model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1
+    )
+    tokens = torch.tensor(prompt)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(tokens[None]).logits[0]
+    expected = logits[:-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
+    return (torch.tensor(answer.choices[0].logprobs.token_logprobs[1 : len(prompt)]) - expected).abs().mean()
+
+
+def gauges(server):
+    return re.findall(
+        r'(?m)^minimax_plugin_part{part="(\w+)",rank="(\d)".*} (.*)', server.request("/metrics")
+    )
+
+
+def test_our_router_runs_in_the_scheduler(serve, tiny, tmp_path):
+    with serve() as server:
+        assert error_of(server, tiny["m2"]) < 0.1
+        assert gauges(server) == [("router", "0", "1.0")]
     (status,) = (tmp_path / "status").glob("*.json")
     row = {"part": "router", "runs": "plugin", "layers": "0-1", "detail": "sigmoid, top 8"}
     assert json.loads(status.read_text())["parts"][0] == row
     assert "router plugin 0-1 sigmoid, top 8" in " ".join((tmp_path / "log").read_text().split())
     (scheduler,) = set((tmp_path / "calls").read_text().split())
     assert f"-{scheduler}-" in status.name
-
-    tokens = torch.tensor(prompt)
-    with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(tiny["m2"], dtype=torch.float32)(tokens[None]).logits[0]
-    expected = logits[:-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
-    served = torch.tensor(answer.choices[0].logprobs.token_logprobs[1 : len(prompt)])
-    assert (served - expected).abs().mean() < 0.1
