@@ -98,11 +98,18 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
 
     for query, cache, kv_heads, options in ((bf16, bf16, 1, {}), (fp16, fp8 if has_fp8 else fp16, 2, slots)):
         if options:
-            pages = [torch.empty(2, BLOCK_SIZE, kv_heads, HEAD_DIM, dtype=cache).transpose(1, 2)] * 2
+            keys = values = torch.empty(
+                2, BLOCK_SIZE, kv_heads, HEAD_DIM, dtype=cache, device=device
+            ).transpose(1, 2)
         else:
-            pages = list(torch.empty(2, kv_heads, BLOCK_SIZE, 2 * HEAD_DIM, dtype=cache).chunk(2, 3))
-        shape = (device, (16 if on_gpu else 4) * kv_heads, kv_heads, 16 if on_gpu else 4, query, cache)
-        yield "attention", selftest.SparseAttention(*shape, *(each.stride() for each in pages), **options)
+            keys, values = torch.empty(
+                2, kv_heads, BLOCK_SIZE, 2 * HEAD_DIM, dtype=cache, device=device
+            ).chunk(2, 3)
+        group = top_k = 16 if on_gpu else 4
+        yield (
+            "attention",
+            selftest.SparseAttention.like(keys, values, group * kv_heads, top_k, query, **options),
+        )
 
     for k, dtype in ((16, fp16), (2048 if on_gpu else 128, torch.float32), (512 if on_gpu else 100, bf16)):
         yield "topk", selftest.TopK(device, k, dtype)

@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
+import triton
 from prometheus_client import CollectorRegistry, generate_latest, multiprocess
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -53,7 +54,7 @@ def test_the_status_names_the_stack_and_keeps_the_drafts_rows_apart(folder):
         "plugin_version": version("minimax-plugin"),
         "rank": 0,
         "torch": torch.__version__,
-        "triton": version("triton"),
+        "triton": triton.__version__,
     }
     assert status.items() >= stack.items()
     assert status["gpu"] == (torch.cuda.get_device_name() if torch.cuda.is_initialized() else None)

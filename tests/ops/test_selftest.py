@@ -43,8 +43,11 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_told_apart(kernel_devi
 
 
 @pytest.mark.parametrize("part", sabotage.KERNELS)
-def test_an_engines_defaults_change_nothing(device, part):
-    test, before = small(part, device), torch.get_default_dtype()
+def test_an_engines_defaults_change_nothing(kernel_device, part, monkeypatch):
+    """With a GPU's inputs. Without a GPU, the operations run their twins."""
+    monkeypatch.setattr(selftest.SelfTest, "on_gpu", True)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    test, before = small(part, kernel_device), torch.get_default_dtype()
     torch.set_default_dtype(BF16)
     try:
         with torch.device("meta"), torch.inference_mode():

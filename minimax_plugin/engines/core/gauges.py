@@ -5,12 +5,12 @@ They are also written beside the status file, for a collector of text files.
 """
 
 import contextlib
-import os
 from typing import Any
 
 from .parts import PARTS
 from .status import ended_workers, status_file, worker_name
 
+SHARED_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 NAME = "minimax_plugin_part"
 MEANING = (
     "1 if minimax_plugin runs this part in all of a worker's layers that have it, 0 if the engine runs any"
@@ -18,10 +18,7 @@ MEANING = (
 
 
 def write_gauges(name: str, status: dict[str, Any]) -> None:
-    file = status_file(name)
-    if not (file or os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
-        return
-    # Not before now: it reads that variable when it is first imported.
+    # Not before now: it reads `SHARED_VARIABLE` when it is first imported.
     from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 
     registry = CollectorRegistry()
@@ -31,7 +28,7 @@ def write_gauges(name: str, status: dict[str, Any]) -> None:
         for part in PARTS:
             if runs := {row["runs"] for row in table["parts"] if row["part"] == part} - {"nothing"}:
                 gauge.labels(part, status["rank"], role, worker_name()).set(runs == {"plugin"})
-    if file:
+    if file := status_file(name):
         write_to_textfile(str(file.with_suffix(".prom")), registry)
         for ended in ended_workers(file.parent):  # A collector cannot tell that they are stale.
             with contextlib.suppress(OSError):

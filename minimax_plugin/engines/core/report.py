@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -10,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...config import Family
 from . import options
-from .gauges import write_gauges
+from .gauges import SHARED_VARIABLE, write_gauges
 from .options import Choice
 from .parts import DEFAULT_PARTS, PARTS, inapplicable
 from .patching import Engine, Missing, PluginError
-from .status import stack, write_status
+from .status import STATUS_VARIABLE, stack, write_status
 
 if TYPE_CHECKING:
     from ...ops.selftest import Outcome, SelfTest
@@ -166,6 +167,8 @@ class Report:
         """Log what has not been logged yet, and write the status and the gauges anew."""
         for report in (self, *self.drafts):
             report._log(logger)
+        if not (os.environ.get(STATUS_VARIABLE) or os.environ.get(SHARED_VARIABLE)):
+            return
         status: dict[str, Any] = {"engine": self.engine.distribution, **self._status(), **stack()}
         status["drafts"] = [draft._status() for draft in self.drafts]
         write_status(f"{id(self):x}", status)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import tempfile
@@ -20,13 +21,14 @@ def stack() -> dict[str, Any]:
     import torch
     from torch import distributed
 
-    triton = next(iter(importlib.metadata.distributions(name="triton")), None)
     return {
         "plugin_version": importlib.metadata.version("minimax-plugin"),
         "rank": distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0,
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         "torch": str(torch.__version__),
-        "triton": triton and triton.version,
+        "triton": importlib.import_module("triton").__version__
+        if importlib.util.find_spec("triton")
+        else None,
     }
 
 

@@ -39,7 +39,7 @@ BUILD_MEGA_EXPERTS = Target(
     absent=not compat.HAS_MEGA_MOE,
 )
 
-_COMPUTE = {"takes": "hidden_states router_logits indices_type", "may_take": "self input_ids"}
+_COMPUTE: dict[str, Any] = {"takes": "hidden_states router_logits indices_type", "may_take": "self input_ids"}
 BIAS_ROUTER = Target(f"{_MOE}.router.fused_topk_bias_router:FusedTopKBiasRouter")
 PLAIN_ROUTER = Target(f"{_MOE}.router.fused_topk_router:FusedTopKRouter")
 SKIPS_PADDING = Target("vllm.envs:VLLM_MOE_SKIP_PADDING")

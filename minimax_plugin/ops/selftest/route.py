@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ class Route(SelfTest):
         logits = draw.around_zero(6, ROWS, self.experts) / 2
         logits[0], logits[1], logits[2, ::3], logits[3, 1::2] = 0.0, torch.nan, torch.nan, -torch.inf
         logits[4, -1], logits[-1] = torch.inf, torch.nan
-        rows = {"logits": logits.to(self.logits)}
+        rows: dict[str, Any] = {"logits": logits.to(self.logits)}
         if self.padding:
             rows["padding"] = torch.arange(ROWS) % 7 == 1
         if self.real_rows:
@@ -44,7 +45,9 @@ class Route(SelfTest):
         expected = reference.route(**rows, bias=bias, **self.routing._asdict())
 
         copies = GPU_COPIES if self.on_gpu else 1
-        batch = {name: torch.cat([each] * copies).to(self.device) for name, each in rows.items()}
+        batch: dict[str, Any] = {
+            name: torch.cat([each] * copies).to(self.device) for name, each in rows.items()
+        }
         bias = bias if bias is None else bias.to(self.device)
         weights, ids = route(**batch, bias=bias, **self.routing._asdict())
         yield Pair("the chosen experts", ids, expected[1])

@@ -57,6 +57,19 @@ def test_the_flag_sets_the_variable_that_workers_inherit(parse):
     assert os.environ["MINIMAX_PLUGIN"] == "minimax:router,indexer"
 
 
+@pytest.mark.window
+def test_the_settings_that_workers_read_exist(parse):
+    names = (
+        "elastic_ep_backend",
+        "speculative_algorithm",
+        "enable_torch_compile",
+        "enable_deterministic_inference",
+    )
+    settings = parse()
+    assert not any(compat.SGLANG.read(settings, name) for name in names)
+    assert (settings.pp_size, settings.dcp_size) == (1, 1)
+
+
 def test_the_flag_comes_from_yaml(parse, tmp_path):
     (tmp_path / "serve.yaml").write_text("plugin: minimax:router\n")
     parse("--config", tmp_path / "serve.yaml")

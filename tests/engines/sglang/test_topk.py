@@ -39,7 +39,11 @@ def start(choice=("topk",), kinds=None, backend=None, dcp_size=1, **held):
     runner = SimpleNamespace(
         model=model,
         device=DEVICE,
-        model_config=SimpleNamespace(hf_config={"model_type": "deepseek_v32"}, context_len=WIDTH),
+        model_config=SimpleNamespace(
+            hf_config={"model_type": "deepseek_v32"},
+            hf_text_config=SimpleNamespace(num_hidden_layers=2),
+            context_len=WIDTH,
+        ),
         server_args=SimpleNamespace(pp_size=1, dcp_size=dcp_size),
         attn_backend=backend or SimpleNamespace(primary=SimpleNamespace(dsa_topk_backend=None)),
     )
@@ -56,6 +60,14 @@ def stock_until_started():
         for target in (targets.TOPK, targets.TOPK_TRANSFORM):
             undo.enter_context(target.wrapped(lambda original, *args, **kwargs: original(*args, **kwargs)))
         yield
+
+
+@pytest.mark.skipif(compat.MEGAKERNEL.absent, reason="this version has none")
+def test_the_megakernel_keeps_every_part():
+    with runtime_context.get_context().override_server_args(enable_nvidia_megakernel=True):
+        with pytest.raises(PluginError, match="the megakernel has its own"):
+            start()
+        assert worker._obstacle(SimpleNamespace(device="cuda")) == "the megakernel has its own"
 
 
 def metadata(method, lengths, queries, **options):

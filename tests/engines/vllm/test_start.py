@@ -9,13 +9,13 @@ import pytest
 import torch
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as attention
 
-from minimax_plugin.engines.core import options
+from minimax_plugin.engines.core import options, ranks
 from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.vllm import compat, router, targets
 
 from ... import sabotage
 from ...mtp import add_mtp
-from .support import IdleWorker, as_if_on_cuda, build, config_for, edited, profile, start
+from .support import BuildingWorker, IdleWorker, as_if_on_cuda, build, config_for, edited, profile, start
 from .test_layers import ours_in
 
 M3_PARTS = ("router", "swiglu", "indexer", "attention")
@@ -104,6 +104,27 @@ def test_the_variable_wins_over_the_flag_in_workers_that_do_not_inherit_it(tiny,
     assert some.additional_config["minimax_plugin_disable"] == ["router", "indexer"]  # So it keys the caches.
     assert ours_in(build(everything)) == []
     assert status() == [(part, "engine", "-", "switched off by MINIMAX_PLUGIN_DISABLE") for part in M3_PARTS]
+
+
+def test_ranks_meet_before_the_weights_load_and_agree_once_the_caches_are_bound(tiny, monkeypatch):
+    worker, seen = BuildingWorker(config_for(tiny["m3"], "--plugin", "minimax"), 0, 0, ""), []
+
+    def exchange(step, facts, *_):
+        seen.append(
+            (
+                step,
+                hasattr(worker, "model"),
+                hasattr(worker, "cache"),
+                facts.get("who runs attention in layer 2"),
+            )
+        )
+        return []
+
+    monkeypatch.setattr(ranks, "_exchange", exchange)
+    with as_if_on_cuda():
+        worker.load_model()
+    worker.initialize_from_config(None)
+    assert seen == [("meet", False, False, None), ("agree", True, True, "the plugin")]
 
 
 def test_an_unwritable_status_folder_shows_before_the_weights_load(tiny, tmp_path, monkeypatch):

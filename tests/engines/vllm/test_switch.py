@@ -126,3 +126,6 @@ def test_a_renamed_target_stops_only_a_server_that_asked(monkeypatch):
         PluginError, match=rf"vLLM {compat.VLLM.version}: .*create_engine_config is missing.*with vLLM 0\.33"
     ):
         register()
+    monkeypatch.setenv("MINIMAX_PLUGIN_DISABLE", "1")
+    register()
+    assert serve_arguments("model", "--plugin", "minimax").plugin == "minimax"
