@@ -10,6 +10,7 @@ from minimax_plugin.kernels.common.launcher import Launch
 
 KERNELS = {
     "router": "_route",
+    "gate": "_gate",
     "indexer": "_block_",
     "attention": "_attend",
     "topk": "_topk",
@@ -46,7 +47,7 @@ def wrong(part):
     def spoil(self, launch, pointers):
         launch(self, *pointers)
         name = self._kernel.fn.__name__
-        results = {"_route": "ids_ptr"}.get(name, "out_ptr")
+        results = "ids_ptr" if name.endswith("_route") else "out_ptr"
         if results in self._kernel.arg_names:
             result = pointers[self._kernel.arg_names.index(results)]
             result[(0,) * result.ndim] += 1

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..config_file import ConfigError
-from . import check, secrets, signals
+from . import check, secrets, selftest, signals
 from .arguments import at_least, require_room_for_plot
 from .compare import command as compare
 from .errors import CannotRun, reason
@@ -59,6 +59,10 @@ def _parser() -> argparse.ArgumentParser:
 
     check.add_arguments(
         command("check", check.run, "Show what a checkpoint asks for, and the traps in serving it.")
+    )
+
+    selftest.add_arguments(
+        command("selftest", selftest.run, "Test every kernel against its torch twin, here.")
     )
 
     tiny = command("tiny", _tiny, "Write a small seeded checkpoint in the published format.")

@@ -85,6 +85,10 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
         routing = m2._replace(scoring_func=scoring_func, renormalize=False, ids_dtype=torch.int64)
         yield "router", selftest.Route(device, routing, 100, bias=None, logits=bf16)
 
+    for routing, experts, width, weights in ((m2, 256, 3072, torch.float32), (m3, 128, 6144, bf16)):
+        choice = selftest.Route(device, routing, experts if on_gpu else 16, padding=True)
+        yield "gate", selftest.GateRoute(device, choice, width if on_gpu else 256, bf16, weights, logits=True)
+
     yield "swiglu", selftest.SwigluOai(device, bf16, interleaved=False)
     yield "swiglu", selftest.SwigluOai(device, torch.float32, interleaved=True)
 
@@ -97,18 +101,13 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
         yield "indexer", selftest.SelectBlocks(device, blocks, heads, HEAD_DIM, query, keys, 2**20, **options)
 
     for query, cache, kv_heads, options in ((bf16, bf16, 1, {}), (fp16, fp8 if has_fp8 else fp16, 2, slots)):
+        pages = torch.empty(2, kv_heads, BLOCK_SIZE, 2 * HEAD_DIM, dtype=cache, device=device).chunk(2, 3)
         if options:
-            keys = values = torch.empty(
-                2, BLOCK_SIZE, kv_heads, HEAD_DIM, dtype=cache, device=device
-            ).transpose(1, 2)
-        else:
-            keys, values = torch.empty(
-                2, kv_heads, BLOCK_SIZE, 2 * HEAD_DIM, dtype=cache, device=device
-            ).chunk(2, 3)
+            pages = (pages[0].new_empty(2, BLOCK_SIZE, kv_heads, HEAD_DIM).transpose(1, 2),) * 2
         group = top_k = 16 if on_gpu else 4
         yield (
             "attention",
-            selftest.SparseAttention.like(keys, values, group * kv_heads, top_k, query, **options),
+            selftest.SparseAttention.like(pages[0], pages[1], group * kv_heads, top_k, query, **options),
         )
 
     for k, dtype in ((16, fp16), (2048 if on_gpu else 128, torch.float32), (512 if on_gpu else 100, bf16)):

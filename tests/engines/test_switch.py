@@ -7,7 +7,7 @@ from minimax_plugin.engines.core.parts import PARTS
 @pytest.mark.parametrize(
     ("text", "parts", "named"),
     [
-        ("minimax", ("router", "swiglu", "indexer", "attention"), False),
+        ("minimax", ("router", "swiglu", "indexer", "attention", "gate"), False),
         (" MiniMax: swiglu, router,router", ("router", "swiglu"), True),
         ("minimax:topk", ("topk",), True),
     ],

@@ -103,3 +103,14 @@ def test_another_model_is_untouched():
     assert not any("forward" in vars(module) for module in model.modules())
     with pytest.raises(TypeError, match="loaded transformers model"):
         apply("MiniMaxAI/MiniMax-M3")
+
+
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_the_gate_gives_the_models_logits_in_fp32(load, family):
+    model = load(family, torch.bfloat16)
+    _, router = next(targets.modules(model, *targets.ROUTERS))
+    hidden = torch.randn(1, 3, router.weight.shape[1]).bfloat16()
+    apply(model)
+    logits, _, ids = router(hidden, torch.zeros(len(router.weight)))
+    torch.testing.assert_close(logits, hidden[0].float() @ router.weight.float().T)
+    assert torch.equal(ids, logits.topk(router.top_k).indices)

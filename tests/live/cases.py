@@ -79,7 +79,7 @@ FLAGS = {
     ("sglang", "ep2"): ["--ep-size", "2"],
 }
 TP_FLAGS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
-M3_PARTS = ["router", "swiglu", "indexer", "attention"]
+M2_PARTS, M3_PARTS = ["router", "gate"], ["router", "swiglu", "indexer", "attention", "gate"]
 ENGINES = ("vllm", "sglang")
 FLASHINFER = Case("vllm", "m3_one_head", True, "fp8")
 """Here vLLM pairs the indexer with FlashInfer's attention."""

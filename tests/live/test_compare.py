@@ -28,7 +28,7 @@ from minimax_plugin.tools.smoke.workers import Expected, plugin_ran
 from . import cases, faulty_vllm
 from .record import READY_SECONDS, checkpoint
 
-EVERY_PART = Expected(frozenset({"router", "swiglu", "indexer", "attention"}), 1)
+EVERY_PART = Expected(frozenset(cases.M3_PARTS), 1)
 
 
 def record(engine, folder, checkpoints, work):

@@ -8,7 +8,8 @@ AT_MOST = 1.5
 """Times the stock engine's error."""
 FAULT_AT_LEAST = 3
 KERNELS = ("_route", "_block_scores", "_block_scores_sm90", "_block_select")
-KERNELS += ("_attend_by_tile", "_attend_by_block", "_attend_merge")
+KERNELS += ("_attend_by_tile", "_attend_by_block", "_attend_merge", "_attend_plan", "_attend_by_tile_sm90")
+KERNELS += ("_gate", "_gate_sm90", "_gate_route")
 
 
 each_case = pytest.mark.parametrize("case", cases.COMPARED, ids=lambda case: case.name)
@@ -22,9 +23,9 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     }
     assert others == {("skipped", "the model is not trained")}
     (worker,) = record["status"]
-    m3_parts = ["router", "swiglu", "indexer", *([] if case == cases.FLASHINFER else ["attention"])]
+    m3_parts = [part for part in cases.M3_PARTS if (case, part) != (cases.FLASHINFER, "attention")]
     running = [row["part"] for row in worker["parts"] if row["runs"] == "plugin"]
-    assert running == (["router"] if case.checkpoint == "m2" else m3_parts)
+    assert running == (cases.M2_PARTS if case.checkpoint == "m2" else m3_parts)
     assert "minimax_plugin in" in record["log"]
     assert ("Capturing CUDA graphs" if case.engine == "vllm" else "cuda graph: True") in record["log"]
     counters = record["counters"]

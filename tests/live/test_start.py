@@ -30,7 +30,7 @@ def test_it_is_as_close_to_transformers_as_stock_on_one_rank(errors, case):
 
 @each([*cases.PLAIN, *cases.RANKS])
 def test_every_rank_tests_and_runs_every_part_and_has_its_gauges(recorded, case):
-    record, parts = recorded(case), ["router"] if case.checkpoint == "m2" else cases.M3_PARTS
+    record, parts = recorded(case), cases.M2_PARTS if case.checkpoint == "m2" else cases.M3_PARTS
     assert sorted(worker["rank"] for worker in record["status"]) == list(range(case.ranks))
     for worker in record["status"]:
         print(

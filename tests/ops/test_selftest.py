@@ -21,8 +21,10 @@ BF16 = torch.bfloat16
 
 def small(part, device):
     pages = torch.empty(2, 1, 128, 128, dtype=BF16, device=device)
+    route = selftest.Route(pages.device, Routing(2, "sigmoid", True, 1.0, 0, 1.0, torch.int32), 32)
     return {
-        "router": selftest.Route(pages.device, Routing(2, "sigmoid", True, 1.0, 0, 1.0, torch.int32), 32),
+        "router": route,
+        "gate": selftest.GateRoute(pages.device, route, 128, BF16, torch.float32, logits=True),
         "swiglu": selftest.SwigluOai(pages.device, torch.float32, False),
         "indexer": selftest.SelectBlocks(pages.device, Selection(2, 0, 1), 1, 128, BF16, BF16, 8192),
         "attention": selftest.SparseAttention.like(pages, pages, 2, 2, BF16),

@@ -30,6 +30,7 @@ PARTS = {
     "swiglu": Part(("m3",)),
     "indexer": Part(("m3",), layers=_sparse_layers),
     "attention": Part(("m3",), layers=_sparse_layers),
+    "gate": Part(("m2", "m3"), layers=_moe_layers),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
 DEFAULT_PARTS = tuple(name for name, part in PARTS.items() if part.default)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_compiling
 
+from ...ops.gate_route import GateRoutePlan
 from ...ops.route import RoutePlan
 from ...ops.select_blocks import SelectBlocksPlan
 from ...ops.sparse_attention import SparseAttentionPlan
@@ -30,5 +31,6 @@ def _shared(kind: Callable[..., Plan], most: int) -> Callable[..., Plan]:
 
 
 route = _shared(RoutePlan, 64)
+gate_route = _shared(GateRoutePlan, 64)
 select_blocks = _shared(SelectBlocksPlan, STEPS)
 sparse_attention = _shared(SparseAttentionPlan, STEPS)

@@ -128,6 +128,9 @@ class Report:
         """Whether the plugin runs a part in any layer."""
         return any((row.part, row.runs) == (part, "plugin") for row in self.rows())
 
+    def runs_in(self, part: str, layer: int) -> bool:
+        return any(key[:2] == (part, "plugin") and layer in held for key, held in self.layers.items())
+
     def rows(self) -> list[Row]:
         rows = []
         for part in (*PARTS, PROBE):

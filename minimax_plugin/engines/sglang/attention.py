@@ -77,12 +77,12 @@ def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
 
 
 def hook() -> None:
-    targets.ATTEND_PREFILL.wrap(partial(_attend, sparse.prefills))
-    targets.ATTEND_DECODE.wrap(partial(_attend, sparse.decodes))
+    targets.ATTEND_PREFILL.wrap(partial(attend, sparse.prefills))
+    targets.ATTEND_DECODE.wrap(partial(attend, sparse.decodes))
     sparse.hook()
 
 
-def _attend(
+def attend(
     requests_of: Callable[[dict[str, Any]], Requests], original: Callable[..., Any], **call: Any
 ) -> Any:
     """SGLang's M3 has no sink. Another model in this process might."""

@@ -22,6 +22,8 @@ from . import targets
 from .compat import SGLANG, SHARED_SLOTS
 
 MARK = "routed_by_minimax_plugin"
+OWED = "minimax_plugin_gate_weight"
+"""Set on logits that are yet to be computed, to the weight that gives them."""
 
 
 class Installer(BaseInstaller):
@@ -41,7 +43,7 @@ class Installer(BaseInstaller):
             through_gate = (
                 runner.device == "cuda" and config.scoring_func in targets.GATE_SCORING_FUNCS and not compiles
             )
-            tests = _self_tests(config, experts, torch.device(runner.device), through_gate)
+            tests = self_tests(config, experts, torch.device(runner.device), through_gate)
             if not all(self.report.passes("router", [layer_of(name)], test) for test in tests):
                 continue
             if through_gate:
@@ -56,7 +58,7 @@ class Installer(BaseInstaller):
             self.report.installed("router", layer_of(name), f"{config.scoring_func}, top {top_k}{shared}")
 
 
-def _self_tests(config: Any, experts: int, device: torch.device, through_gate: bool) -> list[selftest.Route]:
+def self_tests(config: Any, experts: int, device: torch.device, through_gate: bool) -> list[selftest.Route]:
     """Scales are a kernel's arguments, so any will do."""
     shared, bias = SGLANG.read(config, SHARED_SLOTS), config.correction_bias
     routing = Routing(
@@ -92,7 +94,8 @@ def gate(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
     real_rows = call.get("dp_real_rows")
     count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None
     logits = call["gating_output"]
-    plan = plans.route(
+    weight = vars(logits).pop(OWED, None)
+    plan: Any = (plans.route if weight is None else plans.gate_route)(
         call["topk"] - shared,
         scoring_func=call["scoring_func"],
         renormalize=call["renormalize"],
@@ -101,7 +104,10 @@ def gate(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
         shared_weight=1.0 if scaled_here else 1.0 / scale,
     )
     padding = None if count is None else torch.arange(len(logits), device=logits.device) >= count
-    return plan.run(logits, bias=call["correction_bias"], padding=padding, real_rows=real_rows)
+    given = {"bias": call["correction_bias"], "padding": padding, "real_rows": real_rows}
+    if weight is None:
+        return plan.run(logits, **given)
+    return plan.run(call["hidden_states"], weight, logits=logits, early_weight=True, **given)
 
 
 def _custom_routing(

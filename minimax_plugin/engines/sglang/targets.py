@@ -16,13 +16,19 @@ M3_MOE = "MiniMaxM3MoE"
 STANDARD_OUTPUT = Target(f"{_TOPK}:TopKOutputFormat.STANDARD")
 GATE = Target(
     f"{_TOPK}:biased_topk_jit_kernel_impl",
-    "gating_output correction_bias topk renormalize scoring_func num_fused_shared_experts "
+    "hidden_states gating_output correction_bias topk renormalize scoring_func num_fused_shared_experts "
     "routed_scaling_factor num_token_non_padded apply_routed_scaling_factor_on_output",
     may_take="hidden_states expert_location_dispatch_info dp_real_rows packed_out sqrtsoftplus_log1p "
     "router_logits_partials num_shared_append",
 )
 GATE_SCORING_FUNCS = ("sigmoid", "sqrtsoftplus")
 """Those that reach `GATE`."""
+M2_FORWARD = Target(
+    "sglang.srt.models.minimax_m2:MiniMaxM2MoE.forward_normal", "hidden_states", may_take="self"
+)
+M3_LOGITS = Target(
+    f"sglang.srt.models.minimax_m3:{M3_MOE}._compute_router_logits", "hidden_states", may_take="self"
+)
 DP_ATTENTION = Target("sglang.srt.layers.dp_attention:is_dp_attention_enabled")
 ROUTER = (
     ROUTER_MODULE,
@@ -77,12 +83,9 @@ DEINTERLEAVE = Target(
 STANDARD_ROUTING = Target(f"{_TOPK}:StandardTopKOutput", "topk_weights topk_ids router_logits")
 BYPASSED_FORMAT = Target(f"{_TOPK}:TopKOutputFormat.BYPASSED")
 ALL_TO_ALL = Target(f"{_MOE}.utils:get_moe_a2a_backend")
-DEEPEP_MODE = Target(f"{_MOE}.utils:get_deepep_mode")
 GATHERS = Target(f"{_MOE}.utils:should_use_flashinfer_cutlass_moe_fp4_allgather")
 SYMMETRIC = Target("sglang.srt.distributed.device_communicators.pynccl_allocator:is_symmetric_memory_enabled")
 PLATFORM = Target("sglang.srt.runtime_context:get_platform")
-LAYOUT_VARIABLE, COMPACT_VARIABLE = "SGLANG_DEEPGEMM_STANDARD_LAYOUT", "SGLANG_OPT_DG_COMPACT_EAGER"
-LAYOUT, COMPACT = (Target(f"sglang.srt.environ:envs.{name}") for name in (LAYOUT_VARIABLE, COMPACT_VARIABLE))
 SWIGLU = (
     MLP,
     Target(f"{EXPERTS.path}.__init__", "gemm1_alpha gemm1_clamp_limit gate_up_interleaved"),
@@ -93,8 +96,8 @@ SWIGLU = (
         "num_tokens",
     ),
     DEINTERLEAVE,
-    *(STANDARD_ROUTING, BYPASSED_FORMAT, ALL_TO_ALL, DEEPEP_MODE, GATHERS, SYMMETRIC),
-    *(PLATFORM, LAYOUT, COMPACT),
+    *(STANDARD_ROUTING, BYPASSED_FORMAT, ALL_TO_ALL, GATHERS, SYMMETRIC),
+    PLATFORM,
 )
 
 # Quant methods and schemes go by name, because importing some of them needs their kernels.

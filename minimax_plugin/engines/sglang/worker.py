@@ -10,6 +10,7 @@ from ...config import family_of
 from ..core import install, options, parts, ranks
 from ..core.patching import Missing
 from ..core.report import Report
+from ..swiglu_guard import rules
 from . import compat, logger, targets
 from .compat import SGLANG
 
@@ -49,6 +50,8 @@ def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callabl
     among_ranks = not (report.target or elastic) and ranks.meet(report)
     if report.wanted and (obstacle := _obstacle(runner)):
         report.leave_all(runner.model_config.hf_text_config.num_hidden_layers, obstacle)
+    if report.wanted and not report.target:
+        rules.enforce(SGLANG, runner.model_config.hf_config)
     installers = install.load(__package__, runner, report, load_model)
 
     def rest() -> None:

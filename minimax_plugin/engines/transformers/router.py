@@ -13,10 +13,14 @@ from . import targets
 class Installer(BaseInstaller):
     def after_load(self) -> None:
         text = self.worker.config.get_text_config()
-        scoring_func = str(getattr(text, "scoring_func", None) or "sigmoid").lower()
+        scoring_func = scoring_func_of(text)
         for layer, module in targets.modules(self.worker, *targets.ROUTERS):
             targets.replace(module, "forward", partial(_route, module, scoring_func))
             self.report.installed("router", layer, f"{scoring_func}, top {text.num_experts_per_tok}")
+
+
+def scoring_func_of(text_config: Any) -> str:
+    return str(getattr(text_config, "scoring_func", None) or "sigmoid").lower()
 
 
 def _route(

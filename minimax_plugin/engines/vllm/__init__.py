@@ -18,6 +18,7 @@ from .compat import VLLM
 CONFIG_KEY = "minimax_plugin"
 OVERRIDE_KEY = "minimax_plugin_allow_wrong_swiglu"
 DISABLE_KEY = "minimax_plugin_disable"
+GATE_KEY = "minimax_plugin_gate"
 INDEXER_KEY = "minimax_plugin_indexer"
 INDEXER_DEFAULTS = {"sparse_init_block": 0, "sparse_score_type": "max"}
 logger = logging.getLogger("vllm.minimax_plugin")  # vLLM shows only the loggers under its own.

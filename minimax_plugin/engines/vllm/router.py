@@ -4,6 +4,7 @@ It is set on the layer's own router object. That leaves vLLM's one global slot f
 other model in the process untouched.
 """
 
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 
 from ...limits import MAX_EXPERTS
 from ...ops import selftest
-from ...ops.route import RoutePlan
 from ..core import plans
 from . import compat, moe, targets
 from .compat import VLLM
@@ -38,7 +38,7 @@ class Installer(moe.MoeInstaller):
             router = VLLM.read(runner, "router")
             if reason := _uncovered(runner, router):
                 self.report.left("router", layer, reason)
-            elif self.report.passes("router", [layer], _self_test(runner, router, device)):
+            elif self.report.passes("router", [layer], self_test(runner, router, device)):
                 take_over(router)
                 self.report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
 
@@ -61,12 +61,12 @@ def _uncovered(runner: Any, router: Any) -> str | None:
     )
 
 
-def _self_test(runner: Any, router: Any, device: torch.device) -> selftest.Route:
+def self_test(runner: Any, router: Any, device: torch.device) -> selftest.Route:
     """It reads all that `_compute_routing` will, so a name that has changed shows now."""
     biased = type(router) is targets.BIAS_ROUTER.get()
     for name in ("top_k", "scoring_func", "renormalize", *(BIAS_ROUTER_ONLY if biased else ())):
         VLLM.read(router, name)
-    plan, bias = _plan(router, biased, VLLM.read(moe.quant_method(runner), "topk_indices_dtype"))
+    plan, bias = plan_for(router, biased, VLLM.read(moe.quant_method(runner), "topk_indices_dtype"))
     bias_dtype = bias if bias is None else bias.dtype
     padding = bool(targets.SKIPS_PADDING.get())
     return selftest.Route(device, plan.routing, router.global_num_experts, bias_dtype, padding)
@@ -77,10 +77,12 @@ def take_over(router: Any) -> None:
     router._compute_routing = partial(_compute_routing, router, biased, compat.PADDING_MASK.get())
 
 
-def _plan(router: Any, biased: bool, indices_type: torch.dtype | None) -> tuple[RoutePlan, Any]:
+def plan_for(
+    router: Any, biased: bool, indices_type: torch.dtype | None, kind: Callable[..., Any] = plans.route
+) -> tuple[Any, Any]:
     """And the bias, which a weight update may replace."""
     bias, scale, shared_experts, shared_weight = _bias_router_only(router) if biased else (None, 1.0, 0, 1.0)
-    plan = plans.route(
+    plan = kind(
         router.top_k,
         scoring_func=router.scoring_func,
         renormalize=router.renormalize,
@@ -102,6 +104,6 @@ def _compute_routing(
     *,
     input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    plan, bias = _plan(router, biased, indices_type)
+    plan, bias = plan_for(router, biased, indices_type)
     weights, ids = plan.run(router_logits, bias=bias, padding=padding_mask(router_logits.shape[0]))
     return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids

@@ -32,6 +32,10 @@ BUILD_EXPERTS = {
     "m2": Target("vllm.model_executor.models.minimax_m2:FusedMoEFactory", "prefix"),
     "m3": Target(f"{_M3}:FusedMoEFactory", "prefix swiglu_alpha swiglu_beta swiglu_limit"),
 }
+BUILD_MOE = {
+    "m2": Target("vllm.model_executor.models.minimax_m2:MiniMaxM2MoE.__init__", "prefix"),
+    "m3": Target(f"{_M3}:MiniMaxM3MoE.__init__", "prefix"),
+}
 BUILD_MEGA_EXPERTS = Target(
     f"{_M3}:MiniMaxM3MoE._init_mega_moe_experts",
     "config quant_config prefix",

@@ -9,6 +9,7 @@ from ..core import install, parts, ranks
 from ..core.options import Choice
 from ..core.patching import Missing
 from ..core.report import Report
+from ..swiglu_guard import rules
 from . import logger, targets
 from .compat import VLLM
 
@@ -45,6 +46,8 @@ def _load(worker: Any, report: Report, load_model: Callable[[], None]) -> None:
     config = worker.vllm_config
     if report.wanted and (obstacle := _obstacle(config, report.family)):
         report.leave_all(config.model_config.hf_text_config.num_hidden_layers, obstacle)
+    if report.wanted:
+        rules.enforce(VLLM, config.model_config.hf_config)
     draft, draft_installers = report.wanted and _draft_report(config, report), {}
 
     def load_both() -> None:

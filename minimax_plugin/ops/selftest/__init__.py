@@ -5,10 +5,20 @@ then reaches each of those variants and no other. Its inputs are its own, and it
 """
 
 from .base import Outcome, SelfTest
+from .gate_route import GateRoute
 from .route import Route
 from .select_blocks import SelectBlocks
 from .sparse_attention import SparseAttention
 from .swiglu_oai import SwigluOai
 from .topk import TopK
 
-__all__ = ["Outcome", "Route", "SelectBlocks", "SelfTest", "SparseAttention", "SwigluOai", "TopK"]
+__all__ = [
+    "GateRoute",
+    "Outcome",
+    "Route",
+    "SelectBlocks",
+    "SelfTest",
+    "SparseAttention",
+    "SwigluOai",
+    "TopK",
+]

@@ -16,6 +16,8 @@ from .base import Draw, Pair, SelfTest, name_of
 
 ROUNDINGS = 2
 """The error allowed, in units of the last place. A lost or wrong block gives ten times as much."""
+GPU_COPIES = 32
+"""Of a prefill, so that no tile is split and each program takes several."""
 WIDEST_STRIDE = 2**21
 """A cache can put all layers in a page, or all pages under a head. Such gaps are closed."""
 
@@ -92,8 +94,7 @@ class SparseAttention(SelfTest):
 
     def _steps(self, draw: Draw) -> Iterator[tuple[str, steps.Step, list[tuple[int, torch.dtype]]]]:
         """Each with its runs: how many copies, and the lengths' dtype."""
-        from ...kernels.attention.configs import LONGEST_DRAFT, large_prefill_from
-        from ...kernels.common.device import describe
+        from ...kernels.attention.configs import LONGEST_DRAFT
 
         width, on_gpu = 2 * MAX_TOP_K, self.on_gpu
         for phase, each in (("decode", 1), ("verification", 2)):
@@ -103,8 +104,7 @@ class SparseAttention(SelfTest):
         step = steps.Step.draw(
             draw, (width - 32 if on_gpu else self.top_k + 4, 0, 3), LONGEST_DRAFT + 3, width
         )
-        large = -(-large_prefill_from(describe(self.device)) // (step.tokens * self.heads))
-        yield "prefill", step, [(copies, torch.int32) for copies in sorted({1, large})]
+        yield "prefill", step, [(copies, torch.int32) for copies in (1, GPU_COPIES)[: 1 + on_gpu]]
 
     def _choose(self, draw: Draw, step: steps.Step) -> torch.Tensor:
         """A token's own block, and others at random."""

@@ -32,6 +32,8 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
             checkpoint, stack
         )
         found["attention"] = Part(ENGINE, reason) if reason else Part()
+    timed = stack.gpu == HOPPER
+    found["gate"] = found["router"] if timed else Part(ENGINE, "ours has been timed on Hopper only")
     if within(stack.version, *READ[stack.engine]):
         return found
     return dict.fromkeys(found, Part(EITHER, "this release's hooks may not match"))

@@ -69,7 +69,7 @@ def gauges(server):
 def test_our_router_runs_in_the_scheduler(serve, tiny, tmp_path):
     with serve() as server:
         assert error_of(server, tiny["m2"]) < 0.1
-        assert gauges(server) == [("router", "0", "1.0")]
+        assert gauges(server) == [("router", "0", "1.0"), ("gate", "0", "0.0")]
     (status,) = (tmp_path / "status").glob("*.json")
     row = {"part": "router", "runs": "plugin", "layers": "0-1", "detail": "sigmoid, top 8"}
     assert json.loads(status.read_text())["parts"][0] == row

@@ -55,21 +55,22 @@ def test_the_table(tiny, status):
         ("swiglu", "plugin", "0-2", f"alpha 1.702 (model), beta 1 ({source}), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
         ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + PLAIN_DECODE),
+        ("gate", "plugin", "1-2", "float32 weights, fused with the router"),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
 
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
-    # In two layers: router, experts, indexer, and the attention's two hooks.
-    assert len(ours_in(m3)) == (8 if compat.BEFORE_0_34 else 10)
+    # In two layers: gate, router, experts, indexer, and the attention's two hooks.
+    assert len(ours_in(m3)) == (10 if compat.BEFORE_0_34 else 12)
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 
 
 @pytest.mark.parametrize("indices_type", [None, torch.int64, torch.uint32])
 @pytest.mark.parametrize(("family", "top_k", "scale"), [("m2", 8, 1.0), ("m3", 4, 2.0)])
-def test_router(tiny, m3, family, top_k, scale, indices_type):
-    model = m3 if family == "m3" else build(config_for(tiny["m2"], "--plugin", "minimax"))
+def test_router(tiny, family, top_k, scale, indices_type):
+    model = build(config_for(tiny[family], "--plugin", "minimax:router"))
     moe = model.model.layers[1].block_sparse_moe
     seeded(0)
     logits = torch.randn(3, len(moe.e_score_correction_bias), device=DEVICE)

@@ -18,7 +18,7 @@ from ...mtp import add_mtp
 from .support import BuildingWorker, IdleWorker, as_if_on_cuda, build, config_for, edited, profile, start
 from .test_layers import ours_in
 
-M3_PARTS = ("router", "swiglu", "indexer", "attention")
+M3_PARTS = ("router", "swiglu", "indexer", "attention", "gate")
 
 
 def who_runs(rows):
@@ -37,7 +37,7 @@ def test_every_part_passes_its_self_test_and_the_cache_is_left_alone(tiny, tmp_p
     assert who_runs(status()) == all_but()
     (file,) = (tmp_path / "status").glob("*.json")
     tests = [(test["part"], test["verdict"]) for test in json.loads(file.read_text())["self_tests"]]
-    assert tests == [("router", "passed"), ("indexer", "passed"), ("attention", "passed")]
+    assert tests == [(part, "passed") for part in ("router", "indexer", "gate", "attention")]
     assert (worker.cache == 7).all()
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -51,8 +51,12 @@ def test_kernels_that_fail_leave_vllms_own_code(tiny, status, self_tests, fault,
     with spoil("router"), spoil("indexer"), spoil("attention"):
         worker = start(config_for(tiny["m3"], "--plugin", "minimax"))
         worker.initialize_from_config(None)
-    assert who_runs(status()) == all_but("router", "indexer", "attention")
-    assert all(layers == "1-2" and words in why for _, runs, layers, why in status() if runs == "engine")
+    assert who_runs(status()) == all_but("router", "indexer", "attention", "gate")
+    assert all(
+        layers == "1-2" and words in why
+        for part, runs, layers, why in status()
+        if runs == "engine" and part != "gate"
+    )
     layer = worker.model.model.layers[2]
     assert type(layer.self_attn.indexer.impl) is stock.MiniMaxM3IndexerTritonImpl
     assert layer.self_attn.impl.forward.__func__ is attention.MiniMaxM3SparseTritonImpl.forward
@@ -77,7 +81,7 @@ def test_a_changed_signature_costs_only_its_part(tiny, status, monkeypatch):
     )
     words = "_compute_routing takes mask, which the plugin does not know"
     build(config_for(tiny["m3"], "--plugin", "minimax"))
-    assert who_runs(status()) == all_but("router")
+    assert who_runs(status()) == all_but("router", "gate")
     assert words in status()[0][3]
     with pytest.raises(PluginError, match=words):
         build(config_for(tiny["m2"], "--plugin", "minimax:router"))
@@ -98,7 +102,7 @@ def test_a_renamed_setting_of_the_router_gets_no_default(tiny, status, monkeypat
 def test_the_variable_wins_over_the_flag_in_workers_that_do_not_inherit_it(tiny, status, monkeypatch):
     with monkeypatch.context() as launcher:
         launcher.setenv(options.DISABLE_VARIABLE, "all")
-        everything = config_for(tiny["m3"], "--plugin", "minimax:router,swiglu,indexer,attention")
+        everything = config_for(tiny["m3"], "--plugin", f"minimax:{','.join(M3_PARTS)}")
         launcher.setenv(options.DISABLE_VARIABLE, "Indexer, router")
         some = config_for(tiny["m3"], "--plugin", "minimax")
     assert some.additional_config["minimax_plugin_disable"] == ["router", "indexer"]  # So it keys the caches.
@@ -141,9 +145,7 @@ def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
     add_mtp(folder)
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
     worker = start(
-        config_for(
-            folder, "--plugin", "minimax:router,swiglu,indexer,attention", "--speculative-config", speculation
-        )
+        config_for(folder, "--plugin", f"minimax:{','.join(M3_PARTS)}", "--speculative-config", speculation)
     )
     assert [row[1:3] for row in status()[:4]] == [("plugin", each) for each in ("1-2", "0-2", "1-2", "1-2")]
     assert [row[1:3] for row in status(of_the_draft=True)] == [("plugin", "0")] * 4 + [("confirmed", "0")]

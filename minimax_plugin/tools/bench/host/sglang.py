@@ -71,7 +71,7 @@ def _indexer(device: str) -> Contest:
 def _attention(device: str) -> Contest:
     caches = [keys.flatten(0, 1)[:, None] for keys in key_caches(device)]
     settings = {"sink": None, "sm_scale": None, "k_scale": None, "v_scale": None}
-    ours = partial(attention._attend, sparse.prefills)
+    ours = partial(attention.attend, sparse.prefills)
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
