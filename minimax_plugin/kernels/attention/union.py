@@ -55,7 +55,7 @@ def choosers_of(ids: tl.tensor, choices: Choices, tile: Tile, SLOTS: tl.constexp
         return tl.full([SLOTS], 1, tl.int32)
     else:
         bits = tl.zeros([SLOTS, TOKENS * SLOTS], tl.int32)
-        for member in tl.static_range(TOKENS):
+        for member in tl.range(TOKENS, loop_unroll_factor=4):
             theirs = chosen(choices, tile, tl.cast(member, tl.int32), tl.arange(0, SLOTS))
             bits |= tl.where(theirs[:, None] == ids[None, :], 1 << member, 0)
         return tl.sum(bits, axis=0)

@@ -74,7 +74,8 @@ def route_token(
     PTX: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = logit.shape[0]
-    (weights_ptr, ids_ptr), token, slot = results, tl.cast(row, tl.int64), tl.arange(0, SLOTS)
+    weights_ptr, ids_ptr = results
+    token, slot = tl.cast(row, tl.int64), tl.arange(0, SLOTS)
     real, routed = tl.arange(0, WIDTH) < EXPERTS, slot < TOP_K
     live = tl.full([], True, tl.int1)
     if masks.padding_ptr is not None:
