@@ -88,13 +88,16 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
     yield "swiglu", selftest.SwigluOai(device, bf16, interleaved=False)
     yield "swiglu", selftest.SwigluOai(device, torch.float32, interleaved=True)
 
-    for heads, query, keys, options in (
+    for heads, query, cache, options in (
         (1, bf16, bf16, {}),
         (4 if on_gpu else 2, fp8, fp8, {}),
         (1, bf16, fp8, slots),
     ):
         blocks = Selection(16, 0, 1)
-        yield "indexer", selftest.SelectBlocks(device, blocks, heads, HEAD_DIM, query, keys, 2**20, **options)
+        yield (
+            "indexer",
+            selftest.SelectBlocks(device, blocks, heads, HEAD_DIM, query, cache, 2**20, **options),
+        )
 
     for query, cache, kv_heads, options in ((bf16, bf16, 1, {}), (fp16, fp8 if has_fp8 else fp16, 2, slots)):
         if options:
