@@ -55,7 +55,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def plugin_variables(monkeypatch):
     """No test sees the user's settings, or leaves its own behind."""
-    for suffix in ("", "_SCRATCH_MIB", "_STATUS_DIR", "_ALLOW_WRONG_SWIGLU"):
+    for suffix in ("", "_SCRATCH_MIB", "_STATUS_DIR", "_ALLOW_WRONG_SWIGLU", "_DISABLE", "_RANK_TIMEOUT"):
         name = f"MINIMAX_PLUGIN{suffix}"
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)

@@ -53,6 +53,7 @@ def test_each_command_runs_from_a_wheel_and_both_entry_points_load(reference_dev
     with serving("none", kind=Scorer) as stock, serving("none", kind=Scorer) as plugin:
         assert "Passed" in run(program, "compare", stock.url, plugin.url, "--rounds=2", "--plot=compare.svg")
     assert "TTFT" in (tmp_path / "compare.svg").read_text()
+    assert run(program, "selftest").endswith(" passed, 0 failed\n")
     assert "needs a CUDA GPU" in run(program, "bench", "router", "host", "serve", code=2)
     printed = run(program, "smoke", "--require", "router,swiglu,indexer", "--workers", "1")
     assert "tiny M3 with transformers' own server on the CPU (there is no GPU)" in printed

@@ -23,6 +23,7 @@ def test_the_table_is_a_warning_when_a_part_is_left(caplog):
         "  swiglu     nothing  -       this worker holds no such layer",
         "  indexer    engine   3       too wide",
         "  attention  nothing  -       this worker holds no such layer",
+        "  gate       nothing  -       this worker holds no such layer",
     ]
 
 

@@ -23,8 +23,8 @@ def test_parse(text, parts, named):
     [
         ("", "the only one is 'minimax'"),
         ("router", "the only one is 'minimax'"),
-        ("minimax:", "router, swiglu, indexer, attention, topk"),
-        ("minimax:router,norm", "unknown part 'norm' .* router, swiglu, indexer, attention, topk"),
+        ("minimax:", "router, swiglu, indexer, attention, gate, topk"),
+        ("minimax:router,norm", "unknown part 'norm' .* router, swiglu, indexer, attention, gate, topk"),
     ],
 )
 def test_unknown_names_list_the_right_ones(text, words):

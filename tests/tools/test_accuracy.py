@@ -60,7 +60,8 @@ def test_lm_eval_scores_a_real_server_with_the_plugin_off_and_on(
     out, err = capsys.readouterr()
     assert code == 0, err
     ran, compared, _ = json.loads(out)["checks"]
-    assert (ran["detail"], compared["verdict"]) == ("router", "passed")
+    assert ran["detail"].startswith("router (left to the engine: gate: its hidden states are torch.float32")
+    assert compared["verdict"] == "passed"
     on, off = (part.split()[1] for part in compared["detail"].split(", "))
     assert on == off
     assert 0 < float(on) < 1

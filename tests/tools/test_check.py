@@ -165,7 +165,7 @@ def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     code, findings = check("--engine", "sglang", "--gpu", "B200", quant=MXFP8)
     assert (code, findings["warnings"]) == (0, [])
     assert runs(findings) == [
-        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "engine"}
+        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "engine", "gate": "engine"}
     ]
     code, findings = check("--engine", "sglang", quant=MXFP8)
     assert (code, [(trap["gpus"], trap["fatal"]) for trap in findings["warnings"]]) == (
@@ -237,7 +237,7 @@ def test_the_installed_release_counts(monkeypatch):
 
 def test_a_release_that_was_not_read_is_promised_nothing(check):
     code, findings = check("--engine", "vllm", "--engine-version", "v0.20.2", "--gpu", "H100", config=m2())
-    assert (code, runs(findings)) == (0, [{"router": "either"}])
+    assert (code, runs(findings)) == (0, [{"router": "either", "gate": "either"}])
     assert "may not hold for 0.20.2" in problems(findings)
 
 

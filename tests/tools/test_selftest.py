@@ -34,11 +34,11 @@ def test_a_wrong_kernel_is_named_and_the_rest_still_run(capsys, monkeypatch):
     )
     with sabotage.wrong("router"):
         assert run() == 1
-    stack, router, swiglu, total = capsys.readouterr().out.splitlines()
+    stack, router, gate, total = capsys.readouterr().out.splitlines()
     assert f"torch {torch.__version__}, Triton 3." in stack
     assert router.startswith("failed  router")
     assert "the chosen experts differ from the reference" in router
-    assert (swiglu.split()[:2], total) == (["passed", "swiglu"], "1 passed, 1 failed")
+    assert (gate.split()[:2], total) == (["passed", "gate"], "1 passed, 1 failed")
 
 
 def test_without_torch_it_cannot_run():

@@ -12,14 +12,14 @@ def uncovered(report: Report, layer: int, hidden: torch.dtype, weight: torch.Ten
     """Why it cannot, if it cannot."""
     if not report.runs_in("router", layer):
         return "it is fused with our router, which does not run there"
-    if hidden not in HIDDEN_DTYPES or weight.dtype not in WEIGHT_DTYPES:
-        return f"it multiplies {hidden} by {weight.dtype}"
-    timed = not weight.is_cuda or (torch.cuda.get_device_capability(weight.device)[0], hidden) == (
-        9,
-        torch.bfloat16,
-    )
-    if not timed and "gate" not in report.choice.named:
-        return "ours has been timed only in bf16 on Hopper; name the part to run it"
+    if hidden not in HIDDEN_DTYPES:
+        return f"its hidden states are {hidden}, not bf16 or fp16"
+    if weight.dtype not in WEIGHT_DTYPES:
+        return f"its weights are {weight.dtype}, not fp32 or bf16"
+    if weight.is_cuda and "gate" not in report.choice.named:
+        on_hopper = torch.cuda.get_device_capability(weight.device)[0] == 9
+        if not (on_hopper and hidden == torch.bfloat16):
+            return "ours has been timed only in bf16 on Hopper; name the part to run it"
     return None
 
 

@@ -37,7 +37,7 @@ class Installer(moe.MoeInstaller):
                 continue
             choice = router.self_test(runner, runner.router, weight.device)
             if self.report.passes("gate", [layer], selftest.GateRoute.like(choice, dtype, weight)):
-                _take_over(gate, runner.router)
+                take_over(gate, runner.router)
                 # The compiled model differs, so its key in vLLM's cache must.
                 config.additional_config.setdefault(GATE_KEY, []).append(layer)
                 self.report.installed("gate", layer, gating.describe(weight))
@@ -51,7 +51,7 @@ def _uncovered(config: Any, runner: Any) -> str | None:
     return None
 
 
-def _take_over(gate: Any, its_router: Any) -> None:
+def take_over(gate: Any, its_router: Any) -> None:
     biased = type(its_router) is targets.BIAS_ROUTER.get()
     gate.forward = _skip
     its_router._compute_routing = partial(

@@ -81,6 +81,16 @@ def test_it_routes_by_the_weight_as_it_is_now_and_supplies_the_logits(kernel_dev
         block.gate.weight.neg_()
 
 
+def test_the_host_suite_runs_our_gate(kernel_device):
+    from minimax_plugin.tools.bench.host import sglang, steps
+
+    step = steps.mixed_step(-299, kernel_device)
+    with sglang._gate(kernel_device)(step._replace(hidden=step.hidden[:2]), True) as layer:
+        weights, ids = layer(0)
+    assert ids[:, -1].tolist() == [steps.EXPERTS] * 2
+    torch.testing.assert_close(weights[:, :-1].sum(1).tolist(), [steps.SCALE] * 2, atol=1e-5, rtol=0)
+
+
 def test_logits_that_were_never_computed_stop_the_step(kernel_device):
     block, _ = install("m3", kernel_device)
     block.topk.topk_config.output_format = stock.TopKOutputFormat.BYPASSED

@@ -43,6 +43,10 @@ def test_the_host_suite_runs_our_adapter(tiny, monkeypatch):
     step, contests = steps.mixed_step(-295, DEVICE), dict(vllm.contests(DEVICE))
     with contests["router"](step, True) as layer:
         assert torch.equal(layer(0)[1], reference.route(step.logits, steps.TOP_K)[1])
+    with contests["gate and router"](step, True) as layer:
+        weights, ids = layer(0)
+    assert ids.shape == (len(step.hidden), steps.TOP_K)
+    torch.testing.assert_close(weights.sum(1), torch.full_like(weights[:, 0], steps.SCALE))
     with contests["indexer"](step, True) as layer:
         ids = torch.cat(layer(3), dim=1)
     batch = (step.query, caches[3], step.table, step.seq_lens, step.query_start)

@@ -3,29 +3,36 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqblocks
 
-from ....engines.sglang import attention, indexer, router, sparse, targets
+from ....engines.sglang import attention, gate, indexer, router, sparse, targets
 from ....limits import BLOCK_SIZE
 from ..contenders.sglang import slots_of
 from ..problems import TOP_BLOCKS
-from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, Contest, Step, key_caches
+from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, WIDTH, Contest, Step, key_caches
 
 
 def contests(device: str) -> Iterator[tuple[str, Contest]]:
     yield "router", _router(device)
     yield "indexer", _indexer(device)
     yield "attention", _attention(device)
+    yield "gate and router", _gate(device)
 
 
-def _router(device: str) -> Contest:
+def _routing(device: str) -> dict[str, Any]:
     bias = torch.zeros(EXPERTS, device=device)
     setattr(bias, router.MARK, True)
     settings = {"correction_bias": bias, "topk": TOP_K + 1, "renormalize": True, "scoring_func": "sigmoid"}
     settings |= {"num_fused_shared_experts": 1, "num_token_non_padded": None}
-    settings |= {"routed_scaling_factor": SCALE, "apply_routed_scaling_factor_on_output": True}
+    return settings | {"routed_scaling_factor": SCALE, "apply_routed_scaling_factor_on_output": True}
+
+
+def _router(device: str) -> Contest:
+    settings = _routing(device)
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
@@ -34,6 +41,27 @@ def _router(device: str) -> Contest:
                 targets.GATE.get(), hidden_states=step.logits, gating_output=step.logits, **settings
             )
             yield lambda _: call()
+
+    return contest
+
+
+def _gate(device: str) -> Contest:
+    """SGLang rounds M3's gate to bf16, and at this size multiplies with torch."""
+    settings = _routing(device)
+    weight = torch.randn(EXPERTS, WIDTH, dtype=torch.bfloat16, device=device) / WIDTH**0.5
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        with targets.GATE.wrapped(router.gate) if plugin else contextlib.nullcontext():
+            call = partial(targets.GATE.get(), **settings)
+            block = SimpleNamespace(
+                gate=SimpleNamespace(weight=weight),
+                topk=SimpleNamespace(forward=lambda x, logits: call(hidden_states=x, gating_output=logits)),
+                _compute_router_logits=lambda x: torch.mm(x, weight.t(), out_dtype=torch.float32),
+            )
+            if plugin:
+                gate.take_over(block, "m3")
+            yield lambda _: block.topk.forward(step.hidden, block._compute_router_logits(step.hidden))
 
     return contest
 

@@ -15,7 +15,7 @@ CONTEXT = 4096
 PAGES = 40
 """For each request."""
 HEADS = 8
-EXPERTS, TOP_K, SCALE = 128, 4, 2.0
+WIDTH, EXPERTS, TOP_K, SCALE = 6144, 128, 4, 2.0
 
 
 class Step(NamedTuple):
@@ -28,6 +28,7 @@ class Step(NamedTuple):
     logits: torch.Tensor
     heads: torch.Tensor
     """The attention's queries."""
+    hidden: torch.Tensor
 
 
 Contest = Callable[[Step, bool], AbstractContextManager[Callable[[int], object]]]
@@ -44,6 +45,7 @@ def mixed_step(turn: int, device: str) -> Step:
         torch.tensor([*range(DECODES + 1), DECODES + new], dtype=torch.int32, device=device),
         torch.randn(DECODES + new, EXPERTS, device=device),
         torch.randn(DECODES + new, HEADS, DIM, dtype=torch.bfloat16, device=device),
+        torch.randn(DECODES + new, WIDTH, dtype=torch.bfloat16, device=device),
     )
 
 

@@ -1,6 +1,7 @@
-"""vLLM's own router and indexer objects, with and without our adapter in them."""
+"""vLLM's own routers, indexers and attentions, with and without our adapter in them."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +12,23 @@ from vllm.forward_context import override_forward_context
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ....engines.vllm import attention, indexer, router, targets
+from ....engines.vllm import attention, gate, indexer, router, targets
 from ....limits import BLOCK_SIZE
 from ..problems import DIM, TOP_BLOCKS
-from .steps import CONTEXT, DECODES, EXPERTS, HEADS, LAYERS, PAGES, SCALE, TOP_K, Contest, Step, key_caches
+from .steps import (
+    CONTEXT,
+    DECODES,
+    EXPERTS,
+    HEADS,
+    LAYERS,
+    PAGES,
+    SCALE,
+    TOP_K,
+    WIDTH,
+    Contest,
+    Step,
+    key_caches,
+)
 
 MOST_TOKENS = 8192
 
@@ -23,18 +37,47 @@ def contests(device: str) -> Iterator[tuple[str, Contest]]:
     yield "router", _router(device)
     yield "indexer", _indexer(device)
     yield "attention", _attention(device)
+    yield "gate and router", _gate(device)
+
+
+def _two_routers(device: str) -> list[Any]:
+    bias = torch.zeros(EXPERTS, device=device)
+    return [targets.BIAS_ROUTER.get()(TOP_K, EXPERTS, bias, True, SCALE) for _ in range(2)]
+
+
+def _without_padding(step: Step) -> Any:
+    return override_forward_context(
+        SimpleNamespace(is_padding=step.logits.new_zeros(len(step.logits), dtype=torch.bool))
+    )
 
 
 def _router(device: str) -> Contest:
-    bias = torch.zeros(EXPERTS, device=device)
-    routers = [targets.BIAS_ROUTER.get()(TOP_K, EXPERTS, bias, True, SCALE) for _ in range(2)]
+    routers = _two_routers(device)
     router.take_over(routers[True])
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
-        padding = torch.zeros(len(step.logits), dtype=torch.bool, device=device)
-        with override_forward_context(SimpleNamespace(is_padding=padding)):
+        with _without_padding(step):
             yield lambda _: routers[plugin]._compute_routing(step.logits, step.logits, None)
+
+    return contest
+
+
+def _gate(device: str) -> Contest:
+    def product(hidden: torch.Tensor) -> tuple[torch.Tensor, None]:
+        """What `GateLinear` calls for this shape."""
+        return torch.ops.vllm.fp32_router_gemm_dispatch(hidden, weight, True), None
+
+    importlib.import_module("vllm.model_executor.layers.fused_moe.router.gate_linear")
+    weight, routers = torch.randn(EXPERTS, WIDTH, device=device) / WIDTH**0.5, _two_routers(device)
+    gates = [SimpleNamespace(weight=weight, forward=product) for _ in routers]
+    gate.take_over(gates[True], routers[True])
+
+    @contextlib.contextmanager
+    def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
+        multiply, choose = gates[plugin].forward, routers[plugin]._compute_routing
+        with _without_padding(step):
+            yield lambda _: choose(step.hidden, multiply(step.hidden)[0], None)
 
     return contest
 
