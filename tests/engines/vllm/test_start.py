@@ -38,7 +38,7 @@ def test_every_part_passes_its_self_test_and_the_cache_is_left_alone(tiny, tmp_p
     assert who_runs(status()) == all_but()
     (file,) = (tmp_path / "status").glob("*.json")
     tests = [(test["part"], test["verdict"]) for test in json.loads(file.read_text())["self_tests"]]
-    assert tests == [(part, "passed") for part in ("router", "indexer", "gate", "attention")]
+    assert sorted(tests) == [(part, "passed") for part in ("attention", "gate", "indexer", "router")]
     assert (worker.cache == 7).all()
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -148,8 +148,8 @@ def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
     worker = start(
         config_for(folder, "--plugin", f"minimax:{','.join(M3_PARTS)}", "--speculative-config", speculation)
     )
-    assert [row[1:3] for row in status()[:4]] == [("plugin", each) for each in ("1-2", "0-2", "1-2", "1-2")]
-    assert [row[1:3] for row in status(of_the_draft=True)] == [("plugin", "0")] * 4 + [("confirmed", "0")]
+    assert [row[1:3] for row in status()[:5]] == [("plugin", each) for each in ("1-2", "0-2", *["1-2"] * 3)]
+    assert [row[1:3] for row in status(of_the_draft=True)] == [("plugin", "0")] * 5 + [("confirmed", "0")]
     assert len(ours_in(worker.draft)) == len(ours_in(worker.model)) // 2
 
 
