@@ -9,8 +9,9 @@ from sglang.srt import runtime_context
 
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.sglang import targets, worker
+from minimax_plugin.tools.tiny import configs
 
-M2, DENSE_M3 = {"model_type": "minimax_m2"}, {"model_type": "minimax_m3_dspark"}
+M2, DENSE_M3 = configs.m2(), {"model_type": "minimax_m3_dspark"}
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def start(monkeypatch, tmp_path):
 def test_a_dense_draft_with_a_minimax_type_has_its_own_rows_and_stops_nothing(start, tiny):
     first_stage = json.loads((tiny["m3"] / "config.json").read_text())
     (draft,) = start("minimax:router,indexer", first_stage, DENSE_M3, stage=(0, 1))["drafts"]
-    assert [row["runs"] for row in draft["parts"]] == ["nothing", "engine", "nothing", "engine"]
+    assert [row["runs"] for row in draft["parts"]] == ["nothing", "engine", "nothing", "engine", "engine"]
 
 
 def test_a_draft_that_swiglu_would_refuse_stops_nothing(start):
