@@ -23,8 +23,21 @@ def test_the_table_is_a_warning_when_a_part_is_left(caplog):
         "  swiglu     nothing  -       this worker holds no such layer",
         "  indexer    engine   3       too wide",
         "  attention  nothing  -       this worker holds no such layer",
-        "  gate       nothing  -       this worker holds no such layer",
+        "  gate       engine   -       for M3, ours is slower in some batches; name the part to run it",
     ]
+
+
+@pytest.mark.parametrize(
+    ("family", "named", "wanted"), [("m2", (), True), ("m3", (), False), ("m3", ("router", "gate"), True)]
+)
+def test_m3s_gate_waits_to_be_named_and_that_is_no_warning(caplog, family, named, wanted):
+    report = Report(ENGINE, Choice(named), family)
+    assert ("gate" in report.wanted) == wanted
+    for part in report.wanted:
+        report.installed(part, 1, "")
+    with caplog.at_level(logging.INFO):
+        report.publish(logging.getLogger("test"))
+    assert (caplog.records[-1].levelname, "  gate" in caplog.messages[-1]) == ("INFO", True)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ ENGINE = Engine("Pytest", "pytest", ())
 GAUGES = {
     **{("target", "router"): 1, ("target", "indexer"): 0, ("target", "attention"): 0},
     **{("draft", "router"): 1, ("draft", "attention"): 0},
+    **{("target", "gate"): 0, ("draft", "gate"): 0},
 }
 
 

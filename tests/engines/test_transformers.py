@@ -110,7 +110,7 @@ def test_the_gate_gives_the_models_logits_in_fp32(load, family):
     model = load(family, torch.bfloat16)
     _, router = next(targets.modules(model, *targets.ROUTERS))
     hidden = torch.randn(1, 3, router.weight.shape[1]).bfloat16()
-    apply(model)
+    apply(model, "minimax:router,gate")
     logits, _, ids = router(hidden, torch.zeros(len(router.weight)))
     torch.testing.assert_close(logits, hidden[0].float() @ router.weight.float().T)
     assert torch.equal(ids, logits.topk(router.top_k).indices)

@@ -57,6 +57,12 @@ class Case:
         return int(found[1]) if found else 1
 
     @property
+    def parts(self):
+        if self.variant == "gate":
+            return EVERY_PART
+        return M2_PARTS if self.checkpoint == "m2" else M3_PARTS
+
+    @property
     def judged_as(self):
         """A draft changes no answer."""
         return self.checkpoint.removesuffix("_mtp")
@@ -79,7 +85,8 @@ FLAGS = {
     ("sglang", "ep2"): ["--ep-size", "2"],
 }
 TP_FLAGS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
-M2_PARTS, M3_PARTS = ["router", "gate"], ["router", "swiglu", "indexer", "attention", "gate"]
+M2_PARTS, M3_PARTS = ["router", "gate"], ["router", "swiglu", "indexer", "attention"]
+EVERY_PART = [*M3_PARTS, "gate"]
 ENGINES = ("vllm", "sglang")
 FLASHINFER = Case("vllm", "m3_one_head", True, "fp8")
 """Here vLLM pairs the indexer with FlashInfer's attention."""
@@ -87,7 +94,13 @@ COMPARED = [
     *(
         Case(engine, checkpoint, True, variant)
         for engine in ENGINES
-        for checkpoint, variant in (("m3", ""), ("m2", ""), ("m3_one_head", ""), ("m3", "fp8"))
+        for checkpoint, variant in (
+            ("m3", ""),
+            ("m2", ""),
+            ("m3_one_head", ""),
+            ("m3", "fp8"),
+            ("m3", "gate"),
+        )
     ),
     Case("vllm", "m3", True, "ngram"),  # SGLang's M3 cache cannot move accepted drafts: see its layer tests.
     FLASHINFER,

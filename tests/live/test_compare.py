@@ -28,7 +28,7 @@ from minimax_plugin.tools.smoke.workers import Expected, plugin_ran
 from . import cases, faulty_vllm
 from .record import READY_SECONDS, checkpoint
 
-EVERY_PART = Expected(frozenset(cases.M3_PARTS), 1)
+DEFAULT_PARTS = Expected(frozenset(cases.M3_PARTS), 1)
 
 
 def record(engine, folder, checkpoints, work):
@@ -57,7 +57,7 @@ def record(engine, folder, checkpoints, work):
         done = subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, check=False)
         found = {**json.loads(done.stdout), "exit_code": done.returncode}
         (folder / f"compare-{engine}-{name}.json").write_text(json.dumps(found))
-        plugin_ran(work / case.name, EVERY_PART)
+        plugin_ran(work / case.name, DEFAULT_PARTS)
 
     off = cases.Case(engine, "m3", False)
     on, *others = (cases.FAULTY, cases.NO_BETA) if engine == "vllm" else (cases.Case(engine, "m3", True),)

@@ -23,9 +23,8 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     }
     assert others == {("skipped", "the model is not trained")}
     (worker,) = record["status"]
-    m3_parts = [part for part in cases.M3_PARTS if (case, part) != (cases.FLASHINFER, "attention")]
     running = [row["part"] for row in worker["parts"] if row["runs"] == "plugin"]
-    assert running == (cases.M2_PARTS if case.checkpoint == "m2" else m3_parts)
+    assert running == [part for part in case.parts if (case, part) != (cases.FLASHINFER, "attention")]
     assert "minimax_plugin in" in record["log"]
     assert ("Capturing CUDA graphs" if case.engine == "vllm" else "cuda graph: True") in record["log"]
     counters = record["counters"]

@@ -30,7 +30,7 @@ def test_it_is_as_close_to_transformers_as_stock_on_one_rank(errors, case):
 
 @each([*cases.PLAIN, *cases.RANKS])
 def test_every_rank_tests_and_runs_every_part_and_has_its_gauges(recorded, case):
-    record, parts = recorded(case), cases.M2_PARTS if case.checkpoint == "m2" else cases.M3_PARTS
+    record, parts = recorded(case), case.parts
     assert sorted(worker["rank"] for worker in record["status"]) == list(range(case.ranks))
     for worker in record["status"]:
         print(
@@ -42,7 +42,7 @@ def test_every_rank_tests_and_runs_every_part_and_has_its_gauges(recorded, case)
             "swiglu"
         }
         assert worker["gpu"].startswith("NVIDIA")
-    expected = {(part, rank): 1 for part in parts for rank in range(case.ranks)}
+    expected = {(part, rank): part in parts for part in {*parts, "gate"} for rank in range(case.ranks)}
     assert {key: value for text in record["gauge_files"] for key, value in gauges(text).items()} == expected
     assert gauges(record["gauges_served"]) == (expected if case.engine == "sglang" else {})
 
@@ -80,7 +80,7 @@ def test_the_variable_alone_brings_back_stock_code(recorded, case):
     assert {(row["runs"], row["detail"]) for row in worker["parts"]} == {
         ("engine", "switched off by MINIMAX_PLUGIN_DISABLE")
     }
-    assert gauges(*record["gauge_files"]) == {(part, 0): 0 for part in cases.M3_PARTS}
+    assert gauges(*record["gauge_files"]) == {(part, 0): 0 for part in cases.EVERY_PART}
 
 
 def test_an_mtp_draft_serves_and_has_its_own_rows(recorded):

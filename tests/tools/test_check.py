@@ -235,6 +235,13 @@ def test_the_installed_release_counts(monkeypatch):
     ]
 
 
+def test_the_plain_flag_gives_the_gate_to_m2_only(check):
+    flags = ("--engine", "vllm", "--gpu", "H100")
+    assert runs(check(*flags, config=m2())[1])[0]["gate"] == "plugin"
+    gate = check(*flags)[1]["servers"][0]["parts"]["gate"]
+    assert (gate["runs"], "name the part" in gate["reason"]) == ("engine", True)
+
+
 def test_a_release_that_was_not_read_is_promised_nothing(check):
     code, findings = check("--engine", "vllm", "--engine-version", "v0.20.2", "--gpu", "H100", config=m2())
     assert (code, runs(findings)) == (0, [{"router": "either", "gate": "either"}])

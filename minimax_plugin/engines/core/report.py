@@ -13,7 +13,7 @@ from ...config import Family
 from . import options
 from .gauges import SHARED_VARIABLE, write_gauges
 from .options import Choice
-from .parts import DEFAULT_PARTS, PARTS, inapplicable
+from .parts import DEFAULT_PARTS, PARTS, held_back, inapplicable
 from .patching import Engine, Missing, PluginError
 from .status import STATUS_VARIABLE, stack, write_status
 
@@ -49,8 +49,9 @@ class Report:
         for part in self.required:
             if reason := inapplicable(part, family):
                 raise self.refusal(part, reason)
+        self.asked = [part for part in choice.parts if part in choice.named or not held_back(part, family)]
         self.wanted = [
-            part for part in choice.parts if part not in self.disabled and not inapplicable(part, family)
+            part for part in self.asked if part not in self.disabled and not inapplicable(part, family)
         ]
         self.layers: dict[tuple[str, str, str], set[int]] = defaultdict(set)
         self.dropped: dict[str, str] = {}
@@ -154,6 +155,8 @@ class Report:
                 rows.append(Row(part, "engine", "-", "not asked for"))
             elif part in self.disabled:
                 rows.append(Row(part, "engine", "-", f"switched off by {options.DISABLE_VARIABLE}"))
+            elif part not in self.asked:
+                rows.append(Row(part, "engine", "-", str(held_back(part, self.family))))
             else:
                 rows.append(Row(part, "nothing", "-", "this worker holds no such layer"))
         return rows
@@ -202,7 +205,7 @@ class Report:
             else:
                 once(logging.INFO, f"{said} passed in {outcome.seconds:.2f} s, compiling included")
         rows = self.rows()
-        off = any(row.runs == "engine" and row.part in self.choice.parts for row in rows)
+        off = any(row.runs == "engine" and row.part in self.asked for row in rows)
         unsure = any(row.part == PROBE and row.runs != "confirmed" for row in rows)
         foreign_draft = self.target and not self.family
         once(logging.WARNING if (off or unsure) and not foreign_draft else logging.INFO, str(self))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...engines.core.indexing import uncovered
+from ...engines.core.parts import held_back
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
 from ...engines.swiglu_guard.versions import READ, within
 from ...limits import HEAD_DIM, MAX_GROUP
@@ -32,8 +33,9 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
             checkpoint, stack
         )
         found["attention"] = Part(ENGINE, reason) if reason else Part()
-    timed = stack.gpu == HOPPER
-    found["gate"] = found["router"] if timed else Part(ENGINE, "ours has been timed on Hopper only")
+    untimed = None if stack.gpu == HOPPER else "ours has been timed on Hopper only"
+    reason = untimed or held_back("gate", checkpoint.settings.family)
+    found["gate"] = Part(ENGINE, reason) if reason else found["router"]
     if within(stack.version, *READ[stack.engine]):
         return found
     return dict.fromkeys(found, Part(EITHER, "this release's hooks may not match"))

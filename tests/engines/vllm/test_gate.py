@@ -22,9 +22,10 @@ def gate_row(status):
 
 
 @pytest.mark.parametrize(("family", "top_k", "scale"), [("m2", 8, 1.0), ("m3", 4, 2.0)])
-def test_the_layer_routes_by_its_weight_as_it_is_now(tiny, family, top_k, scale):
-    config = config_for(tiny[family], "--plugin", "minimax")
+def test_the_layer_routes_by_its_weight_as_it_is_now(tiny, status, family, top_k, scale):
+    config = config_for(tiny[family], "--plugin", "minimax" if family == "m2" else "minimax:router,gate")
     moe = build(config).model.layers[1].block_sparse_moe
+    assert gate_row(status)[::2] == ("plugin", "float32 weights, fused with the router")
     assert 1 in config.additional_config["minimax_plugin_gate"]  # It keys the cache of compiled models.
     seeded(0)
     hidden, padding = torch.randn(3, 256, device=DEVICE).bfloat16(), torch.arange(3, device=DEVICE) == 2

@@ -55,14 +55,14 @@ def test_the_table(tiny, status):
         ("swiglu", "plugin", "0-2", f"alpha 1.702 (model), beta 1 ({source}), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
         ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + PLAIN_DECODE),
-        ("gate", "plugin", "1-2", "float32 weights, fused with the router"),
+        ("gate", "engine", "-", "for M3, ours is slower in some batches; name the part to run it"),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
 
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
-    # In two layers: gate, router, experts, indexer, and the attention's two hooks.
-    assert len(ours_in(m3)) == (10 if compat.BEFORE_0_34 else 12)
+    # In two layers: router, experts, indexer, and the attention's two hooks.
+    assert len(ours_in(m3)) == (8 if compat.BEFORE_0_34 else 10)
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 

@@ -20,6 +20,7 @@ from .support import BuildingWorker, IdleWorker, as_if_on_cuda, build, config_fo
 from .test_layers import ours_in
 
 M3_PARTS = ("router", "swiglu", "indexer", "attention", "gate")
+EVERY_PART = f"minimax:{','.join(M3_PARTS)}"
 
 
 def who_runs(rows):
@@ -31,7 +32,7 @@ def all_but(*left):
 
 
 def test_every_part_passes_its_self_test_and_the_cache_is_left_alone(tiny, tmp_path, status, self_tests):
-    worker = start(config_for(tiny["m3"], "--plugin", "minimax"))
+    worker = start(config_for(tiny["m3"], "--plugin", EVERY_PART))
     random_state = torch.get_rng_state()
     with torch.inference_mode():
         worker.initialize_from_config(None)
@@ -103,7 +104,7 @@ def test_a_renamed_setting_of_the_router_gets_no_default(tiny, status, monkeypat
 def test_the_variable_wins_over_the_flag_in_workers_that_do_not_inherit_it(tiny, status, monkeypatch):
     with monkeypatch.context() as launcher:
         launcher.setenv(options.DISABLE_VARIABLE, "all")
-        everything = config_for(tiny["m3"], "--plugin", f"minimax:{','.join(M3_PARTS)}")
+        everything = config_for(tiny["m3"], "--plugin", EVERY_PART)
         launcher.setenv(options.DISABLE_VARIABLE, "Indexer, router")
         some = config_for(tiny["m3"], "--plugin", "minimax")
     assert some.additional_config["minimax_plugin_disable"] == ["router", "indexer"]  # So it keys the caches.
@@ -145,9 +146,7 @@ def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
     folder = shutil.copytree(tiny["m3"], tmp_path / "m3")
     add_mtp(folder)
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
-    worker = start(
-        config_for(folder, "--plugin", f"minimax:{','.join(M3_PARTS)}", "--speculative-config", speculation)
-    )
+    worker = start(config_for(folder, "--plugin", EVERY_PART, "--speculative-config", speculation))
     assert [row[1:3] for row in status()[:5]] == [("plugin", each) for each in ("1-2", "0-2", *["1-2"] * 3)]
     assert [row[1:3] for row in status(of_the_draft=True)] == [("plugin", "0")] * 5 + [("confirmed", "0")]
     assert len(ours_in(worker.draft)) == len(ours_in(worker.model)) // 2

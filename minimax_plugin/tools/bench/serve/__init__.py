@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ....config import Family
+from ....engines.core.parts import held_back
 from ....engines.core.status import STATUS_VARIABLE, living_workers
 from ...errors import CannotRun
 from ...intervals import paired_change
@@ -49,8 +50,9 @@ class Pair:
         for name, side in sides.items():
             side.server.wait_until_ready(side.recipe.ready_seconds)
             parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
-            if name == "on" and (not parts or any(row["runs"] == "engine" for row in parts)):
-                raise side.server.failure("the plugin does not run every part")
+            left = (row["part"] for row in parts if row["runs"] == "engine")
+            if name == "on" and (not parts or any(not held_back(part, self.family) for part in left)):
+                raise side.server.failure("the plugin does not run every default part")
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._warm, sides.values()))
 
