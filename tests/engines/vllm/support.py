@@ -116,6 +116,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def as_if_on_cuda():
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
     from minimax_plugin.engines.vllm import targets
 
@@ -123,6 +124,8 @@ def as_if_on_cuda():
     with (
         mock.patch.object(TritonExperts, "apply", torch_experts if DEVICE == "cpu" else TritonExperts.apply),
         mock.patch.object(targets, "PLATFORM", mock.Mock(get=lambda: platform)),
+        # The dense layers are built on this backend and never run. It refuses fp8 on a CPU without AVX-512.
+        mock.patch.object(CPUAttentionBackend, "supports_kv_cache_dtype", return_value=True),
         mock.patch(f"{MOE}.router.router_factory.current_platform", **{"is_cpu.return_value": False}),
         mock.patch(
             f"{MOE}.unquantized_fused_moe_method.select_unquantized_moe_backend",
