@@ -74,9 +74,11 @@ class Fake(ThreadingHTTPServer):
         with self.lock:
             if batch is self.batch:
                 self.batch = []
-                if self.fault == "recompiles" and len(batch) not in self.compiled:
-                    time.sleep(7 * 0.1)
-                self.compiled.add(len(batch))
+                tokens = len(" ".join(batch).split())
+                variant = (tokens // 16, tokens % 4) if self.fault == "token_variants" else len(batch)
+                if variant not in self.compiled:
+                    time.sleep({"recompiles": 0.7, "token_variants": 0.3}.get(self.fault, 0))
+                self.compiled.add(variant)
         return batch
 
     def say(self, prompt, cached, batch):
@@ -173,7 +175,9 @@ class Handler(BaseHTTPRequestHandler):
     def complete(self, request, fault):
         chat = "messages" in request
         prompt = request["messages"][0]["content"] if chat else request["prompt"]
-        batch = self.server.join_batch(prompt) if fault in ("recompiles", "crossed") else None
+        batch = (
+            self.server.join_batch(prompt) if fault in ("recompiles", "token_variants", "crossed") else None
+        )
         cached = self.server.cached(prompt, request.get("cache_salt"))
         tokens = self.server.say(prompt, cached, batch)
         if chat and fault == "deaf_chat":

@@ -48,6 +48,13 @@ def test_a_right_server_passes(smoke, harmless):
     assert (code, found["passed"], named(found, "skipped")) == (0, 12, ["plugin ran"])
 
 
+def test_variants_for_token_counts_are_not_taken_for_late_batches():
+    with serving("token_variants") as server:
+        assert CHECKS["first token on time"](
+            ServerUnderTest(connect(server.url), "fake", 60, None, trained=True)
+        )
+
+
 @pytest.mark.parametrize(
     ("fault", "check", "words"),
     [

@@ -1,5 +1,6 @@
 """Questions for a running server, and what a right answer looks like. HTTP 200 alone proves little."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -23,6 +24,8 @@ AT_ONCE = 8
 ROUND_BATCH_SIZES = (2, 4, 8)
 """A right engine may compile a variant for each of these, once."""
 NEW_BATCH_SIZES = (3, 5, 6, 7)
+MORE_WORDS = 4
+"""Such variants differ by the count's remainder too."""
 LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
@@ -81,13 +84,18 @@ def _numbered(count: int, first: int = 1) -> list[str]:
 
 
 def first_token_on_time(tested: ServerUnderTest) -> str:
-    """A kernel that compiles for each batch size makes the first batch of most sizes late."""
+    """A kernel that compiles for each batch size makes the first batch of most sizes late.
+
+    Single prompts as long as the batches come first. A right engine compiles a few variants for token counts.
+    """
 
     def seconds(size: int) -> float:
         start = time.monotonic()
         together(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
         return time.monotonic() - start
 
+    for size, more in itertools.product(range(1, AT_ONCE + 1), range(MORE_WORDS)):
+        tested.ask(" ".join([str(size), *["a"] * more, *_numbered(size)]), max_tokens=1)
     for size in ROUND_BATCH_SIZES:
         seconds(size)
     times = {size: (seconds(size), min(seconds(size), seconds(size))) for size in NEW_BATCH_SIZES}
