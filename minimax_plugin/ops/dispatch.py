@@ -20,6 +20,8 @@ def runs_kernels(tensor: torch.Tensor) -> bool:
 
 def signature(value: object) -> Hashable:
     """All that a check, a plan or Triton's choice of a variant may read of a tensor."""
+    if value is None:  # Quicker than asking torch's metaclass.
+        return None
     if not isinstance(value, torch.Tensor):
         return type(value).__name__
     place = value.get_device() if value.is_cuda else (value.device, runs_kernels(value))

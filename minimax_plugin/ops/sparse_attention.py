@@ -291,13 +291,20 @@ def warm_sparse_attention(
     """
     if not query.is_cuda:
         return
-    from ..kernels.attention.configs import LONGEST_DRAFT
+    from ..kernels.attention.configs import FEW_TOKENS, LONGEST_DRAFT
 
-    kv_heads = key_pages.shape[1]
-    table = query.new_zeros(
-        (1, 2 * MAX_TOP_K * (BLOCK_SIZE if options.get("slot_table") else 1)), dtype=torch.int32
-    )
-    for dtype, tokens in (*itertools.product(length_dtypes, (1, 2)), (torch.int32, LONGEST_DRAFT + 1)):
-        blocks = BlockIds(query.new_zeros((tokens, kv_heads, top_k), dtype=torch.int32), Layout.TOKEN_MAJOR)
-        batch = (table, query.new_zeros(1, dtype=dtype), even_starts(1, tokens, query.device))
-        sparse_attention(query.repeat(tokens, 1, 1), key_pages, value_pages, blocks, *batch, **options)
+    kv_heads, rows = key_pages.shape[1], options.pop("table_rows", None)
+    entries = 2 * MAX_TOP_K * (BLOCK_SIZE if options.get("slot_table") else 1)
+    decodes = itertools.product(length_dtypes, [(1, 1), (FEW_TOKENS, 2)])
+    for dtype, (count, each) in (*decodes, (torch.int32, (1, LONGEST_DRAFT + 1))):
+        sparse_attention(
+            query.repeat(count * each, 1, 1),
+            key_pages,
+            value_pages,
+            BlockIds(query.new_zeros((count * each, kv_heads, top_k), dtype=torch.int32), Layout.TOKEN_MAJOR),
+            query.new_zeros((count, entries), dtype=torch.int32),
+            query.new_zeros(count, dtype=dtype),
+            even_starts(count, each, query.device),
+            table_rows=None if rows is None else rows.repeat(count),
+            **{"max_query_len": each, **options},
+        )

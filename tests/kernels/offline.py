@@ -82,7 +82,8 @@ def other_variants(capability):
             make_batch([(tokens, 3000)], "cpu", dtype=dtype, key_dtype=FP8).ids()
     for tokens in (1, 600):
         gate_route(torch.zeros(tokens, 256).bfloat16(), torch.zeros(32, 256), 2)
-    attend(800, 9000, cache=FP8 if capability >= 89 else None)
+    for tokens in (1, 800):
+        attend(tokens, 9000, cache=FP8 if capability >= 89 else None)
 
 
 def main(capability):

@@ -9,7 +9,7 @@ AT_MOST = 1.5
 FAULT_AT_LEAST = 3
 KERNELS = ("_route", "_block_scores", "_block_scores_sm90", "_block_select")
 KERNELS += ("_attend_by_tile", "_attend_by_block", "_attend_merge", "_attend_plan", "_attend_by_tile_sm90")
-KERNELS += ("_gate", "_gate_sm90", "_gate_route")
+KERNELS += ("_attend_by_token_sm90", "_attend_merge_splits", "_gate", "_gate_sm90", "_gate_route")
 
 
 each_case = pytest.mark.parametrize("case", cases.COMPARED, ids=lambda case: case.name)

@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 import torch
 
 from minimax_plugin import BlockIds, Layout, Requests, SparseAttentionPlan, sparse_attention
+from minimax_plugin.ops.dispatch import Plans
 from minimax_plugin.ops.sparse_attention import attention_scratch_bytes, warm_sparse_attention
 
 from ..attention_inputs import assert_close, choose, make_attention
@@ -12,6 +15,17 @@ DTYPES = [(torch.bfloat16, None), (torch.bfloat16, FP8), (torch.float16, None), 
 SCATTERED = 1e3
 PHASES = {"decode": 1, "verification": 4, "prefill": 20}
 each_phase = pytest.mark.parametrize("new", PHASES.values(), ids=PHASES)
+
+
+@pytest.fixture(params=["by token", "by tile"][not ON_GPU :])
+def _drafts(request, monkeypatch):
+    """Hopper takes a few drafts by token, and many by tile. Here a few go either way."""
+    if ON_GPU and request.param == "by tile":
+        monkeypatch.setattr("minimax_plugin.kernels.attention.configs.FEW_TOKENS", 0)
+        monkeypatch.setattr(sys.modules[sparse_attention.__module__], "_PLANS", Plans())
+
+
+either_way = pytest.mark.usefixtures("_drafts")
 
 
 def only(batch, *rows):
@@ -39,6 +53,7 @@ def test_the_reference_is_the_formula():
             torch.testing.assert_close(exact[token, head], 2 * weights @ values)
 
 
+@either_way
 @pytest.mark.parametrize("seed", SEEDS[: 32 if ON_GPU else 8])
 def test_kernel_equals_reference(kernel_device, seed):
     rng = seeded(seed)
@@ -82,6 +97,7 @@ def test_scattered_choices_go_by_block_under_any_scratch_limit(kernel_device, pa
     assert (scratch != 1).sum() > size // 4  # It did hold partial results.
 
 
+@either_way
 @each_phase
 @pytest.mark.parametrize("garbage", [NAN, INF])
 def test_garbage_past_the_length_is_as_zeros(device, new, garbage):
@@ -94,6 +110,7 @@ def test_garbage_past_the_length_is_as_zeros(device, new, garbage):
     assert torch.equal(spoilt.result(), zeros.result())
 
 
+@either_way
 @pytest.mark.parametrize("new", [4, 20])
 def test_a_later_key_in_the_own_block_has_no_weight(device, new):
     seeded(0)
@@ -105,6 +122,7 @@ def test_a_later_key_in_the_own_block_has_no_weight(device, new):
     assert not torch.equal(after[-1], before[-1])
 
 
+@either_way
 @each_phase
 def test_masked_keys_do_not_count_as_a_score_of_zero(device, new):
     seeded(0)
@@ -114,6 +132,7 @@ def test_masked_keys_do_not_count_as_a_score_of_zero(device, new):
     assert_close(batch.result(), batch.exact())
 
 
+@either_way
 @each_phase
 def test_minus_one_is_not_block_zero(device, new):
     seeded(0)
@@ -124,6 +143,7 @@ def test_minus_one_is_not_block_zero(device, new):
     assert_close(before, batch.exact())
 
 
+@either_way
 @pytest.mark.parametrize("new", [2, 18])
 @pytest.mark.parametrize("poison", [1e30, NAN, INF])
 def test_a_neighbours_block_does_not_leak_in(device, new, poison):
@@ -137,6 +157,7 @@ def test_a_neighbours_block_does_not_leak_in(device, new, poison):
     assert not torch.equal(after[1::2], before[1::2])
 
 
+@either_way
 @each_phase
 def test_padding_and_tokens_that_see_nothing_get_zeros(device, new):
     seeded(0)
@@ -182,6 +203,7 @@ def test_strides_change_nothing(device, new, layout):
     assert_close(out, batch.exact())
 
 
+@either_way
 @each_phase
 @pytest.mark.parametrize("size", [1.0, 2.0**30, 2.0**-30])
 def test_fp8_with_scales_is_as_the_widened_cache(device, new, size):
@@ -288,6 +310,7 @@ def test_pages_past_2_to_the_31(new):
 
 
 @pytest.mark.gpu
+@either_way
 @pytest.mark.parametrize("new", [1, 4, 60])
 def test_a_graph_keeps_no_old_state(new):
     rng = seeded(0)
@@ -314,6 +337,7 @@ def test_nothing_compiles_after_the_warm_up_or_waits_for_the_gpu(monkeypatch):
         [(1, 1)],
         [(1, 9000)] * 200,
         [(3, 500)] * 16,
+        [(4, 5000)],
         [(16, 900), (1, 17)],
         [(17, 17)],
         [(1000, 20_000), (1, 5)],

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..common.device import wait_for_inputs
 from ..common.gluon import barrier, copy_to_shared
 from ..common.paging import BLOCK
-from .sm90 import MEMORY, MMA, OPERAND, ROW, ROWS, SHARED, product
+from .sm90 import MEMORY, MMA, OPERAND, ROW, ROWS, SHARED, as_words, product, widened
 from .softmax import LOWEST, store_result, to_fp16, weigh
 from .tensors import DIM, Cache, Heads, Scratch, cut_scratch, head_ptrs, lse_ptrs
 from .tiles import HEADER, RECORD
@@ -27,17 +27,6 @@ STAGES = tl.constexpr(3)
 REGISTERS = tl.constexpr(192)
 """For each thread that attends. Those that fetch have the rest."""
 FETCHERS = tl.constexpr(128)
-_WIDEN = tl.constexpr(
-    """{
-    .reg .b16 first, second;
-    .reg .b32 pair;
-    mov.b32 {first, second}, $4;
-    cvt.rn.f16x2.e4m3x2 pair, first;
-    mov.b32 {$0, $1}, pair;
-    cvt.rn.f16x2.e4m3x2 pair, second;
-    mov.b32 {$2, $3}, pair;
-    }"""
-)
 
 
 class Work(NamedTuple):
@@ -130,24 +119,17 @@ def _fetch(work: Work, ring: Ring, caches: tl.tuple) -> None:
 
 @gluon.jit
 def _load_words(cache: Cache, visit: tl.tuple) -> tl.tensor:
-    """Four values a word: as bytes they would take a register each. The layout spares bank conflicts."""
-    words = Cache(cache.ptr.to(tl.pointer_type(tl.int32)), cache.stride_page // 4, cache.stride_slot // 4, 1)
-    ptrs, readable = _block(words, visit, DIM // 4, gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
+    """The layout spares bank conflicts."""
+    ptrs, readable = _block(
+        as_words(cache), visit, DIM // 4, gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])
+    )
     return gl.load(ptrs, mask=readable, other=0, cache_modifier=".cg")
 
 
 @gluon.jit
 def _store_widened(ring: Ring, step: tl.tensor, words: tl.tensor, WHICH: tl.constexpr) -> None:
     buffer = _when_free(ring, step, WHICH)
-    a, b, c, d = gl.inline_asm_elementwise(
-        _WIDEN,
-        "=h,=h,=h,=h,r",
-        [words],
-        (tl.float16, tl.float16, tl.float16, tl.float16),
-        is_pure=True,
-        pack=1,
-    )
-    ring.buffers.index(buffer).store(gl.join(gl.join(a, c), gl.join(b, d)).reshape([BLOCK, DIM]))
+    ring.buffers.index(buffer).store(widened(words, tl.float8e4nv))
     barrier()  # The readers fence. Here it would wait for the loads that are under way.
     mbarrier.arrive(ring.filled.index(buffer), count=FETCHERS)
 

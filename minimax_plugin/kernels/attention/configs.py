@@ -14,6 +14,8 @@ MOST_VISITS = 56
 """A tile with more distinct blocks than this is quicker by block."""
 LONGEST_DRAFT = 16
 """Requests of up to this many tokens are decodes."""
+FEW_TOKENS = 32
+"""On Hopper, a decode of up to this many tokens times KV heads is quicker by token than by tile."""
 GATHERERS_PER_SM = 2
 MERGES_PER_SM = 20
 MERGED_HEADS = 2
@@ -21,7 +23,7 @@ MERGED_HEADS = 2
 
 
 class Config(NamedTuple):
-    """`by_tile_sm90` has its own keys, warps and stages."""
+    """The kernels for Hopper have their own keys, warps and stages."""
 
     rows: int
     """The most queries (tokens times heads) in a tile."""
@@ -40,6 +42,10 @@ DECODE = Config(
 )
 VERIFY = Config(rows=64, keys=64, num_warps=4, num_stages=3, occupancy=2, most_splits=8, decode=True)
 PREFILL = Config(rows=128, keys=128, num_warps=8, num_stages=3, occupancy=1, most_splits=8, decode=False)
+
+
+def goes_by_token(longest: int, tokens: int) -> bool:
+    return longest == 1 or (longest <= LONGEST_DRAFT and tokens <= FEW_TOKENS)
 
 
 def tile_for(gpu: Gpu, longest: int, width: int, slots: int) -> tuple[Config, int]:

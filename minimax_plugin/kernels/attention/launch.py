@@ -16,7 +16,8 @@ from ..common.paging import LANES, batch_scalars, table_scalars
 from . import by_block, configs
 from .by_tile import _attend_by_tile
 from .by_tile_sm90 import _attend_by_tile_sm90
-from .merge import _attend_merge
+from .by_token_sm90 import _attend_by_token_sm90
+from .merge import _attend_merge, _attend_merge_splits
 from .room import Room
 from .tiles import RECORD, _attend_plan
 from .union import CAPACITY
@@ -40,15 +41,18 @@ def plan(
     gpu, group, count = describe(device), query.shape[1] // kv_heads, len(requests.seq_lens)
     width, slots = triton.next_power_of_2(group), max(configs.MOST_SPLITS, triton.next_power_of_2(top_k))
     longest, max_blocks = max(requests.longest_query(tokens), 1), requests.max_blocks
-    config, tile = configs.tile_for(gpu, longest, width, slots)
-    sm90 = not config.decode and _takes_sm90(gpu, key_pages, value_pages)
+    hopper = _takes_sm90(gpu, key_pages, value_pages)
+    by_token = hopper and configs.goes_by_token(longest, tokens * kv_heads)
+    config, tile = configs.tile_for(gpu, 1 if by_token else longest, width, slots)
+    sm90 = hopper and not config.decode
     hands_over = not config.decode and min(max_blocks, tile * top_k) > CAPACITY.value
     busy = min(max(count, 1) * triton.cdiv(longest, tile), tokens // tile + count) * kv_heads
     splits = configs.splits_for(gpu, config, busy, top_k)
     gatherers = max(1, configs.GATHERERS_PER_SM * gpu.num_sms // kv_heads)
     record = RECORD.value if sm90 else 0
+    parked = splits if by_token and splits > 1 else splits - 1  # A tile's first split waits in `out`.
     partials, handed, listed = (
-        (top_k, triton.cdiv(max_blocks, 4) * 4, gatherers) if hands_over else (splits - 1, 0, 0)
+        (top_k, triton.cdiv(max_blocks, 4) * 4, gatherers) if hands_over else (parked, 0, 0)
     )
     room = Room(group, partials, handed, listed, triton.cdiv(record, tile), (count + 1) * kv_heads * record)
     fit = room.holds(scratch_bytes // 4) // kv_heads
@@ -68,10 +72,24 @@ def plan(
     choices = (*ids.stride(), *out.stride(), top_k, max_blocks, configs.MOST_VISITS if hands_over else 2**30)
     merged = (cuts.lse_at, cuts.partial_at, room.slots)
 
-    def one_pass(some: range) -> Iterator[tuple[Launch, tuple[int, ...]]]:
+    def scalars_of(some: range) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those that describe the step, and those that say where its results go."""
         step = (len(key_pages), *batch_scalars(requests, some), *table_scalars(requests), *merged)
+        return step, (*out.stride(), some.start, some.stop, *merged)
+
+    def pass_by_token(some: range) -> Iterator[tuple[Launch, tuple[int, ...]]]:
+        step, results = scalars_of(some)
+        options = {"PAGE_STRIDES": reading["PAGE_STRIDES"], "PER_PAGE": tiling["PER_PAGE"], **every}
+        grid, scalars = (len(some), splits, kv_heads), (*reads, *step, *choices[:-1])
+        launch = Launch(_attend_by_token_sm90, grid, device, scalars, SLOTS=slots, **options)
+        yield launch, READ + IDS + OUT + SCRATCH + STEP
+        if room.slots:
+            grid, options = (len(some), group, kv_heads), {"SLOTS": configs.MOST_SPLITS, **every}
+            yield Launch(_attend_merge_splits, grid, device, results, num_warps=2, **options), OUT + SCRATCH
+
+    def pass_by_tile(some: range) -> Iterator[tuple[Launch, tuple[int, ...]]]:
+        step, results = scalars_of(some)
         step += (cuts.flags_at, cuts.handed_at, room.handed)
-        results = (*out.stride(), some.start, some.stop, *merged)
         tiles = count if config.decode and longest <= tile and count else len(some) // tile + count + 1
         if sm90:
             scalars: tuple[float, ...] = (*step, *choices, cuts.records_at, splits)
@@ -118,6 +136,7 @@ def plan(
             )
             yield Launch(_attend_merge, grid, device, results, HEADS=heads, **options), OUT + SCRATCH
 
+    one_pass = pass_by_token if by_token else pass_by_tile
     launches = [
         (launch, operator.itemgetter(*places))
         for first in range(0, tokens, at_a_time)

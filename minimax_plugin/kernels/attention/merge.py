@@ -73,3 +73,45 @@ def _attend_merge(
     while token < end_token:
         _merge_token(out, scratch, token, tl.sum(tl.where(tokens == token, parts, 0)), GROUP, HEADS)
         token = tl.min(tl.where((parts != 0) & (tokens > token), tokens, end_token))
+
+
+@triton.jit(do_not_specialize=["first_token", "end_token", "slots"])
+def _attend_merge_splits(
+    out_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    stride_out_token: tl.tensor,
+    stride_out_head: tl.tensor,
+    stride_out_dim: tl.tensor,
+    first_token: tl.tensor,
+    end_token: tl.tensor,
+    lse_at: tl.tensor,
+    partial_at: tl.tensor,
+    slots: tl.tensor,
+    GROUP: tl.constexpr,
+    SLOTS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """After `by_token_sm90`, which fills every slot. A program takes a head, and waits for memory once."""
+    out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
+    scratch = cut_scratch(
+        scratch_ptr, lse_at, partial_at, slots, (first_token, end_token), out_ptr.dtype.element_ty
+    )
+    token, head = first_token + tl.program_id(0), tl.program_id(1)
+    dim, top = tl.arange(0, DIM), LOWEST
+    lse, rows = lse_ptrs(scratch, token, 0, head, GROUP), partial_rows(scratch, token, 0, head, GROUP) + dim
+    partials: tl.tuple = ()
+    lses: tl.tuple = ()
+    wait_for_inputs(USE_PDL)
+    for slot in tl.static_range(SLOTS):
+        partials += (tl.load(rows + slot * GROUP * DIM, mask=slot < slots, other=0.0),)
+        lses += (tl.load(lse + slot * GROUP, mask=slot < slots, other=float("-inf")),)
+        top = tl.maximum(top, lses[slot])
+    acc, total = tl.zeros([DIM], tl.float32), 0.0
+    for slot in tl.static_range(SLOTS):
+        weight = tl.exp2(lses[slot] - top)
+        acc, total = acc + widen(partials[slot]) * weight, total + weight
+    result, one = (
+        narrow(acc * tl.where(total == 0, 0.0, 1 / total), partials[0].dtype),
+        tl.zeros([1], tl.int32),
+    )
+    tl.store(head_ptrs(out, token + one, head + one, dim, GROUP), result[None, :])

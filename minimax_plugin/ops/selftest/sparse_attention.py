@@ -1,5 +1,6 @@
 """The attention's self-test, on pages of its own that are laid out as the engine's are."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -94,12 +95,13 @@ class SparseAttention(SelfTest):
 
     def _steps(self, draw: Draw) -> Iterator[tuple[str, steps.Step, list[tuple[int, torch.dtype]]]]:
         """Each with its runs: how many copies, and the lengths' dtype."""
-        from ...kernels.attention.configs import LONGEST_DRAFT
+        from ...kernels.attention.configs import FEW_TOKENS, LONGEST_DRAFT
 
         width, on_gpu = 2 * MAX_TOP_K, self.on_gpu
         for phase, each in (("decode", 1), ("verification", 2)):
             step = steps.Step.draw(draw, (self.top_k + 4, 0, 2), each, width)
-            yield phase, step, [(1, dtype) for dtype in self.length_dtypes]
+            sizes = (1, FEW_TOKENS // step.tokens + 1) if on_gpu and each > 1 else (1,)
+            yield phase, step, list(itertools.product(sizes, self.length_dtypes))
         # A long request's choices are scattered, and a short one's are all alike.
         step = steps.Step.draw(
             draw, (width - 32 if on_gpu else self.top_k + 4, 0, 3), LONGEST_DRAFT + 3, width

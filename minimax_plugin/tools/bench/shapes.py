@@ -84,7 +84,7 @@ def attention() -> Iterator[Problem]:
                     f"{heads},{short(new)},{short(context)} {kind}", dtype, heads, [(new, context)], noise
                 )
         yield Attending("8,2K,mixed real", dtype, 8, mixed, REAL)
-        for requests, tokens in ((1, 1), (16, 1), (16, 4), (64, 1), (64, 4)):
+        for requests, tokens in ((1, 1), (1, 4), (4, 4), (16, 1), (16, 4), (64, 1), (64, 4)):
             yield Attending(
                 f"decode {requests}x{tokens}", dtype, 16, [(tokens, 8 * K - 40)] * requests, DRAFTS
             )
