@@ -2,6 +2,7 @@ import json
 import math
 import random
 import re
+import statistics
 
 import pytest
 import torch
@@ -156,6 +157,31 @@ def test_the_steering_weights_say_what_the_client_expects(monkeypatch):
     for _ in range(5):
         said.append(int((head @ embedding[said[-1]]).argmax()))
     assert tokenizer.build().decode(said[1:]) == side.continuation(said[:1], 5)
+
+
+@pytest.mark.parametrize(("kind", "least", "most"), [("WORDS", 20, 26), ("SIGNS", 55, 64)])
+def test_neighbours_choose_as_many_blocks_as_the_workload_means(monkeypatch, kind, least, most):
+    """M3's indexer on the steering weights, for the last tokens of 128K, in some layers."""
+    monkeypatch.setitem(models.LAYERS, "m3", 8)
+    config = models.config_for("m3")
+    text, steering = config["text_config"], list(weights.steering(config))
+    prompt = workloads._prompt(workloads.LONG) + workloads._prompt(64, tokens=getattr(weights, kind))
+    pairs = text["rotary_dim"] // 2
+    angles = torch.arange(len(prompt))[:, None] * text["rope_theta"] ** (-torch.arange(pairs) / pairs)
+    turns = torch.exp(1j * angles)
+
+    def layers(projection, span):
+        for weight in (weight for name, weight in steering if projection in name):
+            each = torch.rms_norm(steering[0][1] @ weight.T, [text["head_dim"]])[prompt[span]]
+            first, second, rest = each.tensor_split([pairs, 2 * pairs], 1)
+            turned = torch.complex(first, second) * turns[span]
+            yield torch.cat([turned.real, turned.imag, rest], 1).bfloat16().float()
+
+    pairings = zip(layers("index_q", slice(-64, None)), layers("index_k", slice(-64)), strict=True)
+    chosen = torch.cat([(q @ k.T).unflatten(1, (-1, 128)).amax(2).topk(15).indices for q, k in pairings])
+    distinct = 1 + statistics.mean(len(four.unique()) for four in chosen.split(4))  # And their own block.
+    print(f"\n{kind}: {distinct:.1f} blocks for four neighbours")
+    assert least < distinct < most
 
 
 def test_the_sides_take_turns_and_the_rehearsal_is_left_out(monkeypatch):

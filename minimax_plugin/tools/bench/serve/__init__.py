@@ -61,7 +61,7 @@ class Pair:
             workloads.warm(side, self.family)
 
     def rows(self, sides: Sides) -> Iterator[dict[str, Any]]:
-        for workload in workloads.WORKLOADS:
+        for workload in (each for each in workloads.WORKLOADS if self.family in each.families):
             print(f"  {self.label}, {workload.name}", file=sys.stderr, flush=True)
             off, on = in_turns(partial(_run, workload, sides), SIDES, workload.rounds, workload.rehearsed)
             row = {"server": self.label, "what": workload.name, "unit": "ms"}

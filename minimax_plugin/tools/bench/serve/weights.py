@@ -13,8 +13,10 @@ import torch
 from ...tiny import tokenizer
 
 WORDS = [token for token, plain in enumerate(tokenizer.spoken()) if plain]
+SIGNS = [token for token in range(len(tokenizer.SPECIAL), tokenizer.SIZE) if token not in WORDS]
+"""These lack `COMMON`, so each chooses blocks of its own."""
 COMMON = 16.0
-"""The first coordinate of every embedding. Only the index queries read it."""
+"""The first coordinate of every word's embedding. Only the index queries read it."""
 QUERY_NOISE = 0.085
 """A token's own part of its index query, beside the part that all share. See `index_weights`."""
 FAST_PAIRS = 8
@@ -29,7 +31,7 @@ def steering(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     embedding = _normal(generator, text["vocab_size"], hidden)
     head = torch.zeros_like(embedding)
     head[WORDS[1:] + WORDS[:1]] = embedding[WORDS] / hidden**0.5
-    embedding[:, 0] = COMMON
+    embedding[WORDS, 0] = COMMON
     unit = torch.full((hidden,), 0.0 if text.get("use_gemma_norm") else 1.0, device="cpu")
     yield from {f"{root}model.embed_tokens.weight": embedding, f"{root}lm_head.weight": head}.items()
     yield f"{root}model.norm.weight", unit

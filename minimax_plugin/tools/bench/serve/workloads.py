@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....config import Family
 from .models import CHUNK, CONCURRENCY
 from .side import Prompt, Side
-from .weights import WORDS
+from .weights import SIGNS, WORDS
 
 SHORT, LONG = 4096, 2**17
 TURNS, TURN_IN, TURN_OUT = 4, 300, 24
@@ -27,10 +27,11 @@ class Workload(NamedTuple):
     """Whether a round 0 comes first, unreported."""
     traced: bool = False
     """Whether one more round is profiled."""
+    families: tuple[Family, ...] = ("m2", "m3")
 
 
-def _prompt(length: int, *seed: object) -> Prompt:
-    return random.Random(repr((length, seed))).choices(WORDS, k=length)
+def _prompt(length: int, *seed: object, tokens: Prompt = WORDS) -> Prompt:
+    return random.Random(repr((length, seed))).choices(tokens, k=length)
 
 
 @cache
@@ -67,6 +68,12 @@ def _on_the_long_prompt(side: Side, turn: int) -> float:
     return side.ask([_prompt(LONG, COLD_LONG.rounds) + _prompt(512, turn)]).ttft
 
 
+def _scattered(side: Side, turn: int) -> float:
+    """It ends in words, from which the answer follows."""
+    new = _prompt(1492, turn, tokens=SIGNS) + _prompt(8, turn)
+    return side.ask([_prompt(LONG, COLD_LONG.rounds) + new]).ttft
+
+
 def warm(side: Side, family: Family) -> None:
     """The engine compiles and tunes some kernels only when it meets their shapes."""
     _cold(LONG if family == "m3" else 2 * CHUNK, side, 0)  # Only M3's depend on the context.
@@ -74,6 +81,7 @@ def warm(side: Side, family: Family) -> None:
 
 
 COLD_LONG = Workload("TTFT, 128K cold", 2, partial(_cold, LONG), rehearsed=False)
+SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 5, _scattered, families=("m3",))
 WORKLOADS = (
     Workload("TTFT, 300 new tokens on 4K", 30, partial(_on_a_chat, 300)),
     Workload("TTFT, 1,500 new tokens on 4K", 30, partial(_on_a_chat, 1500), traced=True),
@@ -83,5 +91,6 @@ WORKLOADS = (
     Workload("TTFT, 8K cold", 5, partial(_cold, CHUNK)),
     COLD_LONG,
     Workload("TTFT, 512 new tokens on 128K", 10, _on_the_long_prompt),
+    SCATTERED,
 )
 """In this order: each leaves in the prefix cache what the next one needs."""
