@@ -58,9 +58,13 @@ class Case:
 
     @property
     def parts(self):
-        if self.variant == "gate":
-            return EVERY_PART
-        return M2_PARTS if self.checkpoint == "m2" else M3_PARTS
+        usual = M3_PARTS if self.checkpoint != "m2" else ["router"]
+        by_default = (self.engine, self.checkpoint) == ("sglang", "m2")
+        return [*usual, "gate"] if by_default or self.names_the_gate else usual
+
+    @property
+    def names_the_gate(self):
+        return self.variant == "gate" or (self.engine, self.checkpoint, self.variant) == ("vllm", "m2", "tp2")
 
     @property
     def judged_as(self):
@@ -85,7 +89,7 @@ FLAGS = {
     ("sglang", "ep2"): ["--ep-size", "2"],
 }
 TP_FLAGS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
-M2_PARTS, M3_PARTS = ["router", "gate"], ["router", "swiglu", "indexer", "attention"]
+M3_PARTS = ["router", "swiglu", "indexer", "attention"]
 EVERY_PART = [*M3_PARTS, "gate"]
 ENGINES = ("vllm", "sglang")
 FLASHINFER = Case("vllm", "m3_one_head", True, "fp8")
@@ -102,6 +106,7 @@ COMPARED = [
             ("m3", "gate"),
         )
     ),
+    Case("vllm", "m2", True, "gate"),
     Case("vllm", "m3", True, "ngram"),  # SGLang's M3 cache cannot move accepted drafts: see its layer tests.
     FLASHINFER,
 ]

@@ -100,7 +100,7 @@ def record(case, folder, checkpoints):
     flags = [*case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
     if case in cases.SPOILED_AND_NAMED:
         recipe = recipe.but(plugin=case.variant.replace("spoiled-", "minimax:"))
-    if case.variant == "gate":
+    if case.names_the_gate:
         recipe = recipe.but(plugin=f"minimax:{','.join(case.parts)}")
     sharing, variables = ranks.placement(case.engine, case.ranks) if case.ranks > 1 else ([], {})
     if case in cases.ODD_RANK:

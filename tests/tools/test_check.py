@@ -235,11 +235,11 @@ def test_the_installed_release_counts(monkeypatch):
     ]
 
 
-def test_the_plain_flag_gives_the_gate_to_m2_only(check):
-    flags = ("--engine", "vllm", "--gpu", "H100")
-    assert runs(check(*flags, config=m2())[1])[0]["gate"] == "plugin"
-    gate = check(*flags)[1]["servers"][0]["parts"]["gate"]
-    assert (gate["runs"], "name the part" in gate["reason"]) == ("engine", True)
+def test_the_plain_flag_gives_the_gate_only_to_m2_on_sglang(check):
+    assert runs(check("--engine", "sglang", "--gpu", "H100", config=m2())[1])[0]["gate"] == "plugin"
+    for engine, model in (("sglang", {}), ("vllm", {}), ("vllm", {"config": m2()})):
+        gate = check("--engine", engine, "--gpu", "H100", **model)[1]["servers"][0]["parts"]["gate"]
+        assert (gate["runs"], "name the part" in gate["reason"]) == ("engine", True)
 
 
 def test_a_release_that_was_not_read_is_promised_nothing(check):

@@ -14,13 +14,18 @@ def _sparse_layers(model: ModelSettings) -> Iterable[int]:
     return model.indexer.layers if model.indexer else ()
 
 
+def _gate_loses(engine: str, family: Family) -> bool:
+    """vLLM's own product is quicker for a single token."""
+    return family == "m3" or engine == "vllm"
+
+
 class Part(NamedTuple):
     families: tuple[Family | None, ...]
     """The models that it applies to. `None` stands for any that is not MiniMax's."""
     default: bool = True
     """Whether the plain flag switches it on."""
-    slower_in: tuple[Family, ...] = ()
-    """The models in which it waits to be named all the same, since it loses in some batches."""
+    slower: Callable[[str, Family], bool] = lambda engine, family: False
+    """Whether it waits to be named all the same, since it loses in some of that server's batches."""
     absent: str = "none"
     """What a MiniMax model that it does not apply to has in its place."""
     layers: Callable[[ModelSettings], Iterable[int]] = lambda model: range(model.layers)
@@ -32,7 +37,7 @@ PARTS = {
     "swiglu": Part(("m3",)),
     "indexer": Part(("m3",), layers=_sparse_layers),
     "attention": Part(("m3",), layers=_sparse_layers),
-    "gate": Part(("m2", "m3"), slower_in=("m3",), layers=_moe_layers),
+    "gate": Part(("m2", "m3"), slower=_gate_loses, layers=_moe_layers),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
 DEFAULT_PARTS = tuple(name for name, part in PARTS.items() if part.default)
@@ -47,9 +52,9 @@ def held_by(stage: range, config: Config) -> list[str]:
     return [name for name, part in PARTS.items() if any(layer in stage for layer in part.layers(model))]
 
 
-def held_back(name: str, family: Family | None) -> str | None:
-    """Why the plain flag leaves a default part off in a model, if it does."""
-    if family and family in PARTS[name].slower_in:
+def held_back(name: str, engine: str, family: Family | None) -> str | None:
+    """Why the plain flag leaves a default part off in a server, if it does."""
+    if family and PARTS[name].slower(engine, family):
         return f"for {family.upper()}, ours is slower in some batches; name the part to run it"
     return None
 

@@ -49,7 +49,7 @@ class Report:
         for part in self.required:
             if reason := inapplicable(part, family):
                 raise self.refusal(part, reason)
-        self.asked = [part for part in choice.parts if part in choice.named or not held_back(part, family)]
+        self.asked = [part for part in choice.parts if part in choice.named or not self._held_back(part)]
         self.wanted = [
             part for part in self.asked if part not in self.disabled and not inapplicable(part, family)
         ]
@@ -112,6 +112,9 @@ class Report:
             self.left(part, layer, f"its self-test failed: {outcome.failure}")
         return not outcome.failure
 
+    def _held_back(self, part: str) -> str | None:
+        return held_back(part, self.engine.distribution, self.family)
+
     def probed(self, layer: int, verdict: str, detail: str) -> None:
         self.layers[PROBE, verdict, detail].add(layer)
 
@@ -156,7 +159,7 @@ class Report:
             elif part in self.disabled:
                 rows.append(Row(part, "engine", "-", f"switched off by {options.DISABLE_VARIABLE}"))
             elif part not in self.asked:
-                rows.append(Row(part, "engine", "-", str(held_back(part, self.family))))
+                rows.append(Row(part, "engine", "-", str(self._held_back(part))))
             else:
                 rows.append(Row(part, "nothing", "-", "this worker holds no such layer"))
         return rows

@@ -34,7 +34,7 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
         )
         found["attention"] = Part(ENGINE, reason) if reason else Part()
     untimed = None if stack.gpu == HOPPER else "ours has been timed on Hopper only"
-    reason = untimed or held_back("gate", checkpoint.settings.family)
+    reason = untimed or held_back("gate", stack.engine, checkpoint.settings.family)
     found["gate"] = Part(ENGINE, reason) if reason else found["router"]
     if within(stack.version, *READ[stack.engine]):
         return found

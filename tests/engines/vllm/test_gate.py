@@ -15,6 +15,7 @@ from ...inputs import seeded
 from .support import DEVICE, MOE, build, config_for
 
 pytestmark = pytest.mark.window
+NAMED = "minimax:router,gate"
 
 
 def gate_row(status):
@@ -23,7 +24,7 @@ def gate_row(status):
 
 @pytest.mark.parametrize(("family", "top_k", "scale"), [("m2", 8, 1.0), ("m3", 4, 2.0)])
 def test_the_layer_routes_by_its_weight_as_it_is_now(tiny, status, family, top_k, scale):
-    config = config_for(tiny[family], "--plugin", "minimax" if family == "m2" else "minimax:router,gate")
+    config = config_for(tiny[family], "--plugin", NAMED)
     moe = build(config).model.layers[1].block_sparse_moe
     assert gate_row(status)[::2] == ("plugin", "float32 weights, fused with the router")
     assert 1 in config.additional_config["minimax_plugin_gate"]  # It keys the cache of compiled models.
@@ -51,20 +52,20 @@ def test_the_layer_routes_by_its_weight_as_it_is_now(tiny, status, family, top_k
     assert not torch.equal(chosen[0][1], chosen[1][1])
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("do_naive_dispatch_combine", "the ranks gather"), ("is_monolithic", "it is fused with our router")],
-)
-def test_it_steps_aside_where_the_logits_are_needed(tiny, status, monkeypatch, name, reason):
-    monkeypatch.setattr(f"{MOE}.runner.moe_runner.MoERunner.{name}", True)
+def test_the_plain_flag_leaves_it_to_vllm(tiny, status):
     moe = build(config_for(tiny["m2"], "--plugin", "minimax")).model.layers[0].block_sparse_moe
-    runs, layers, why = gate_row(status)
-    assert (runs, layers, why.startswith(reason), "forward" in vars(moe.gate)) == (
-        "engine",
-        "0-1",
-        True,
-        False,
-    )
+    assert (status()[0][1], gate_row(status)[0], "forward" in vars(moe.gate)) == ("plugin", "engine", False)
+    assert "name the part" in gate_row(status)[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("do_naive_dispatch_combine", "gate.*the ranks gather"), ("is_monolithic", ".*routes for itself")],
+)
+def test_it_is_refused_where_the_logits_are_needed(tiny, monkeypatch, name, words):
+    monkeypatch.setattr(f"{MOE}.runner.moe_runner.MoERunner.{name}", True)
+    with pytest.raises(PluginError, match=f"cannot install {words}"):
+        build(config_for(tiny["m2"], "--plugin", NAMED))
 
 
 def test_it_needs_the_router(tiny):
@@ -72,8 +73,6 @@ def test_it_needs_the_router(tiny):
         build(config_for(tiny["m2"], "--plugin", "minimax:gate"))
 
 
-def test_a_gate_that_fails_its_self_test_leaves_our_router(tiny, status, self_tests):
-    with sabotage.wrong("gate"):
-        moe = build(config_for(tiny["m2"], "--plugin", "minimax")).model.layers[0].block_sparse_moe
-    assert (status()[0][1], gate_row(status)[0], "forward" in vars(moe.gate)) == ("plugin", "engine", False)
-    assert "its self-test failed" in gate_row(status)[2]
+def test_a_gate_that_fails_its_self_test_stops_the_start(tiny, self_tests):
+    with sabotage.wrong("gate"), pytest.raises(PluginError, match=r"cannot install gate.*self-test failed"):
+        build(config_for(tiny["m2"], "--plugin", NAMED))

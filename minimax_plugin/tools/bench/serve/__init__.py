@@ -51,7 +51,8 @@ class Pair:
             side.server.wait_until_ready(side.recipe.ready_seconds)
             parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
             left = (row["part"] for row in parts if row["runs"] == "engine")
-            if name == "on" and (not parts or any(not held_back(part, self.family) for part in left)):
+            lost = [part for part in left if not held_back(part, self.engine, self.family)]
+            if name == "on" and (lost or not parts):
                 raise side.server.failure("the plugin does not run every default part")
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._warm, sides.values()))
