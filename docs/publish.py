@@ -6,6 +6,7 @@ from pathlib import Path
 from minimax_plugin.tools.bench import stored, table
 from minimax_plugin.tools.bench.contenders import OURS
 from minimax_plugin.tools.bench.plot import plot
+from minimax_plugin.tools.bench.serve.workloads import SCATTERED
 from minimax_plugin.tools.bench.table import Row
 
 DOCS = Path(__file__).parent
@@ -37,8 +38,9 @@ def conditions(runs: list[stored.Run], key: str) -> str:
 
 
 def clock_headline(rows: list[Row]) -> str:
+    """Scattered choices would flatter us, and are left out."""
     changes: dict[str, dict[str, str]] = {}
-    for row in rows:
+    for row in (row for row in rows if row["what"] != SCATTERED.name):
         unsure = "~" if row["low"] <= 0 <= row["high"] else ""
         changes.setdefault(row["what"], {})[row["server"]] = f"{unsure}{row['change']:+.0%}".replace(
             "-0%", "+0%"
@@ -57,15 +59,25 @@ def kernel_headline(rows: list[Row]) -> str:
     return table.markdown([["Microseconds", OURS, *PEERS], *cells])
 
 
+def kernels(runs: list[stored.Run], suites: tuple[str, ...]) -> list[str]:
+    """Each run's rows of these suites, under its conditions."""
+    parts = []
+    for run in runs:
+        if rows := [row for row in run["rows"] if row["suite"] in suites]:
+            parts += [f"{table.conditions(run)}\n{table.kernel_method(run)}", *table.kernels(rows)]
+    return parts
+
+
 def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
-    rows, servers = gather(runs, "rows"), gather(runs, "servers")
-    method = table.kernel_method(next(run for run in runs if run["rows"]))
+    servers = gather(runs, "servers")
     return {
         "clock": [clock_headline(servers)],
-        "peers": [kernel_headline(rows)],
+        "peers": [kernel_headline(gather(runs, "rows"))],
         "servers": [conditions(runs, "servers"), table.servers(servers)],
+        "traces": [table.traces(gather(runs, "traces"))],
         "host": [conditions(runs, "host"), table.host(gather(runs, "host"))],
-        "kernels": [f"{conditions(runs, 'rows')}\n{method}", *table.kernels(rows)],
+        "kernels": kernels(runs, ("router", "decode", "prefill", "topk")),
+        "attention": kernels(runs, ("attention",)),
     }
 
 

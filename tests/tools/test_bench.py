@@ -87,6 +87,22 @@ def test_overlapping_kernels_count_once():
     assert times == {"router": 2, "indexer": 2, "attention": 0, "experts": 5, "rest": 0}
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("void sglang::moe::route_warp::route_warp_kernel<128u, 4u, 1u>()", "router"),
+        ("void vllm::moe::topkGating<8, 256, 4, 16, 32, int, float>()", "router"),
+        ("triton_red_fused_fp32_router_gemm_dispatch_fused_add_rms_norm_0", "rest"),
+        ("_flash_attn_fwd_with_block_score_kernel", "indexer"),
+        ("_gqa_share_sparse_fwd_kernel", "attention"),
+        ("void cutlass::device_kernel<flash::enable_sm90_or_later<flash::Fwd>>()", "attention"),
+        ("kernel_cutlass_kernel_flashinfernormkernelsfused_add_rmsnorm", "rest"),
+    ],
+)
+def test_the_engines_kernels_are_told_by_their_names(name, kind):
+    assert by_kind([{"name": name, "ts": 0, "dur": 1000}])[kind] == 1
+
+
 def test_an_unknown_shape_lists_the_right_ones(capsys):
     assert main(["bench", "router", "--only", "M4 1"]) == 2
     assert "M2 1; M2 64" in capsys.readouterr().err

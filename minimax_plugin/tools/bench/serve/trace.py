@@ -14,7 +14,7 @@ from ...smoke.server import Server
 
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 KINDS = {
-    "router": r"^_route|^_gate|topkGating|topk_?sigmoid|fused_gate|_router_|route_radix|routergemm|bf16x3",
+    "router": r"^_route|^_gate|topkGating|topk_?sigmoid|fused_gate|_router_|route_(radix|warp)|routergemm|bf16x3",
     "indexer": r"^_block_s|index.*(score|topk)|topk.*(index|idx)|with_block_score|decode_score|decode_topk",
     "attention": r"^_attend|sparse|attn|attention|flash(?!infer)|^_fwd",
     "experts": r"fused_moe_kernel",
@@ -59,5 +59,7 @@ def by_kind(kernels: Iterable[dict[str, Any]]) -> dict[str, float]:
 
 @cache
 def _kind(name: str) -> str:
+    if name.startswith("triton_"):  # Inductor's, which it names after their neighbours too.
+        return "rest"
     bare = name.removeprefix("void cutlass::device_kernel<").partition("<")[0]
     return next(kind for kind, pattern in KINDS.items() if re.search(pattern, bare, re.IGNORECASE))
