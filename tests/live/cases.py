@@ -112,7 +112,6 @@ COMPARED = [
 ]
 FAULTY = Case("vllm", "m3", True, "faults")
 NO_BETA = Case("vllm", "m3_no_beta", True)
-UNWARMED = [Case(engine, "m3", True, "unwarmed") for engine in ENGINES]
 TIES = [Case(engine, "m3_tied", True, start) for engine in ENGINES for start in "ab"]
 FORMATS = {"m3_bf16": "bf16", "m3_fp8": "fp8", "m3_int4": "int4"}
 GUARDED = [Case(engine, checkpoint, True) for engine in ENGINES for checkpoint in FORMATS]
@@ -143,7 +142,6 @@ CASES = {
         *(case.stock for case in _WITH_STOCK),
         FAULTY,
         NO_BETA,
-        *UNWARMED,
         *TIES,
         *SABOTAGED,
         *STATIC,

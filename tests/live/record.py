@@ -26,7 +26,7 @@ from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import under_test
 from minimax_plugin.tools.smoke.server import running, started
 
-from . import cases, faulty_vllm, plain_silu, ranks, spoiled, unwarmed
+from . import cases, faulty_vllm, plain_silu, ranks, spoiled
 
 READY_SECONDS = 900
 _writing = threading.Lock()
@@ -62,7 +62,7 @@ def ask(case, tested, work, found):
     if case.checkpoint == "m3_tied":
         found["tied"] = [continuation(tested, prompt, 16) for prompt in cases.TIED]
     found["text"] = text_logprobs(tested)
-    if case in (cases.NO_BETA, *cases.UNWARMED):
+    if case == cases.NO_BETA:
         return
     if case == cases.FAULTY:
         for fault in faulty_vllm.FAULTS:
@@ -115,8 +115,6 @@ def record(case, folder, checkpoints):
         command[1:3] = ["-m", faulty_vllm.__name__]
     if case.variant.startswith("silu"):
         command[1:3] = ["-m", plain_silu.__name__]
-    if case in cases.UNWARMED:
-        command[1:3] = ["-m", unwarmed.__name__]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)

@@ -1,15 +1,21 @@
 """Run with `-s` to see the figures. A server takes a minute or two; `record.py` starts many at once."""
 
+import re
+from pathlib import Path
+
 import pytest
+
+import minimax_plugin
 
 from . import cases
 
 AT_MOST = 1.5
 """Times the stock engine's error."""
 FAULT_AT_LEAST = 3
-KERNELS = ("_route", "_block_scores", "_block_scores_sm90", "_block_select")
-KERNELS += ("_attend_by_tile", "_attend_by_block", "_attend_merge", "_attend_plan", "_attend_by_tile_sm90")
-KERNELS += ("_attend_by_token_sm90", "_attend_merge_splits", "_gate", "_gate_sm90", "_gate_route")
+LATE = {"vllm": r"during inference: (\w+)\.", "sglang": r"'(\w+)' device-loaded after serving started"}
+"""How each engine reports a kernel that it compiled or loaded after it was ready."""
+SOURCES = Path(minimax_plugin.__file__).with_name("kernels").rglob("*.py")
+OURS = {name for file in SOURCES for name in re.findall(r"(?m)^def (\w+)", file.read_text())}
 
 
 each_case = pytest.mark.parametrize("case", cases.COMPARED, ids=lambda case: case.name)
@@ -31,18 +37,18 @@ def test_it_serves_with_every_part_in_place(recorded, case):
     assert counters.get("prefix_cache_hits", counters.get("cached_tokens")) > 16_384
     if case.variant == "ngram":
         assert counters["spec_decode_num_draft_tokens"] > 0
-    assert late_kernels(record["log"]) == []
+    assert late_kernels(case, record) & OURS == set()
 
 
-def late_kernels(log):
-    """Those of ours that an engine reported compiling or loading after it was ready."""
-    reports = ("during inference: {}.", "'{}' device-loaded after serving started")
-    return [kernel for kernel in KERNELS if any(report.format(kernel) in log for report in reports)]
+def late_kernels(case, record):
+    return set(re.findall(LATE[case.engine], record["log"]))
 
 
-@pytest.mark.parametrize("case", cases.UNWARMED, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", cases.PLAIN, ids=lambda case: case.name)
 def test_a_late_compile_would_be_seen(recorded, case):
-    assert late_kernels(recorded(case)["log"])
+    """Neither engine warms every variant of its own kernel for the experts."""
+    assert "fused_moe_kernel" in late_kernels(case, recorded(case))
+    assert {"_route", "_block_select", "_attend_by_tile_sm90", "_gate_sm90"} < OURS
 
 
 @each_case
