@@ -18,7 +18,9 @@ from . import steps, targets
 from .compat import VLLM
 
 CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
-PLAIN_DECODE = "; steps of plain decode stay vLLM's, which is quicker there"
+LEFT_STEPS = "; plain decode and few drafts stay vLLM's, which is quicker there"
+FEWEST_DRAFTS = 64
+"""Tokens times KV heads. From here on, our tiles are quicker than vLLM's kernel on a 16-bit cache."""
 
 
 class Installer(BaseInstaller):
@@ -47,7 +49,7 @@ class Installer(BaseInstaller):
             steps.reserve(layer, ours.scratch)
             impl.forward = ours.forward
             layer.bind_kv_cache = partial(self._bind, layer.bind_kv_cache, number, impl, ours)
-            but = "" if cache == FP8 else PLAIN_DECODE
+            but = "" if cache == FP8 else LEFT_STEPS
             self.report.installed("attention", number, attending.describe(group, cache) + but)
 
     def _bind(
@@ -68,7 +70,7 @@ class Installer(BaseInstaller):
 class Attention:
     def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
         self._context = targets.FORWARD_CONTEXT.get()
-        self._heads, self._scale = impl.num_heads, VLLM.read(impl, "scale")
+        self._heads, self._kv_heads, self._scale = impl.num_heads, impl.num_kv_heads, VLLM.read(impl, "scale")
         self.dtype, self._cache, self._stock = dtype, cache, impl.forward
         sizes = (
             config.scheduler_config.max_num_batched_tokens,
@@ -93,7 +95,7 @@ class Attention:
         if not isinstance(layers, dict):  # A run without caches.
             return output
         decodes, prefills, sizes = steps.phases(layers[layer.layer_name], query)
-        if self._cache != FP8 and prefills is None and decodes and decodes.max_query_len == 1:
+        if self._cache != FP8 and prefills is None and decodes and self._loses(decodes, sizes[0]):
             self._stock(layer, query, kv_cache, output)
             return output
         queries, outs = (
@@ -114,6 +116,9 @@ class Attention:
                 scratch=scratch,
             )
         return output
+
+    def _loses(self, decodes: Requests, tokens: int) -> bool:
+        return decodes.max_query_len == 1 or tokens * self._kv_heads < FEWEST_DRAFTS
 
     def pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         typed = kv_cache if kv_cache.dtype == self._cache else kv_cache.view(self._cache)

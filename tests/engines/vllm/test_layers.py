@@ -13,7 +13,7 @@ from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.vllm import compat, targets
-from minimax_plugin.engines.vllm.attention import PLAIN_DECODE
+from minimax_plugin.engines.vllm.attention import LEFT_STEPS
 from minimax_plugin.swiglu import SwigluConflictWarning
 
 from ...attention_inputs import assert_close, make_attention
@@ -54,7 +54,7 @@ def test_the_table(tiny, status):
         ("router", "plugin", "1-2", "sigmoid, top 4"),
         ("swiglu", "plugin", "0-2", f"alpha 1.702 (model), beta 1 ({source}), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
-        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + PLAIN_DECODE),
+        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + LEFT_STEPS),
         ("gate", "engine", "-", "for M3, ours is slower in some batches; name the part to run it"),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
@@ -180,9 +180,10 @@ def test_a_named_part_that_the_model_lacks_stops_the_start(tiny):
 
 
 @pytest.mark.parametrize(
-    ("each", "cache", "stock_runs"), [(1, "auto", True), (4, "auto", False), (1, "fp8", False)]
+    ("each", "cache", "stock_runs"),
+    [(1, "auto", True), (15, "auto", True), (16, "auto", False), (1, "fp8", False)],
 )
-def test_vllm_keeps_only_plain_decode_on_16_bits(tiny, monkeypatch, each, cache, stock_runs):
+def test_vllm_keeps_plain_decode_and_few_drafts_on_16_bits(tiny, monkeypatch, each, cache, stock_runs):
     stock_forward = mock.create_autospec(attention.MiniMaxM3SparseTritonImpl.forward)
     monkeypatch.setattr(attention.MiniMaxM3SparseTritonImpl, "forward", stock_forward)
     config = config_for(tiny["m3"], "--plugin", "minimax", "--kv-cache-dtype", cache)
