@@ -26,7 +26,8 @@ def test_layers_share_their_experts_and_get_the_steering_weights(family, tmp_pat
     assert len({moe.experts.routed_experts.w13_weight.data_ptr() for moe in (first, second)}) == 1
     steering = {name.removeprefix("language_model."): each for name, each in weights.steering(config)}
     assert torch.equal(second.gate.weight.cpu(), steering["model.layers.1.block_sparse_moe.gate.weight"])
-    assert (model.embed_tokens.weight[:, 0] == weights.COMMON).all()
+    assert (model.embed_tokens.weight[weights.WORDS, 0] == weights.COMMON).all()
+    assert (model.embed_tokens.weight[weights.SIGNS, 0] == 0).all()
     if family == "m3":
         index_query = model.layers[1].self_attn.qkv_proj.weight[-256:-128].cpu()
         assert torch.equal(index_query, steering["model.layers.1.self_attn.index_q_proj.weight"].bfloat16())
