@@ -15,6 +15,7 @@ from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.sglang import compat, gate, router, targets
 
+from ... import sabotage
 from ...inputs import seeded
 
 pytestmark = pytest.mark.window
@@ -104,3 +105,10 @@ def test_logits_that_were_never_computed_stop_the_step(kernel_device):
 def test_what_is_not_covered_stays_with_sglang(change, reason):
     block, row = install("m2", "cpu", **change)
     assert (row.runs, reason in row.detail, "forward_normal" in vars(block)) == ("engine", True, False)
+
+
+def test_a_gate_that_fails_its_self_test_stays_with_sglang(kernel_device, self_tests):
+    with sabotage.wrong("gate"):
+        block, row = install("m2", kernel_device)
+    assert (row.runs, "forward_normal" in vars(block)) == ("engine", False)
+    assert row.detail.startswith("its self-test failed")
