@@ -105,12 +105,11 @@ class SparseAttentionPlan:
                 f"blocks must be BlockIds, which declare their layout, got {type(blocks).__name__}"
             )
         scales = Scales(HEAD_DIM**-0.5 if scale is None else scale, k_scale, v_scale)
-        if not type(scales.scale) is type(k_scale) is type(v_scale) is float:  # A plan is kept under them.
-            _check_scales(scales)
+        _check_scales(scales)
         tensors = (query, key_pages, value_pages)
         if not torch.compiler.is_compiling():
             return self._run(tensors, blocks, scales, out, scratch)
-        self._check(tensors, blocks, scales, out, scratch)
+        self._check(tensors, blocks, out, scratch)
         out = query.new_empty(query.shape) if out is None else out
         room = (scratch, None) if isinstance(scratch, torch.Tensor) else (None, scratch)
         detached = (tensor.detach() for tensor in tensors)
@@ -131,53 +130,29 @@ class SparseAttentionPlan:
             self._key = requests_signature(self.requests)
         query, ids = tensors[0], blocks.tensor
         room = scratch if type(scratch) is int else signature(scratch)
-        key = (
-            self._key,
-            *map(signature, (*tensors, ids, out)),
-            blocks.layout is Layout.HEAD_MAJOR,
-            scales,
-            room,
-        )
-        run, words = _PLANS.get(key) or _PLANS.keep(key, self._prepare(tensors, blocks, scales, out, scratch))
+        key = (self._key, *map(signature, (*tensors, ids, out)), blocks.layout is Layout.HEAD_MAJOR, room)
+        run, words = _PLANS.get(key) or _PLANS.keep(key, self._prepare(tensors, blocks, out, scratch))
         if out is None:
             out = query.new_empty(query.shape)
         if query.is_cpu:
             check_lengths(self.requests)
-        run(tensors, ids, out, self.requests, fp32_scratch(query, scratch, words))
+        run(tensors, ids, out, self.requests, scales, fp32_scratch(query, scratch, words))
         return out
 
     def _prepare(
-        self,
-        tensors: tuple[torch.Tensor, ...],
-        blocks: BlockIds,
-        scales: Scales,
-        out: torch.Tensor | None,
-        scratch: Any,
+        self, tensors: tuple[torch.Tensor, ...], blocks: BlockIds, out: torch.Tensor | None, scratch: Any
     ) -> tuple[Callable[..., None], int]:
-        size, (query, keys, values) = self._check(tensors, blocks, scales, out, scratch), tensors
+        size, (query, keys, values) = self._check(tensors, blocks, out, scratch), tensors
         if not runs_kernels(query) or len(query) == 0:
-            return partial(_in_torch, blocks.layout, scales), 0
+            return partial(_in_torch, blocks.layout), 0
         from ..kernels.attention.launch import plan
 
         out = query.new_empty(query.shape) if out is None else out
-        return plan(
-            query,
-            keys,
-            values,
-            blocks.view(Layout.TOKEN_MAJOR)[: len(query)],
-            out,
-            self.requests,
-            Scales(*map(float, scales)),
-            size,
-        )
+        ids = blocks.view(Layout.TOKEN_MAJOR)[: len(query)]
+        return plan(query, keys, values, ids, out, self.requests, size)
 
     def _check(
-        self,
-        tensors: tuple[torch.Tensor, ...],
-        blocks: BlockIds,
-        scales: Scales,
-        out: torch.Tensor | None,
-        scratch: Any,
+        self, tensors: tuple[torch.Tensor, ...], blocks: BlockIds, out: torch.Tensor | None, scratch: Any
     ) -> int:
         """Returns the bytes of scratch that may be used."""
         (query, keys, values), device = tensors, self.requests.seq_lens.device
@@ -205,7 +180,6 @@ class SparseAttentionPlan:
         )
         check_int("the number of tokens in blocks", ids.shape[0], tokens)
         check_int("the last axis of blocks", ids.shape[2], 1, MAX_TOP_K)
-        _check_scales(scales)
         if out is not None:
             check_tensor("out", out, (query.dtype,), device, tokens=tokens, heads=heads, dim=HEAD_DIM)
             check_writable("out", out)
@@ -213,11 +187,12 @@ class SparseAttentionPlan:
 
 
 def _check_scales(scales: Scales) -> None:
-    for name, value in zip(Scales._fields, scales, strict=True):
-        check_finite(name, value)
-    if not (
-        scales.scale > 0 and 1e-20 <= scales.scale * scales.k_scale <= 1e20 and abs(scales.v_scale) <= 1e20
-    ):
+    """At every call, since each layer may have its own. Plain floats need only the last test."""
+    scale, k_scale, v_scale = scales
+    if not type(scale) is type(k_scale) is type(v_scale) is float:
+        for name, value in zip(Scales._fields, scales, strict=True):
+            check_finite(name, value)
+    if not (scale > 0 and 1e-20 <= scale * k_scale <= 1e20 and abs(v_scale) <= 1e20):
         raise ValueError(
             f"scale and k_scale must be above 0, and no scale past 1e20 or its inverse, got {scales}"
         )
@@ -226,11 +201,11 @@ def _check_scales(scales: Scales) -> None:
 @torch.no_grad()
 def _in_torch(
     layout: Layout,
-    scales: Scales,
     tensors: tuple[torch.Tensor, ...],
     ids: torch.Tensor,
     out: torch.Tensor,
     requests: Requests,
+    scales: Scales,
     _: torch.Tensor,
 ) -> None:
     query, keys, values = tensors
@@ -283,18 +258,19 @@ def warm_sparse_attention(
     value_pages: torch.Tensor,
     top_k: int,
     length_dtypes: Iterable[torch.dtype],
-    **options: Any,
+    *,
+    slot_table: bool = False,
+    scratch: int | None = None,
 ) -> None:
     """Compile every variant that a server can reach, for tokens like this one and caches like these.
 
-    `length_dtypes` are those of a decode. A prefill's lengths are int32.
+    `length_dtypes` are those of a decode. A prefill's lengths are int32. A table of slots has `table_rows`.
     """
     if not query.is_cuda:
         return
     from ..kernels.attention.configs import FEW_TOKENS, LONGEST_DRAFT
 
-    kv_heads, rows = key_pages.shape[1], options.pop("table_rows", None)
-    entries = 2 * MAX_TOP_K * (BLOCK_SIZE if options.get("slot_table") else 1)
+    kv_heads, entries = key_pages.shape[1], 2 * MAX_TOP_K * (BLOCK_SIZE if slot_table else 1)
     decodes = itertools.product(length_dtypes, [(1, 1), (FEW_TOKENS, 2)])
     for dtype, (count, each) in (*decodes, (torch.int32, (1, LONGEST_DRAFT + 1))):
         sparse_attention(
@@ -305,6 +281,8 @@ def warm_sparse_attention(
             query.new_zeros((count, entries), dtype=torch.int32),
             query.new_zeros(count, dtype=dtype),
             even_starts(count, each, query.device),
-            table_rows=None if rows is None else rows.repeat(count),
-            **{"max_query_len": each, **options},
+            max_query_len=each,
+            scratch=scratch,
+            table_rows=query.new_zeros(count, dtype=torch.int64) if slot_table else None,
+            slot_table=slot_table,
         )

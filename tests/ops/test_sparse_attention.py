@@ -228,6 +228,17 @@ def test_layers_share_a_plan(device):
         )
 
 
+def test_each_layer_may_have_its_own_scales_without_planning_again(device, monkeypatch):
+    seeded(0)
+    monkeypatch.setattr("minimax_plugin.ops.sparse_attention._PLANS", kept := Plans())
+    batch = make_attention([(20, 200)], device)
+    for scales in ({}, {"k_scale": 0.5}, {"scale": 0.05, "v_scale": 2}):
+        assert_close(batch.result(**scales), batch.exact(**scales))
+    assert len(kept) == 1
+    with pytest.raises(ValueError, match="must be above 0"):
+        batch.result(k_scale=NAN)
+
+
 @pytest.mark.parametrize("given", [False, True])
 def test_torch_compile(device, given):
     seeded(0)

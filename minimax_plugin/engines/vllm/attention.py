@@ -1,16 +1,17 @@
 """Our sparse attention in M3's layers in vLLM. It keeps the Triton attention's cache and metadata."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
-from ...batch import Requests
-from ...layout import BlockIds, Layout
+from ...layout import BlockIds
 from ...limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
 from ...ops import selftest
-from ...ops.sparse_attention import FP8, SparseAttentionPlan, attention_scratch_bytes
+from ...ops.replay import Replays
+from ...ops.sparse_attention import FP8, attention_scratch_bytes
+from ...settings import Scales
 from ..core import attending, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
@@ -21,6 +22,7 @@ CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float1
 LEFT_STEPS = "; plain decode and few drafts stay vLLM's, which is quicker there"
 FEWEST_DRAFTS = 64
 """Tokens times KV heads. From here on, our tiles are quicker than vLLM's kernel on a 16-bit cache."""
+_REPLAYS = Replays[None](plans.STEPS)
 
 
 class Installer(BaseInstaller):
@@ -94,43 +96,37 @@ class Attention:
         layers = self._context().attn_metadata
         if not isinstance(layers, dict):  # A run without caches.
             return output
-        decodes, prefills, sizes = steps.phases(layers[layer.layer_name], query)
-        if self._cache != FP8 and prefills is None and decodes and self._loses(decodes, sizes[0]):
+        step = layers[layer.layer_name]
+        phases, scales = steps.phases(step, query), (self._scale, 1.0, 1.0)
+        if self._cache == FP8:
+            scales = (self._scale, layer._k_scale_float, layer._v_scale_float)
+        elif phases.prefills is None and self._loses(phases):
             self._stock(layer, query, kv_cache, output)
             return output
-        queries, outs = (
-            each.view(-1, self._heads, HEAD_DIM).split_with_sizes(sizes) for each in (query, output)
-        )
-        (keys, values), scratch = self.pages(kv_cache), self.scratch()
-        k_scale, v_scale = (layer._k_scale_float, layer._v_scale_float) if self._cache == FP8 else (1.0, 1.0)
-        for phase, plan, blocks in _plan(decodes, prefills, layer.topk_indices_buffer, sizes[:2]):
-            plan.run(
-                queries[phase],
-                keys,
-                values,
-                blocks,
-                scale=self._scale,
-                k_scale=k_scale,
-                v_scale=v_scale,
-                out=outs[phase],
-                scratch=scratch,
-            )
+        _REPLAYS.run(step, self._attend, (query, kv_cache, output), phases, layer.topk_indices_buffer, scales)
         return output
 
-    def _loses(self, decodes: Requests, tokens: int) -> bool:
-        return decodes.max_query_len == 1 or tokens * self._kv_heads < FEWEST_DRAFTS
+    def _loses(self, phases: steps.Phases) -> bool:
+        one_each = phases.decodes and phases.decodes.max_query_len == 1
+        return bool(one_each) or phases.decoded * self._kv_heads < FEWEST_DRAFTS
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        kv_cache: torch.Tensor,
+        output: torch.Tensor,
+        phases: steps.Phases,
+        buffer: torch.Tensor,
+        scales: tuple[float, float, float],
+    ) -> None:
+        by_head = (each.view(-1, self._heads, HEAD_DIM) for each in (query, output))
+        pages, given = self.pages(kv_cache), {"scratch": self.scratch(), **Scales(*scales)._asdict()}
+        for _, requests, (queries, out, ids) in phases.each(*by_head, buffer):
+            plans.sparse_attention(requests).run(
+                queries, *pages, BlockIds(ids, steps.LAYOUT), out=out, **given
+            )
 
     def pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         typed = kv_cache if kv_cache.dtype == self._cache else kv_cache.view(self._cache)
         keys, values = typed.split_with_sizes((HEAD_DIM, HEAD_DIM), 3)
         return keys, values
-
-
-@lru_cache(maxsize=plans.STEPS)
-def _plan(
-    decodes: Requests | None, prefills: Requests | None, buffer: torch.Tensor, sizes: tuple[int, int]
-) -> list[tuple[int, SparseAttentionPlan, BlockIds]]:
-    return [
-        (phase, SparseAttentionPlan(requests), BlockIds(rows, Layout.TOKEN_MAJOR))
-        for phase, requests, rows in steps.with_ids(decodes, prefills, buffer, sizes)
-    ]

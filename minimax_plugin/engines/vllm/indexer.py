@@ -1,16 +1,16 @@
 """Our indexer in M3's sparse layers in vLLM. It keeps the Triton indexer's cache and metadata."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from ...batch import Requests
 from ...layout import Layout
 from ...limits import MAX_TOP_K
 from ...ops import selftest
-from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes
+from ...ops.replay import Replays
+from ...ops.select_blocks import scratch_bytes
 from ...settings import Selection
 from ...values import as_int
 from ..core import indexing, options, plans
@@ -21,6 +21,10 @@ from .compat import VLLM
 
 UNKNOWN_TO_VLLM = "indexed_attention"
 """What newer versions of transformers call a sparse layer when they save a config."""
+
+Results = tuple[torch.Tensor | None, torch.Tensor | None]
+"""The decodes' and the prefills' rows of the buffer, head-major, as vLLM's own indexer returns them."""
+_REPLAYS = Replays[Results](plans.STEPS)
 
 
 class Installer(BaseInstaller):
@@ -123,36 +127,27 @@ class Indexer:
         )
         self._selection = Selection(self.topk_blocks, self.init_blocks, self.local_blocks)
 
-    def forward(self, index_query: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def forward(self, index_query: torch.Tensor) -> Results:
         layers = self._context().attn_metadata
         if not isinstance(layers, dict):  # A run without caches.
             return None, None
         cache = self.index_cache
         step = layers[cache.prefix]
-        decodes, prefills, sizes = steps.phases(step, index_query)
         # The buffer is read at each call, because speculative decoding rebinds it.
-        phases, results = _plan(decodes, prefills, self.topk_indices_buffer, sizes[:2], self._selection)
-        queries = index_query.view(-1, self.num_index_heads, self.index_head_dim).split_with_sizes(sizes)
-        keys, scratch = cache.kv_cache, self._scratch()
-        for phase, plan, out in phases:
-            plan.run(queries[phase], keys, out=out, scratch=scratch)
-        return results
+        shared = (steps.phases(step, index_query), self.topk_indices_buffer, self._selection)
+        return _REPLAYS.run(step, self._select, (index_query, cache.kv_cache), *shared)
 
-
-@lru_cache(maxsize=plans.STEPS)
-def _plan(
-    decodes: Requests | None,
-    prefills: Requests | None,
-    buffer: torch.Tensor,
-    sizes: tuple[int, int],
-    selection: Selection,
-) -> tuple[list[tuple[int, SelectBlocksPlan, torch.Tensor]], Any]:
-    """Each phase's plan and rows of the buffer, and those rows as vLLM's own indexer returns them."""
-    phases = []
-    results: list[torch.Tensor | None] = [None, None]
-    for phase, requests, rows in steps.with_ids(decodes, prefills, buffer, sizes):
-        phases.append(
-            (phase, SelectBlocksPlan(requests, layout=Layout.TOKEN_MAJOR, **selection._asdict()), rows)
-        )
-        results[phase] = rows.transpose(0, 1)
-    return phases, tuple(results)
+    def _select(
+        self,
+        index_query: torch.Tensor,
+        keys: torch.Tensor,
+        phases: steps.Phases,
+        buffer: torch.Tensor,
+        selection: Selection,
+    ) -> Results:
+        queries, scratch = index_query.view(-1, self.num_index_heads, self.index_head_dim), self._scratch()
+        results: list[torch.Tensor | None] = [None, None]
+        for phase, requests, (query, rows) in phases.each(queries, buffer):
+            plan = plans.select_blocks(requests, layout=steps.LAYOUT, **selection._asdict())
+            results[phase] = plan.run(query, keys, out=rows, scratch=scratch).view(Layout.HEAD_MAJOR)
+        return results[0], results[1]

@@ -1,12 +1,12 @@
 """What the indexer and the attention share: a step's requests, their ids, and vLLM's workspace."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...batch import Requests, even_starts
-from ...layout import BlockIds, Layout
+from ...layout import Layout
 from . import compat, targets
 from .compat import VLLM
 
@@ -14,8 +14,23 @@ LAYOUT = Layout.TOKEN_MAJOR
 """How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
 
 
-def phases(step: Any, tokens: torch.Tensor) -> tuple[Requests | None, Requests | None, tuple[int, int, int]]:
-    """The decodes, the prefills, and how many of `tokens` are theirs and padding, in that order."""
+class Phases(NamedTuple):
+    decodes: Requests | None
+    prefills: Requests | None
+    decoded: int
+    """The decodes' tokens, which come first."""
+    real: int
+    """All but the padding, which comes last."""
+
+    def each(self, *tensors: torch.Tensor) -> Iterator[tuple[int, Requests, list[torch.Tensor]]]:
+        """Each phase that the step has: its number, its requests, and its tokens' rows of `tensors`."""
+        rows = (slice(self.decoded), slice(self.decoded, self.real))
+        for phase, requests in enumerate((self.decodes, self.prefills)):
+            if requests:
+                yield phase, requests, [tensor[rows[phase]] for tensor in tensors]
+
+
+def phases(step: Any, tokens: torch.Tensor) -> Phases:
     decodes = prefills = None
     if (decode := step.decode) is not None:
         starts, each = compat.ragged_starts(decode), decode.decode_query_len
@@ -25,18 +40,7 @@ def phases(step: Any, tokens: torch.Tensor) -> tuple[Requests | None, Requests |
     if (prefill := step.prefill) is not None:
         bounds = (prefill.max_query_len, prefill.max_seq_len)
         prefills = Requests(prefill.block_table, prefill.seq_lens, prefill.cu_seqlens_q, None, False, *bounds)
-    decoded, real = step.num_decode_tokens, step.num_actual_tokens
-    return decodes, prefills, (decoded, real - decoded, tokens.shape[0] - real)
-
-
-def with_ids(
-    decodes: Requests | None, prefills: Requests | None, buffer: torch.Tensor, sizes: tuple[int, int]
-) -> Iterator[tuple[int, Requests, torch.Tensor]]:
-    """Each phase that the step has: its number, its requests, and its rows of the buffer, token-major."""
-    rows = BlockIds(buffer, LAYOUT).view(Layout.TOKEN_MAJOR)[: sum(sizes)].split_with_sizes(sizes)
-    for phase, requests in enumerate((decodes, prefills)):
-        if requests:
-            yield phase, requests, rows[phase]
+    return Phases(decodes, prefills, step.num_decode_tokens, step.num_actual_tokens)
 
 
 def scratch(size: int) -> Callable[[], torch.Tensor]:

@@ -22,8 +22,9 @@ from .room import Room
 from .tiles import RECORD, _attend_plan
 from .union import CAPACITY
 
-READ, IDS, OUT, SCRATCH, STEP = (0, 1, 2), (3,), (4,), (5,), (6, 7, 8, 9)
-"""The places, among a call's tensors, of those that a kernel takes."""
+READ, IDS, OUT, SCRATCH, STEP, SCALES = (0, 1, 2), (3,), (4,), (5,), (6, 7, 8, 9), (10, 11)
+"""The places, among a call's values, of those that a kernel takes."""
+LOG2_E = math.log2(math.e)
 
 
 def plan(
@@ -33,7 +34,6 @@ def plan(
     ids: torch.Tensor,
     out: torch.Tensor,
     requests: Requests,
-    scales: Scales,
     scratch_bytes: int,
 ) -> tuple[Callable[..., None], int]:
     """Returns a function of tensors like these, and the size of its fp32 scratch. `ids` is token-major."""
@@ -67,8 +67,7 @@ def plan(
     every: dict[str, Any] = {"GROUP": group, "enable_fp_fusion": True, **gpu.pdl_options}
     reading = {**every, "WIDTH": width, "PAGE_STRIDES": (*key_pages.stride()[2:], *value_pages.stride()[2:])}
     tiling: dict[str, Any] = {"PER_PAGE": requests.entries_per_page, "TOKENS": tile, "SLOTS": slots}
-    reads: tuple[float, ...] = (*query.stride(), *key_pages.stride()[:2], *value_pages.stride()[:2])
-    reads += (scales.scale * scales.k_scale * math.log2(math.e), scales.v_scale)
+    reads = (*query.stride(), *key_pages.stride()[:2], *value_pages.stride()[:2])
     choices = (*ids.stride(), *out.stride(), top_k, max_blocks, configs.MOST_VISITS if hands_over else 2**30)
     merged = (cuts.lse_at, cuts.partial_at, room.slots)
 
@@ -82,7 +81,7 @@ def plan(
         options = {"PAGE_STRIDES": reading["PAGE_STRIDES"], "PER_PAGE": tiling["PER_PAGE"], **every}
         grid, scalars = (len(some), splits, kv_heads), (*reads, *step, *choices[:-1])
         launch = Launch(_attend_by_token_sm90, grid, device, scalars, SLOTS=slots, **options)
-        yield launch, READ + IDS + OUT + SCRATCH + STEP
+        yield launch, READ + IDS + OUT + SCRATCH + STEP + SCALES
         if room.slots:
             grid, options = (len(some), group, kv_heads), {"SLOTS": configs.MOST_SPLITS, **every}
             yield Launch(_attend_merge_splits, grid, device, results, num_warps=2, **options), OUT + SCRATCH
@@ -92,7 +91,7 @@ def plan(
         step += (cuts.flags_at, cuts.handed_at, room.handed)
         tiles = count if config.decode and longest <= tile and count else len(some) // tile + count + 1
         if sm90:
-            scalars: tuple[float, ...] = (*step, *choices, cuts.records_at, splits)
+            scalars = (*step, *choices, cuts.records_at, splits)
             launch = Launch(
                 _attend_plan,
                 (tiles, 1, kv_heads),
@@ -106,7 +105,8 @@ def plan(
             grid = (min(tiles * splits, max(1, gpu.num_sms // kv_heads)), 1, kv_heads)
             scalars = (*reads, *results, cuts.records_at, tiles, splits)
             options = {"TOKENS": tile, **register_limit(12), **reading}
-            yield Launch(_attend_by_tile_sm90, grid, device, scalars, **options), READ + OUT + SCRATCH
+            launch = Launch(_attend_by_tile_sm90, grid, device, scalars, **options)
+            yield launch, READ + OUT + SCRATCH + SCALES
         else:
             options = {
                 "KEYS": config.keys,
@@ -116,13 +116,14 @@ def plan(
             }
             scalars, options = (*reads, *step, *choices), {**options, **tiling, **reading}
             launch = Launch(_attend_by_tile, (tiles, splits, kv_heads), device, scalars, **options)
-            yield launch, READ + IDS + OUT + SCRATCH + STEP
+            yield launch, READ + IDS + OUT + SCRATCH + STEP + SCALES
         if hands_over:
             chunk = configs.chunk_for(gatherers, len(some), max_blocks)
             scalars = (*reads, *step, max_blocks, cuts.lists_at, chunk, tile)
             options = {"PER_PAGE": requests.entries_per_page, "SM90": sm90, "num_stages": 1, **reading}
             kernel = by_block.in_gluon if sm90 else by_block.in_triton
-            yield Launch(kernel, (gatherers, 1, kv_heads), device, scalars, **options), READ + SCRATCH + STEP
+            launch = Launch(kernel, (gatherers, 1, kv_heads), device, scalars, **options)
+            yield launch, READ + SCRATCH + STEP + SCALES
         if room.slots:
             heads = min(width, configs.MERGED_HEADS)
             shares = triton.cdiv(group, heads)
@@ -148,12 +149,14 @@ def plan(
         ids: torch.Tensor,
         out: torch.Tensor,
         requests: Requests,
+        scales: Scales,
         scratch: torch.Tensor,
     ) -> None:
         table, lengths, starts, rows = requests[:4]
-        pointers = (*tensors, ids, out, scratch, starts, lengths, table, rows)
+        qk_scale, v_scale = float(scales.scale * scales.k_scale) * LOG2_E, float(scales.v_scale)
+        values = (*tensors, ids, out, scratch, starts, lengths, table, rows, qk_scale, v_scale)
         for launch, pick in launches:
-            launch(*pick(pointers))
+            launch(*pick(values))
 
     return run, cuts.end
 

@@ -1,6 +1,7 @@
 """Score, then select, for as many tokens at a time as the scratch memory holds."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,10 +82,9 @@ def plan_scores(
             "STAGES": config.num_stages,
             "REGISTER_SLICES": config.register_slices,
         }
-        launch = Launch(
-            score_sm90._block_scores_sm90, (programs,), device, (*scalars, page_rows, config.rows), **options
-        )
-        return lambda q, keys, *rest: launch(q, score_sm90.descriptor(keys.data_ptr(), *matrix), *rest)
+        options["descriptor"] = (1, partial(score_sm90.descriptor, *matrix))
+        scalars += (page_rows, config.rows)
+        return Launch(score_sm90._block_scores_sm90, (programs,), device, scalars, **options)
     sharers = configs.sharing_programs(gpu, config, count, rows, max_blocks)
     scalars += (*key_pages.stride(), sharers, *prefetch.extent(key_pages, count))
     options |= {"DIM": dim, "ROWS": config.rows, "num_stages": config.num_stages}

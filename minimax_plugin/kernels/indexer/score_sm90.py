@@ -240,7 +240,7 @@ class _Address(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def descriptor(address: int, dtype: torch.dtype, rows: int, stride_slot: int) -> TensorDescriptor:
+def descriptor(dtype: torch.dtype, rows: int, stride_slot: int, address: int) -> TensorDescriptor:
     layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * dtype.itemsize)
     return TensorDescriptor(
         _Address(address, dtype), [rows, DIM.value], [stride_slot, 1], [BLOCK.value, DIM.value], layout

@@ -60,7 +60,6 @@ class SparseAttention(SelfTest):
             values,
             self.top_k,
             self.length_dtypes,
-            table_rows=keys.new_zeros(1, dtype=torch.int64) if self.slot_table else None,
             slot_table=self.slot_table,
             scratch=self.scratch,
         )

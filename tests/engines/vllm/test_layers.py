@@ -98,15 +98,16 @@ def test_indexer_fills_the_token_major_buffer(tiny, each):
         prefill=stock.MiniMaxM3IndexerPrefillMetadata(starts, lengths[2:], None, table[2:], 5, 2500),
         decode=stock.MiniMaxM3IndexerDecodeMetadata(lengths[:2], table[:2], 2500, each, each),
     )
-    indexer.index_cache.kv_cache = batch.key_pages
     buffer = indexer.impl.topk_indices_buffer = torch.full((20, 4, 16), 99, dtype=torch.int32, device=DEVICE)
     profile(m3.model.layers[1].self_attn)
     workspace = targets.WORKSPACE.get()()
     assert len(workspace._current_workspaces[0]) == 512 * 4 * 64 * 4
     workspace.lock()
-    with override_forward_context(SimpleNamespace(attn_metadata={indexer.index_cache.prefix: step})):
-        indexer(torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2)))
-    assert torch.equal(buffer[:tokens], batch.expected())
+    for layer in (batch, batch.but(query=-batch.query, key_pages=batch.key_pages.flip(2))):
+        indexer.index_cache.kv_cache = layer.key_pages
+        with override_forward_context(SimpleNamespace(attn_metadata={indexer.index_cache.prefix: step})):
+            indexer(torch.nn.functional.pad(layer.query.flatten(1), (0, 0, 0, 2)))
+        assert torch.equal(buffer[:tokens], layer.expected())
     assert (buffer[tokens:] == 99).all()
 
 
@@ -130,15 +131,15 @@ def test_attention_reads_vllms_cache_and_buffer_in_place(tiny, each, cache):
     layer.topk_indices_buffer[:tokens] = batch.ids
     profile(layer)
     targets.WORKSPACE.get()().lock()
-    packed = torch.cat(
-        [pages.view(torch.uint8) if dtype else pages for pages in (batch.key_pages, batch.value_pages)], 3
-    )
-    layer.bind_kv_cache(packed)
-    query = torch.nn.functional.pad(batch.query.flatten(1), (0, 0, 0, 2))
-    with override_forward_context(SimpleNamespace(attn_metadata={layer.layer_name: step})):
-        output = layer.impl.forward(layer, query, layer.kv_cache, torch.full_like(query, 99))
-    assert_close(output[:tokens].view_as(batch.query), batch.exact(**scales))
-    assert (output[tokens:] == 99).all()
+    later = batch.but(query=-batch.query, key_pages=batch.value_pages, value_pages=batch.key_pages)
+    for each in (batch, later):  # On a GPU, the second repeats the first one's launches.
+        pages = [half.view(torch.uint8) if dtype else half for half in (each.key_pages, each.value_pages)]
+        layer.bind_kv_cache(torch.cat(pages, 3))
+        query = torch.nn.functional.pad(each.query.flatten(1), (0, 0, 0, 2))
+        with override_forward_context(SimpleNamespace(attn_metadata={layer.layer_name: step})):
+            output = layer.impl.forward(layer, query, layer.kv_cache, torch.full_like(query, 99))
+        assert_close(output[:tokens].view_as(batch.query), each.exact(**scales))
+        assert (output[tokens:] == 99).all()
 
 
 def test_attention_steps_aside_for_batch_invariance(tiny, status, monkeypatch):
