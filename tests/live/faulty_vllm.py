@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from minimax_plugin import BlockIds, Layout, SelectBlocksPlan, SparseAttentionPlan
+from minimax_plugin.ops.replay import Replays
 
 FAULTS = ("swapped_layout", "wrong_blocks", "lost_blocks")
 VARIABLE = "MINIMAX_TEST_FAULT_FILE"
@@ -37,7 +38,13 @@ def faulty_attend(plan, query, keys, values, blocks, run=SparseAttentionPlan.run
     return run(plan, query, keys, values, blocks, **kwargs)
 
 
+def never_replay(replays, step, work, tensors, *shared):
+    """A replay would leave out the faults, which are torch's work."""
+    return work(*tensors, *shared)
+
+
 if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.
+    Replays.run = never_replay
     SelectBlocksPlan.run = faulty_select
     SparseAttentionPlan.run = faulty_attend
 

@@ -1,5 +1,6 @@
 """The card's two ceilings, measured, and the least time that they allow."""
 
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +11,8 @@ from .timing import microseconds
 
 COPIED_BYTES = 2**30
 MATRIX_SIZE = 8192
+REST_SECONDS = 1
+"""The products draw enough power to lower the clock, which would slow whatever is timed next."""
 
 
 @dataclass(frozen=True)
@@ -39,4 +42,5 @@ def measure_ceilings() -> Ceilings:
             torch._scaled_mm, small, small.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
         )
         fp8 = operations / microseconds([product])
+    time.sleep(REST_SECONDS)
     return Ceilings(2 * COPIED_BYTES / 1e6 / copy, bf16, fp8)

@@ -81,13 +81,13 @@ def warm(side: Side, family: Family) -> None:
 
 
 COLD_LONG = Workload("TTFT, 128K cold", 2, partial(_cold, LONG), rehearsed=False)
-SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 5, _scattered, families=("m3",))
+SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 10, _scattered, families=("m3",))
 WORKLOADS = (
-    Workload("TTFT, 300 new tokens on 4K", 30, partial(_on_a_chat, 300)),
+    Workload("TTFT, 300 new tokens on 4K", 30, partial(_on_a_chat, 300), traced=True),
     Workload("TTFT, 1,500 new tokens on 4K", 30, partial(_on_a_chat, 1500), traced=True),
     Workload("TPOT, concurrency 1", 8, partial(_decode, 1, 65)),
     Workload(f"TPOT, concurrency {CONCURRENCY}", 5, partial(_decode, CONCURRENCY, 33), traced=True),
-    Workload(f"{CONCURRENCY} agents, {TURNS} turns each", 3, _agents, rehearsed=False),
+    Workload(f"{CONCURRENCY} agents, {TURNS} turns each", 5, _agents, rehearsed=False),
     Workload("TTFT, 8K cold", 5, partial(_cold, CHUNK)),
     COLD_LONG,
     Workload("TTFT, 512 new tokens on 128K", 10, _on_the_long_prompt),
