@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...ops import selftest
+from ...ops.gate_route import GateRoutePlan
 from ..core import gating, plans
 from ..core.install import Hooks
 from . import GATE_KEY, compat, moe, router, targets
@@ -52,11 +53,9 @@ def _uncovered(config: Any, runner: Any) -> str | None:
 
 
 def take_over(gate: Any, its_router: Any) -> None:
-    biased = type(its_router) is targets.BIAS_ROUTER.get()
+    bound = (its_router, router.is_biased(its_router), router.plans_for(its_router, plans.gate_route))
     gate.forward = _skip
-    its_router._compute_routing = partial(
-        _compute_routing, gate, its_router, biased, compat.PADDING_MASK.get()
-    )
+    its_router._compute_routing = partial(_compute_routing, gate, *bound, compat.PADDING_MASK.get())
 
 
 def _skip(hidden: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -67,6 +66,7 @@ def _compute_routing(
     gate: Any,
     its_router: Any,
     biased: bool,
+    both: list[GateRoutePlan],
     padding_mask: Any,
     hidden_states: torch.Tensor,
     router_logits: torch.Tensor,
@@ -74,8 +74,8 @@ def _compute_routing(
     *,
     input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    (plan, bias), weight = router.plan_for(its_router, biased, indices_type, plans.gate_route), gate.weight
-    tokens, width = hidden_states.shape
+    plan, bias = both[indices_type == torch.int64], its_router.e_score_correction_bias if biased else None
+    weight, (tokens, width) = gate.weight, hidden_states.shape
     if width > weight.shape[1]:  # Some MoE kernels have it padded.
         hidden_states = hidden_states[:, : weight.shape[1]]
     weights, ids = plan.run(hidden_states, weight, bias=bias, padding=padding_mask(tokens), early_weight=True)

@@ -6,24 +6,24 @@ other model in the process untouched.
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 
 from ...limits import MAX_EXPERTS
 from ...ops import selftest
+from ...ops.route import RoutePlan
 from ..core import plans
+from ..core.plans import Plan
 from . import compat, moe, targets
 from .compat import VLLM
 
-BIAS_ROUTER_ONLY = (
-    "e_score_correction_bias",
-    "routed_scaling_factor",
-    "num_fused_shared_experts",
-    "shared_expert_weight",
-)
-_bias_router_only = attrgetter(*BIAS_ROUTER_ONLY)
+BIAS_ROUTER_ONLY = {
+    "scale": "routed_scaling_factor",
+    "shared_experts": "num_fused_shared_experts",
+    "shared_weight": "shared_expert_weight",
+}
+"""Our settings, and vLLM's names for them."""
 
 
 class Installer(moe.MoeInstaller):
@@ -61,42 +61,37 @@ def _uncovered(runner: Any, router: Any) -> str | None:
     )
 
 
+def is_biased(router: Any) -> bool:
+    return type(router) is targets.BIAS_ROUTER.get()
+
+
 def self_test(runner: Any, router: Any, device: torch.device) -> selftest.Route:
     """It reads all that `_compute_routing` will, so a name that has changed shows now."""
-    biased = type(router) is targets.BIAS_ROUTER.get()
-    for name in ("top_k", "scoring_func", "renormalize", *(BIAS_ROUTER_ONLY if biased else ())):
-        VLLM.read(router, name)
-    plan, bias = plan_for(router, biased, VLLM.read(moe.quant_method(runner), "topk_indices_dtype"))
-    bias_dtype = bias if bias is None else bias.dtype
-    padding = bool(targets.SKIPS_PADDING.get())
-    return selftest.Route(device, plan.routing, router.global_num_experts, bias_dtype, padding)
+    wide = VLLM.read(moe.quant_method(runner), "topk_indices_dtype") == torch.int64
+    bias = VLLM.read(router, "e_score_correction_bias") if is_biased(router) else None
+    routing, padding = plans_for(router, plans.route)[wide].routing, bool(targets.SKIPS_PADDING.get())
+    return selftest.Route(
+        device, routing, router.global_num_experts, bias if bias is None else bias.dtype, padding
+    )
+
+
+def plans_for(router: Any, kind: Callable[..., Plan]) -> list[Plan]:
+    """For int32 ids and for int64. vLLM fixes these settings when it builds the layer."""
+    names = {"top_k": "top_k", "scoring_func": "scoring_func", "renormalize": "renormalize"}
+    names |= BIAS_ROUTER_ONLY if is_biased(router) else {}
+    settings = {ours: VLLM.read(router, name) for ours, name in names.items()}
+    return [kind(**settings, ids_dtype=dtype) for dtype in (torch.int32, torch.int64)]
 
 
 def take_over(router: Any) -> None:
-    biased = type(router) is targets.BIAS_ROUTER.get()
-    router._compute_routing = partial(_compute_routing, router, biased, compat.PADDING_MASK.get())
-
-
-def plan_for(
-    router: Any, biased: bool, indices_type: torch.dtype | None, kind: Callable[..., Any] = plans.route
-) -> tuple[Any, Any]:
-    """And the bias, which a weight update may replace."""
-    bias, scale, shared_experts, shared_weight = _bias_router_only(router) if biased else (None, 1.0, 0, 1.0)
-    plan = kind(
-        router.top_k,
-        scoring_func=router.scoring_func,
-        renormalize=router.renormalize,
-        ids_dtype=torch.int64 if indices_type == torch.int64 else torch.int32,
-        scale=scale,
-        shared_experts=shared_experts,
-        shared_weight=shared_weight,
-    )
-    return plan, bias
+    bound = (router, is_biased(router), plans_for(router, plans.route), compat.PADDING_MASK.get())
+    router._compute_routing = partial(_compute_routing, *bound)
 
 
 def _compute_routing(
     router: Any,
     biased: bool,
+    both: list[RoutePlan],
     padding_mask: Any,
     hidden_states: torch.Tensor,
     router_logits: torch.Tensor,
@@ -104,6 +99,7 @@ def _compute_routing(
     *,
     input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    plan, bias = plan_for(router, biased, indices_type)
+    """The bias is read each time, since a weight update may replace it."""
+    plan, bias = both[indices_type == torch.int64], router.e_score_correction_bias if biased else None
     weights, ids = plan.run(router_logits, bias=bias, padding=padding_mask(router_logits.shape[0]))
     return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids
