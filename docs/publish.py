@@ -1,6 +1,11 @@
-"""`python -m docs.publish` redraws the pages' figures from `performance.json`, the one stored result."""
+"""`python -m docs.publish` redraws the pages' figures from `performance.json`, the one stored result.
+
+Where several of its runs have a row, the first gives the figure.
+"""
 
 import re
+import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 from minimax_plugin.tools.bench import stored, table
@@ -15,6 +20,8 @@ FIGURES = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 PEERS = ("vLLM", "SGLang", "FlashInfer")
 HEADLINE_KERNELS = {
     ("router", "M2 64"): "Router, M2, 64 tokens",
+    ("attention", "bf16 8,8K,128K real"): "Attention, 8 heads, 8K new tokens on 128K, bf16",
+    ("attention", "fp8 8,8K,128K real"): "The same in fp8",
     ("prefill", "bf16 1,8K,128K"): "Indexer, 8K new tokens on 128K, bf16",
     ("prefill", "fp8 1,8K,128K"): "The same in fp8",
     ("decode", "bf16 1,1,128K"): "Indexer, one decode step at 128K, bf16",
@@ -24,6 +31,28 @@ HEADLINE_KERNELS = {
 
 def gather(runs: list[stored.Run], key: str) -> list[Row]:
     return [row for run in runs for row in run.get(key, ())]
+
+
+def by_label(runs: list[stored.Run], key: str) -> list[list[Row]]:
+    """Each row of servers or host time, with its figures from every run that has it."""
+    found: dict[tuple[object, ...], list[Row]] = {}
+    for row in gather(runs, key):
+        found.setdefault(tuple(map(row.get, ("server", "what", "engine", "part"))), []).append(row)
+    return list(found.values())
+
+
+def first_runs(runs: list[stored.Run], key: str) -> list[Row]:
+    return [first for first, *_ in by_label(runs, key)]
+
+
+def with_other_runs(runs: list[stored.Run], key: str, draw: Callable[[list[Row]], str]) -> str:
+    heading, _, *lines = (
+        re.split(r" *\| *", line)[1:-1] for line in draw(first_runs(runs, key)).splitlines()
+    )
+    others = (", ".join(f"{row['change']:+.1%}" for row in rows[1:]) for rows in by_label(runs, key))
+    return table.markdown(
+        [[*heading, "other runs"], *([*line, other] for line, other in zip(lines, others, strict=True))]
+    )
 
 
 def conditions(runs: list[stored.Run], key: str) -> str:
@@ -59,6 +88,22 @@ def kernel_headline(rows: list[Row]) -> str:
     return table.markdown([["Microseconds", OURS, *PEERS], *cells])
 
 
+def prefill_summary(rows: list[Row]) -> str:
+    """The attention's prefills, as the best peer's time over ours."""
+    ratios: dict[str, list[float]] = {}
+    for row in (row for row in rows if row["suite"] == "attention" and "decode" not in row["shape"]):
+        (dtype, _, choices), times = row["shape"].split(), row["microseconds"]
+        best = min(time for name, time in times.items() if name != OURS)
+        ratios.setdefault(f"{dtype}, {choices}", []).append(best / times[OURS])
+    cells = [
+        [kind, str(len(each)), *(f"{of(each):.2f}" for of in (statistics.geometric_mean, min, max))]
+        for kind, each in ratios.items()
+    ]
+    return table.markdown(
+        [["Prefill, the best peer's time over ours", "shapes", "geometric mean", "worst", "best"], *cells]
+    )
+
+
 def kernels(runs: list[stored.Run], suites: tuple[str, ...]) -> list[str]:
     """Each run's rows of these suites, under its conditions."""
     parts = []
@@ -69,15 +114,16 @@ def kernels(runs: list[stored.Run], suites: tuple[str, ...]) -> list[str]:
 
 
 def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
-    servers = gather(runs, "servers")
+    rows = gather(runs, "rows")
     return {
-        "clock": [clock_headline(servers)],
-        "peers": [kernel_headline(gather(runs, "rows"))],
-        "servers": [conditions(runs, "servers"), table.servers(servers)],
+        "clock": [clock_headline(first_runs(runs, "servers"))],
+        "peers": [kernel_headline(rows)],
+        "servers": [conditions(runs, "servers"), with_other_runs(runs, "servers", table.servers)],
         "traces": [table.traces(gather(runs, "traces"))],
-        "host": [conditions(runs, "host"), table.host(gather(runs, "host"))],
+        "host": [conditions(runs, "host"), with_other_runs(runs, "host", table.host)],
         "kernels": kernels(runs, ("router", "decode", "prefill", "topk")),
-        "attention": kernels(runs, ("attention",)),
+        "attention": [prefill_summary(rows), *kernels(runs, ("attention",))],
+        "gate": kernels(runs, ("gate",)),
     }
 
 
@@ -90,5 +136,5 @@ if __name__ == "__main__":
     saved = stored.read(DOCS / "performance.json")
     for each in PAGES:
         each.write_text(redrawn(each, saved), "utf-8")
-    together = {key: gather(saved, key) for key in ("rows", "servers")}
+    together = {"rows": gather(saved, "rows"), "servers": first_runs(saved, "servers")}
     plot({"card": saved[0]["card"], **together}, DOCS / "performance.png")
