@@ -187,11 +187,11 @@ class SparseAttentionPlan:
 
 
 def _check_scales(scales: Scales) -> None:
-    """At every call, since each layer may have its own. Plain floats need only the last test."""
+    """At every call, since each layer may have its own."""
     scale, k_scale, v_scale = scales
-    if not type(scale) is type(k_scale) is type(v_scale) is float:
-        for name, value in zip(Scales._fields, scales, strict=True):
-            check_finite(name, value)
+    check_finite("scale", scale)
+    check_finite("k_scale", k_scale)
+    check_finite("v_scale", v_scale)
     if not (scale > 0 and 1e-20 <= scale * k_scale <= 1e20 and abs(v_scale) <= 1e20):
         raise ValueError(
             f"scale and k_scale must be above 0, and no scale past 1e20 or its inverse, got {scales}"

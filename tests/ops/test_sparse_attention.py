@@ -235,7 +235,7 @@ def test_each_layer_may_have_its_own_scales_without_planning_again(device, monke
     for scales in ({}, {"k_scale": 0.5}, {"scale": 0.05, "v_scale": 2}):
         assert_close(batch.result(**scales), batch.exact(**scales))
     assert len(kept) == 1
-    with pytest.raises(ValueError, match="must be above 0"):
+    with pytest.raises(ValueError, match="k_scale must be finite"):
         batch.result(k_scale=NAN)
 
 
@@ -279,6 +279,7 @@ def test_torch_compile(device, given):
             "at least 3, got 2",
         ),
         ({"k_scale": 0.0}, ValueError, "must be above 0"),
+        ({"scale": 1e39, "k_scale": 1e-30}, ValueError, "scale must be finite in fp32"),
         ({"v_scale": torch.ones(())}, TypeError, "v_scale must be a number"),
         ({"out": torch.zeros(3, 16, 128)}, TypeError, "out must be torch.bfloat16"),
         ({"scratch": 100}, ValueError, "scratch must hold one token's partial results"),
