@@ -35,8 +35,11 @@ def requests_signature(requests: Requests) -> Hashable:
 class Plans(dict[Hashable, T]):
     """Read with `get`. A key holds the signature of each tensor, and each setting."""
 
+    def __init__(self, most: int = MOST_PLANS) -> None:
+        self._most = most
+
     def keep(self, key: Hashable, plan: T) -> T:
-        if len(self) >= MOST_PLANS:
+        if len(self) >= self._most:
             self.clear()
         self[key] = plan
         return plan

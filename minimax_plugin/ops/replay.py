@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from .dispatch import runs_kernels, signature
+from .dispatch import Plans, runs_kernels, signature
 
 Result = TypeVar("Result")
 
@@ -35,8 +35,7 @@ class Replays(Generic[Result]):
     """The launches of the last few steps. It holds none of a layer's tensors."""
 
     def __init__(self, steps: int) -> None:
-        self._most = steps
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings = Plans[_Recording](steps)
 
     def run(
         self, step: object, work: Callable[..., Result], tensors: Sequence[torch.Tensor], *shared: Hashable
@@ -76,10 +75,8 @@ class Replays(Generic[Result]):
         spans = [_span(tensor) for tensor in tensors]
         # The interpreter cannot repeat a launch. Where two tensors interleave, a view could be either's.
         if launched and all(direct for direct, _ in launched) and _apart(spans):
-            if len(self._recordings) >= self._most:
-                self._recordings.clear()
             launches = [_launch(direct, values, spans) for direct, values in launched]
-            self._recordings[key] = _Recording(launches, result, step)
+            self._recordings.keep(key, _Recording(launches, result, step))
         return result
 
 
