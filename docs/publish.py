@@ -5,7 +5,6 @@ Where several of its runs have a row, the first gives the figure.
 
 import re
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 
 from minimax_plugin.tools.bench import stored, table
@@ -33,26 +32,12 @@ def gather(runs: list[stored.Run], key: str) -> list[Row]:
     return [row for run in runs for row in run.get(key, ())]
 
 
-def by_label(runs: list[stored.Run], key: str) -> list[list[Row]]:
-    """Each row of servers or host time, with its figures from every run that has it."""
+def first_runs(runs: list[stored.Run], key: str) -> list[Row]:
+    """Each row of servers or host time from the first run that has it, with its changes in the others."""
     found: dict[tuple[object, ...], list[Row]] = {}
     for row in gather(runs, key):
         found.setdefault(tuple(map(row.get, ("server", "what", "engine", "part"))), []).append(row)
-    return list(found.values())
-
-
-def first_runs(runs: list[stored.Run], key: str) -> list[Row]:
-    return [first for first, *_ in by_label(runs, key)]
-
-
-def with_other_runs(runs: list[stored.Run], key: str, draw: Callable[[list[Row]], str]) -> str:
-    heading, _, *lines = (
-        re.split(r" *\| *", line)[1:-1] for line in draw(first_runs(runs, key)).splitlines()
-    )
-    others = (", ".join(f"{row['change']:+.1%}" for row in rows[1:]) for rows in by_label(runs, key))
-    return table.markdown(
-        [[*heading, "other runs"], *([*line, other] for line, other in zip(lines, others, strict=True))]
-    )
+    return [{**first, "others": [row["change"] for row in rest]} for first, *rest in found.values()]
 
 
 def conditions(runs: list[stored.Run], key: str) -> str:
@@ -114,13 +99,13 @@ def kernels(runs: list[stored.Run], suites: tuple[str, ...]) -> list[str]:
 
 
 def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
-    rows = gather(runs, "rows")
+    rows, servers = gather(runs, "rows"), first_runs(runs, "servers")
     return {
-        "clock": [clock_headline(first_runs(runs, "servers"))],
+        "clock": [clock_headline(servers)],
         "peers": [kernel_headline(rows)],
-        "servers": [conditions(runs, "servers"), with_other_runs(runs, "servers", table.servers)],
+        "servers": [conditions(runs, "servers"), table.servers(servers)],
         "traces": [table.traces(gather(runs, "traces"))],
-        "host": [conditions(runs, "host"), with_other_runs(runs, "host", table.host)],
+        "host": [conditions(runs, "host"), table.host(first_runs(runs, "host"))],
         "kernels": kernels(runs, ("router", "decode", "prefill", "topk")),
         "attention": [prefill_summary(rows), *kernels(runs, ("attention",))],
         "gate": kernels(runs, ("gate",)),

@@ -83,13 +83,23 @@ def _table(suite: str, rows: list[Row]) -> str:
 
 
 def servers(rows: list[Row]) -> str:
-    cells = [[f"{row['server']}, {row['what']}", row["unit"], *_sides(row)] for row in rows]
-    return markdown([[HEADINGS["serve"], "unit", "off", "on", "change", "95% interval"], *cells])
+    labels = [[f"{row['server']}, {row['what']}", row["unit"]] for row in rows]
+    return _changes([HEADINGS["serve"], "unit", "off", "on"], labels, rows)
 
 
 def host(rows: list[Row]) -> str:
-    cells = [[f"{row['engine']} {row['part']}", *_sides(row)] for row in rows]
-    return markdown([["CPU µs a layer, mixed step", "engine", "ours", "change", "95% interval"], *cells])
+    labels = [[f"{row['engine']} {row['part']}"] for row in rows]
+    return _changes(["CPU µs a layer, mixed step", "engine", "ours"], labels, rows)
+
+
+def _changes(heading: list[str], labels: list[list[str]], rows: list[Row]) -> str:
+    """Rows that hold `others`, their changes in other runs, get a column for those."""
+    cells = [[*heading, "change", "95% interval"]]
+    cells += [[*label, *_sides(row)] for label, row in zip(labels, rows, strict=True)]
+    if any("others" in row for row in rows):
+        others = (", ".join(f"{change:+.1%}" for change in row["others"]) for row in rows)
+        cells = [[*line, last] for line, last in zip(cells, ("other runs", *others), strict=True)]
+    return markdown(cells)
 
 
 def _sides(row: Row) -> list[str]:
