@@ -9,7 +9,7 @@ from ...ops import selftest
 from ...ops.gate_route import GateRoutePlan
 from ..core import gating, plans
 from ..core.install import Hooks
-from . import GATE_KEY, compat, moe, router, targets
+from . import GATE_KEY, moe, router, targets
 from .compat import VLLM
 
 
@@ -55,7 +55,7 @@ def _uncovered(config: Any, runner: Any) -> str | None:
 def take_over(gate: Any, its_router: Any) -> None:
     bound = (its_router, router.is_biased(its_router), router.plans_for(its_router, plans.gate_route))
     gate.forward = _skip
-    its_router._compute_routing = partial(_compute_routing, gate, *bound, compat.PADDING_MASK.get())
+    its_router._compute_routing = partial(_compute_routing, gate, *bound, router.padding_masks())
 
 
 def _skip(hidden: torch.Tensor) -> tuple[torch.Tensor, None]:

@@ -83,8 +83,20 @@ def plans_for(router: Any, kind: Callable[..., Plan]) -> list[Plan]:
     return [kind(**settings, ids_dtype=dtype) for dtype in (torch.int32, torch.int64)]
 
 
+def padding_masks() -> Callable[[int], Any]:
+    """As vLLM's function, less its slice where the step's mask already has that many rows."""
+    sliced = compat.PADDING_MASK.get()
+    in_a_step, context = targets.IN_A_STEP.get(), targets.FORWARD_CONTEXT.get()
+
+    def mask(tokens: int) -> Any:
+        whole = context().is_padding if in_a_step() else None
+        return whole if whole is not None and whole.shape[0] == tokens else sliced(tokens)
+
+    return mask if targets.SKIPS_PADDING.get() else lambda _: None
+
+
 def take_over(router: Any) -> None:
-    bound = (router, is_biased(router), plans_for(router, plans.route), compat.PADDING_MASK.get())
+    bound = (router, is_biased(router), plans_for(router, plans.route), padding_masks())
     router._compute_routing = partial(_compute_routing, *bound)
 
 

@@ -47,6 +47,8 @@ _COMPUTE: dict[str, Any] = {"takes": "hidden_states router_logits indices_type",
 BIAS_ROUTER = Target(f"{_MOE}.router.fused_topk_bias_router:FusedTopKBiasRouter")
 PLAIN_ROUTER = Target(f"{_MOE}.router.fused_topk_router:FusedTopKRouter")
 SKIPS_PADDING = Target("vllm.envs:VLLM_MOE_SKIP_PADDING")
+FORWARD_CONTEXT = Target("vllm.forward_context:get_forward_context")
+IN_A_STEP = Target("vllm.forward_context:is_forward_context_available")
 ROUTER = (
     Target(f"{BIAS_ROUTER.path}._compute_routing", **_COMPUTE),
     Target(f"{PLAIN_ROUTER.path}._compute_routing", **_COMPUTE),
@@ -55,8 +57,8 @@ ROUTER = (
         "top_k global_num_experts e_score_correction_bias renormalize routed_scaling_factor scoring_func "
         "num_fused_shared_experts shared_expert_weight",
     ),
-    PADDING_MASK,
-    SKIPS_PADDING,
+    *(PADDING_MASK, SKIPS_PADDING, FORWARD_CONTEXT, IN_A_STEP),
+    Target("vllm.forward_context:ForwardContext", "is_padding"),
 )
 
 BUILD_MLP = Target(f"{_M3}:MiniMaxM3MLP.__init__", "prefix")
@@ -87,7 +89,6 @@ _INDEXER = "vllm.models.minimax_m3.common.indexer"
 SELECT_INDEXER = Target(f"{_INDEXER}:select_indexer_impl_cls", "topk_blocks")
 TRITON_INDEXER = Target(f"{_INDEXER}:MiniMaxM3IndexerTritonImpl")
 FLASHINFER_INDEXER = "MiniMaxM3IndexerFlashInferImpl"  # By name: importing it needs FlashInfer.
-FORWARD_CONTEXT = Target("vllm.forward_context:get_forward_context")
 WORKSPACE = Target("vllm.v1.worker.workspace:current_workspace_manager")
 MICRO_BATCH = Target("vllm.v1.worker.workspace:dbo_current_ubatch_id")
 BUILD_ATTENTION = Target(f"{_M3}:MiniMaxM3SparseAttention.__init__", "prefix")

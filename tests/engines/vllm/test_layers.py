@@ -12,7 +12,7 @@ from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as 
 from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
-from minimax_plugin.engines.vllm import compat, targets
+from minimax_plugin.engines.vllm import compat, router, targets
 from minimax_plugin.engines.vllm.attention import LEFT_STEPS
 from minimax_plugin.swiglu import SwigluConflictWarning
 
@@ -84,6 +84,16 @@ def test_router(tiny, family, top_k, scale, indices_type):
     assert ids.dtype == (indices_type or torch.int32)
     assert torch.equal(ids.view(torch.int32) if indices_type == torch.uint32 else ids.int(), expected[1])
     torch.testing.assert_close(weights, expected[0])
+
+
+@pytest.mark.parametrize("skips", ["0", "1"])
+@pytest.mark.parametrize("rows", [None, 2, 3, 4])
+def test_the_padding_mask_is_vllms_own(monkeypatch, skips, rows):
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", skips)
+    ours, its = router.padding_masks(), compat.PADDING_MASK.get()
+    assert ours(3) is None  # Outside a step.
+    with override_forward_context(SimpleNamespace(is_padding=rows and torch.arange(rows) > 1)):
+        torch.testing.assert_close(ours(3), its(3))
 
 
 @pytest.mark.parametrize("each", [1, 4])
