@@ -10,9 +10,10 @@ import torch
 from minimax_plugin.tools.bench import is_complete, stored, table
 from minimax_plugin.tools.bench.floors import Ceilings
 from minimax_plugin.tools.bench.problems import FP8, Indexing, Routing, Selection
-from minimax_plugin.tools.bench.serve import PAIRS, models, side, weights, workloads
+from minimax_plugin.tools.bench.serve import PAIRS, Pair, models, serve, side, weights, workloads
 from minimax_plugin.tools.bench.serve.trace import by_kind
 from minimax_plugin.tools.cli import main
+from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.intervals import paired_change
 from minimax_plugin.tools.tiny import tokenizer
 
@@ -211,3 +212,22 @@ def test_the_sides_take_turns_and_the_rehearsal_is_left_out(monkeypatch):
     (row,) = PAIRS[0].rows({"off": "off", "on": "on"})
     assert calls == [("on", 0), ("off", 0), ("off", 1), ("on", 1), ("on", 2), ("off", 2)]
     assert (row["off"], row["on"], row["change"]) == (10, 9, pytest.approx(-0.1))
+
+
+def test_no_server_warms_up_while_another_starts_and_one_that_fails_costs_only_its_pair(monkeypatch):
+    done = []
+
+    def wait(pair, sides):
+        done.append(f"wait {pair.family}")
+        if pair.family == "m2":
+            raise CannotRun("it exited")
+
+    monkeypatch.setattr(Pair, "start", lambda pair, stack: {"off": "off", "on": "on"})
+    monkeypatch.setattr(Pair, "wait", wait)
+    monkeypatch.setattr(workloads, "warm", lambda name, family: done.append(f"warm {family} {name}"))
+    monkeypatch.setattr(workloads, "WORKLOADS", [workloads.Workload("w", 2, lambda name, turn: 1)])
+    results = {"missing": {}, "servers": [], "traces": []}
+    serve(PAIRS[:2], results)
+    assert done == ["wait m3", "wait m2", "warm m3 off", "warm m3 on"]
+    assert results["missing"] == {"vLLM M2": "it exited"}
+    assert [row["server"] for row in results["servers"]] == ["vLLM M3"]

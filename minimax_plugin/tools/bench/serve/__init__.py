@@ -6,7 +6,6 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,7 +45,7 @@ class Pair:
             )
         return sides
 
-    def warm(self, sides: Sides) -> None:
+    def wait(self, sides: Sides) -> None:
         for name, side in sides.items():
             side.server.wait_until_ready(side.recipe.ready_seconds)
             parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
@@ -54,12 +53,12 @@ class Pair:
             lost = [part for part in left if not held_back(part, self.engine, self.family)]
             if name == "on" and (lost or not parts):
                 raise side.server.failure("the plugin does not run every default part")
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(self._warm, sides.values()))
 
-    def _warm(self, side: Side) -> None:
-        with _answering(side):
-            workloads.warm(side, self.family)
+    def warm(self, sides: Sides) -> None:
+        """One side at a time: an engine that tunes its kernels on a busy card may keep slow ones."""
+        for side in sides.values():
+            with _answering(side):
+                workloads.warm(side, self.family)
 
     def rows(self, sides: Sides) -> Iterator[dict[str, Any]]:
         for workload in (each for each in workloads.WORKLOADS if self.family in each.families):
@@ -105,20 +104,16 @@ PAIRS = (
 def serve(pairs: list[Pair], results: dict[str, Any]) -> None:
     """One engine's pairs share the GPU. A pair that fails is named in `missing`, and the rest go on."""
 
-    @contextlib.contextmanager
-    def noting(pair: Pair) -> Iterator[None]:
-        try:
-            yield
-        except (CannotRun, OSError) as error:
-            results["missing"][pair.label] = str(error)
+    def measure(pair: Pair, sides: Sides) -> None:
+        results["servers"].extend(pair.rows(sides))
+        results["traces"].extend(pair.traces(sides))
 
     with contextlib.ExitStack() as stack:
         servers = {pair: pair.start(stack) for pair in pairs}
-        for pair, sides in servers.items():
-            with noting(pair):
-                pair.warm(sides)
-        for pair, sides in servers.items():
-            if pair.label not in results["missing"]:
-                with noting(pair):
-                    results["servers"].extend(pair.rows(sides))
-                    results["traces"].extend(pair.traces(sides))
+        for stage in (Pair.wait, Pair.warm, measure):
+            for pair, sides in servers.items():
+                try:
+                    if pair.label not in results["missing"]:
+                        stage(pair, sides)
+                except (CannotRun, OSError) as error:
+                    results["missing"][pair.label] = str(error)
