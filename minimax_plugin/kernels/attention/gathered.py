@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from ..common.device import prefetch_to_l2
 from ..common.gluon import barrier
 from ..common.paging import BLOCK
 from .sm90 import MEMORY, MMA, OPERAND, ROW, ROWS, SHARED, product
@@ -94,7 +95,7 @@ def _prefetch(cache: Cache, page: tl.tensor) -> None:
         gl.arange(0, DIM // LINE, gl.SliceLayout(0, LINES)) * LINE,
     )
     ptrs = slot_ptrs(cache, page, page * 0, slot, dim).to(tl.int64)
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [ptrs], tl.int32, is_pure=False, pack=1)
+    prefetch_to_l2(ptrs)
 
 
 @gluon.jit

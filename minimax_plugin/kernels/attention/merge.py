@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..common.device import provided, wait_for_inputs, widen
+from ..common.device import prefetch_to_l2, provided, wait_for_inputs, widen
 from ..common.paging import LANES
 from .softmax import LOWEST
 from .tensors import DIM, Heads, Scratch, cut_scratch, head_ptrs, lse_ptrs, narrow, partial_rows
@@ -97,10 +97,15 @@ def _attend_merge_splits(
         scratch_ptr, lse_at, partial_at, slots, (first_token, end_token), out_ptr.dtype.element_ty
     )
     token, head = first_token + tl.program_id(0), tl.program_id(1)
-    dim, top = tl.arange(0, DIM), LOWEST
+    dim, one, top = tl.arange(0, DIM), tl.zeros([1], tl.int32), LOWEST
     lse, rows = lse_ptrs(scratch, token, 0, head, GROUP), partial_rows(scratch, token, 0, head, GROUP) + dim
+    results = head_ptrs(out, token + one, head + one, dim, GROUP)
     partials: tl.tuple = ()
     lses: tl.tuple = ()
+    if USE_PDL:  # Unless the addresses are used here, ptxas waits first and works them out afterwards.
+        prefetch_to_l2(rows)
+        prefetch_to_l2(lse)
+        prefetch_to_l2(results)
     wait_for_inputs(USE_PDL)
     for slot in tl.static_range(SLOTS):
         partials += (tl.load(rows + slot * GROUP * DIM, mask=slot < slots, other=0.0),)
@@ -110,8 +115,4 @@ def _attend_merge_splits(
     for slot in tl.static_range(SLOTS):
         weight = tl.exp2(lses[slot] - top)
         acc, total = acc + widen(partials[slot]) * weight, total + weight
-    result, one = (
-        narrow(acc * tl.where(total == 0, 0.0, 1 / total), partials[0].dtype),
-        tl.zeros([1], tl.int32),
-    )
-    tl.store(head_ptrs(out, token + one, head + one, dim, GROUP), result[None, :])
+    tl.store(results, narrow(acc * tl.where(total == 0, 0.0, 1 / total), partials[0].dtype)[None, :])

@@ -55,6 +55,11 @@ def wait_for_inputs(USE_PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_to_l2(ptrs: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [ptrs], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def provided(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
     """`mask & scalar`, which in Triton 3.9's interpreter gives integers that no load accepts."""
     return tl.where(scalar, mask, False)
