@@ -46,9 +46,5 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     # Prefill and decode agree to the bit only while they use the same matrix instruction.
     scorers = [kernel for kernel in report["kernels"] if kernel["name"].startswith("_block_scores")]
     assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}
-    # Decode counts on two programs an SM. Queries held through the shared pages' path would leave one.
-    assert all(
-        kernel["shared"] <= 113 * 1024 for kernel in scorers if kernel["prefetch"] and capability == 90
-    )
     # Little shared memory costs decode a stage of its pipeline, and nothing else.
     assert any(kernel["prefetch"] for kernel in scorers) == (capability >= 90)

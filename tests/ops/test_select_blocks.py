@@ -132,8 +132,8 @@ def test_kernel_equals_reference(kernel_device, seed):
     assert torch.equal(batch.ids(**choice, **bounds), batch.expected(**choice))
 
 
-def assert_exact_scores(requests, kernel_device, dim, num_sms, monkeypatch):
-    """Only the interpreter pretends to have `num_sms`."""
+@pytest.mark.parametrize(("num_sms", "dim"), [(1, 128), (7, 32), pytest.param(7, 128, marks=pytest.mark.gpu)])
+def test_whole_prompts_over_many_tiles(kernel_device, num_sms, dim, monkeypatch):
     from minimax_plugin.kernels.common import device
     from minimax_plugin.kernels.indexer import launch
 
@@ -141,6 +141,9 @@ def assert_exact_scores(requests, kernel_device, dim, num_sms, monkeypatch):
         card = device.describe(kernel_device)._replace(num_sms=num_sms)
         monkeypatch.setattr(launch, "describe", lambda _: card)
     seeded(0)
+    requests = (
+        [(1700, 1700), (900, 2500)] if kernel_device == "cpu" else [(6000 * num_sms,) * 2, (900, 25000)]
+    )
     batch = make_batch(requests, kernel_device, dim=dim)
     scores = torch.full((len(batch.query), 32 if kernel_device == "cpu" else 336), NAN, device=kernel_device)
     tokens = range(len(batch.query))
@@ -157,22 +160,6 @@ def assert_exact_scores(requests, kernel_device, dim, num_sms, monkeypatch):
         last = positions[:, None] // BLOCK
         needed = (last >= 4) & (torch.arange(expected.shape[1], device=kernel_device) < last)
         assert torch.equal(scores[some, : expected.shape[1]][needed], expected[needed])
-
-
-@pytest.mark.parametrize(("num_sms", "dim"), [(1, 128), (7, 32), pytest.param(7, 128, marks=pytest.mark.gpu)])
-def test_whole_prompts_over_many_tiles(kernel_device, num_sms, dim, monkeypatch):
-    requests = (
-        [(1700, 1700), (900, 2500)] if kernel_device == "cpu" else [(6000 * num_sms,) * 2, (900, 25000)]
-    )
-    assert_exact_scores(requests, kernel_device, dim, num_sms, monkeypatch)
-
-
-@pytest.mark.parametrize("dim", [32, pytest.param(128, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("num_sms", "new"), [(64, 300), (24, 1500), (14, 2000), (10, 2500)])
-def test_short_splits_leave_each_others_scores_alone(kernel_device, num_sms, new, dim, monkeypatch):
-    """There is so little work for each program that several share a flush."""
-    requests = [(300, 2700), (70, 1500)] if kernel_device == "cpu" else [(new, 4096 + new), (70, 1500)]
-    assert_exact_scores(requests, kernel_device, dim, num_sms, monkeypatch)
 
 
 def test_many_requests(kernel_device):
@@ -305,7 +292,7 @@ def test_prefill_ignores_nan_products_and_replays_in_a_graph(dtype, room):
 
 @pytest.mark.gpu
 def test_decode_sees_lengths_that_the_kernel_before_writes():
-    """Decode prefetches while that kernel runs. Here it is `topk`, whose ids serve as the lengths."""
+    """Decode plans its work while that kernel runs. Here it is `topk`, whose ids serve as the lengths."""
     seeded(0)
     batch = make_batch([(1, 90_000)] * 3, "cuda")
     scores = torch.zeros(3, 90_000, device="cuda")

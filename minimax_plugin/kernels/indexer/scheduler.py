@@ -17,11 +17,6 @@ UNSPECIALIZED = (
     *("end_token", "pages", "top_k", "local_blocks", "max_blocks", "num_splits"),
 )
 """The scorers' arguments whose values must not cause a compile."""
-SHORTEST = tl.constexpr(4)
-"""The blocks in a prefill's shortest split.
-
-On an H100, two made the indexer and the attention together quicker at 300 tokens on 4K, and slower at 1,500.
-"""
 
 
 class Scoring(NamedTuple):
@@ -85,7 +80,7 @@ def find_request(
     for first in range(LANES, job.batch.requests, LANES):
         later_tiles, later_blocks = work_of(job, first + lane, HEADS, ROWS, FLUSH)
         work += later_tiles * later_blocks
-    size = tl.maximum(tl.cdiv(tl.sum(work), job.num_splits), min(SHORTEST, FLUSH))
+    size = tl.maximum(tl.cdiv(tl.sum(work), job.num_splits), FLUSH)
 
     request, number = count_off(tiles * tl.cdiv(blocks, size), tl.program_id(0))
     counted = tl.cast(LANES, tl.int32)
@@ -112,8 +107,6 @@ def find_split(
     do not see late blocks. Those pairs are left out of the count, so the idle programs all come last.
     """
     request, number, size = found
-    # With little work, using every SM counts for more than filling sectors.
-    grain = tl.where(size < FLUSH, SHORTEST, FLUSH)
     begin, end, to_position = request_tokens(job.batch, request)
     row = table_row(job.table, request, request < job.batch.requests, "")
     tiles = tl.cdiv((end - begin) * HEADS, ROWS)
@@ -126,7 +119,7 @@ def find_split(
         parts = tl.cdiv(scored_blocks(job, end - 1 + to_position) + FLUSH, size)
         counted = part + 0
         while (part == counted) & (counted < parts):
-            first_block = (counted + lane) * size & -grain
+            first_block = (counted + lane) * size // FLUSH * FLUSH
             first_token = tl.maximum(first_block + job.local_blocks, job.top_k) * BLOCK - to_position
             first_tile = tl.maximum(first_token - begin, 0) * HEADS // ROWS
             passed, number = count_off(tl.where(first_token < end, tiles - first_tile, 0), number)
@@ -135,12 +128,5 @@ def find_split(
         tile = tl.maximum(tiles - 1 - number, 0)
     first_row = begin * HEADS + tile * ROWS
     last_token = tl.minimum((first_row + ROWS - 1) // HEADS, end - 1)
-    end_block = tl.minimum((part + 1) * size & -grain, scored_blocks(job, last_token + to_position))
-    return Split(first_row, end, to_position, row, part * size & -grain, end_block)
-
-
-@triton.jit
-def owns(split: Split, flushed: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """Which of the blocks from `flushed` on are this split's. A short one shares its flush with others."""
-    piece = flushed // SHORTEST + lane // SHORTEST
-    return (piece >= split.first_block // SHORTEST) & (piece < tl.cdiv(split.end_block, SHORTEST))
+    end_block = tl.minimum((part + 1) * size // FLUSH * FLUSH, scored_blocks(job, last_token + to_position))
+    return Split(first_row, end, to_position, row, part * size // FLUSH * FLUSH, end_block)

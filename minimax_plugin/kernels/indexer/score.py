@@ -13,10 +13,10 @@ import triton.language as tl
 
 from ..common.device import provided, wait_for_inputs
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr
-from .prefetch import prefetch
+from .prefetch import guess
 from .qk import Keys, Queries, load_queries, max_qk
-from .scheduler import UNSPECIALIZED, Scoring, find_request, find_split, owns
-from .shared_prefix import any_shared, probe, score_shared
+from .scheduler import UNSPECIALIZED, Scoring, find_request, find_split, work_of
+from .shared_prefix import any_shared, score_shared
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "sharers", "page_bytes", "pages_ahead"])
@@ -72,32 +72,29 @@ def _block_scores(
     # With a known stride, most of a page's addresses are constants.
     keys = Keys(k_ptr, stride_k_page, DIM if DENSE else stride_k_slot, stride_k_dim, pages)
     if PREFETCH:
-        prefetch(job, keys, page_bytes, pages_ahead)
+        guessed_blocks, guessed = guess(job, keys, sharers > 0, page_bytes, pages_ahead)
     wait_for_inputs(USE_PDL)
-
-    # Once keys stream in, any other load queues behind them. So these all start before one is used.
-    lanes = tl.arange(0, LANES)
-    if DECODE:
-        probed = probe(job, sharers > 0)
-    split = find_split(job, find_request(job, lanes, HEADS, ROWS, FLUSH), lanes, HEADS, ROWS, FLUSH)
-    blocks = split.first_block + lanes
-    entries = tl.load(entry_ptr(table, split.table_row, blocks), mask=blocks < split.end_block, other=0)
-    row = split.first_row + tl.arange(0, ROWS)
-    token = row // HEADS
-    real = token < split.end_token
-    q = load_queries(queries, row, provided(real, split.first_block < split.end_block), HEADS, DIM)
-
     if DECODE and sharers > 0:
-        if any_shared(job, probed):
+        if any_shared(job):
             if tl.program_id(0) < sharers:
                 score_shared(job, queries, keys, sharers, HEADS, DIM, CAUSAL, ROWS)
             return
+
+    lanes = tl.arange(0, LANES)
+    if PREFETCH and (pages_ahead > 0) & _work_is(job, guessed_blocks, HEADS, ROWS):
+        request, number, size = guessed
+    else:
+        request, number, size = find_request(job, lanes, HEADS, ROWS, FLUSH)
+    split = find_split(job, (request, number, size), lanes, HEADS, ROWS, FLUSH)
     if split.first_block >= split.end_block:
         return
-    if DECODE:  # This changes no value. It keeps `q` out of shared memory while `score_shared` needs that.
-        q = tl.where(real[:, None], q, tl.zeros_like(q))
-    # The table is read one turn ahead, at first from L1. Read in the same turn, it would stall the keys.
-    entry = tl.sum(tl.where(lanes == 0, entries, 0))
+    # The table is read one turn ahead. Read in the same turn, it would stall the pipeline of keys.
+    entry = tl.load(entry_ptr(table, split.table_row, split.first_block))
+
+    row = split.first_row + tl.arange(0, ROWS)
+    token = row // HEADS
+    real = token < split.end_token
+    q = load_queries(queries, row, real, HEADS, DIM)
     lane = tl.arange(0, FLUSH)
     scores = scores_ptr + ((row - first_token * HEADS)[:, None] * stride_scores + lane[None, :])
 
@@ -108,6 +105,11 @@ def _block_scores(
         best = max_qk(q, keys, page, token + split.to_position - block * BLOCK, DIM, CAUSAL)
         pending = tl.where(lane[None, :] == block % FLUSH, best[:, None], pending)
         full = (block % FLUSH == FLUSH - 1) | (block == split.end_block - 1)
-        flushed = block // FLUSH * FLUSH
-        ours = real[:, None] & owns(split, flushed, lane)[None, :]
-        tl.store(scores + flushed, pending, mask=provided(ours, full))
+        tl.store(scores + block // FLUSH * FLUSH, pending, mask=provided(real[:, None], full))
+
+
+@triton.jit
+def _work_is(job: Scoring, blocks: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """Whether each of the first `LANES` requests scores this many blocks, for one tile of queries."""
+    tiles, scored = work_of(job, tl.arange(0, LANES), HEADS, ROWS, 1)
+    return tl.sum(((tiles > 1) | (tiles * scored != blocks)).to(tl.int32)) == 0

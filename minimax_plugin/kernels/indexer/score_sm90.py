@@ -20,7 +20,7 @@ from ..common.device import Gpu, wait_for_inputs
 from ..common.gluon import barrier, tma_to_shared
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr
 from .qk import Queries, query_ptrs
-from .scheduler import UNSPECIALIZED, Scoring, find_request, find_split, owns
+from .scheduler import UNSPECIALIZED, Scoring, find_request, find_split
 
 DIM = tl.constexpr(128)
 _NEVER = tl.constexpr(
@@ -157,10 +157,9 @@ def _score_split(
             updated += (gl.where(lane == (block & (FLUSH - 1)), column, pending[index]),)
         pending = updated
         if ((block + 1) & (FLUSH - 1) == 0) | (block + 1 == end_block):
-            flushed = block // FLUSH * FLUSH
             for index in gl.static_range(ROWS // SLICE):
-                ours = (row + index * SLICE < split.end_token * HEADS) & owns(split, flushed, lane)
-                gl.store(scores + (index * SLICE * job.stride_scores + flushed), pending[index], mask=ours)
+                place = index * SLICE * job.stride_scores + block // FLUSH * FLUSH
+                gl.store(scores + place, pending[index], mask=row + index * SLICE < split.end_token * HEADS)
 
 
 @gluon.jit(do_not_specialize=[*UNSPECIALIZED, "page_rows", "rows"])

@@ -8,7 +8,6 @@ earlier request holds the same page for that block. No prefix is assumed: every 
 import triton
 import triton.language as tl
 
-from ..common.device import provided
 from ..common.paging import BLOCK, LANES, entry_ptr, request_tokens, table_row
 from .qk import Keys, Queries, load_queries, max_qk
 from .scheduler import Scoring, scored_blocks
@@ -27,19 +26,12 @@ def _requests(job: Scoring) -> tl.tuple:
 
 
 @triton.jit
-def probe(job: Scoring, sharing: tl.tensor) -> tl.tensor:
-    """Each request's entry for `PROBED_BLOCK`. It is read live or not, so as not to wait for the lengths."""
+def any_shared(job: Scoring) -> tl.tensor:
+    rows, blocks = _requests(job)
     request = tl.arange(0, LANES)
-    real = provided(request < job.batch.requests, sharing)
-    rows = table_row(job.table, request, real, "")
-    return tl.load(entry_ptr(job.table, rows, PROBED_BLOCK), mask=real, other=0)
-
-
-@triton.jit
-def any_shared(job: Scoring, probed: tl.tensor) -> tl.tensor:
-    request = tl.arange(0, LANES)
-    entry = tl.where(_requests(job)[1] > PROBED_BLOCK, probed.to(tl.int32), -1 - request)
-    entry = tl.gather(entry, request, 0)  # Triton would otherwise load it again for each side of the square.
+    # Read whether or not it is live, so as not to wait for the lengths.
+    entry = tl.load(entry_ptr(job.table, rows, PROBED_BLOCK), mask=request < job.batch.requests, other=0)
+    entry = tl.where(blocks > PROBED_BLOCK, entry.to(tl.int32), -1 - request)
     return tl.sum((entry[:, None] == entry[None, :]).to(tl.int32)) > LANES
 
 
