@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .batch import Requests as Requests
-    from .config import ModelSettings as ModelSettings, load_config as load_config
-    from .layout import BlockIds as BlockIds, Layout as Layout
+    from .checkpoint.config import ModelSettings as ModelSettings, load_config as load_config
+    from .common.batch import Requests as Requests
+    from .common.layout import BlockIds as BlockIds, Layout as Layout
     from .ops.gate_route import GateRoutePlan as GateRoutePlan, gate_route as gate_route
     from .ops.route import RoutePlan as RoutePlan, route as route
     from .ops.select_blocks import SelectBlocksPlan as SelectBlocksPlan, select_blocks as select_blocks
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
     from .swiglu import SwigluParams as SwigluParams, resolve_swiglu as resolve_swiglu
 
 _HOMES = {
-    "BlockIds": "layout",
+    "BlockIds": "common.layout",
     "GateRoutePlan": "ops.gate_route",
-    "Layout": "layout",
-    "ModelSettings": "config",
-    "Requests": "batch",
+    "Layout": "common.layout",
+    "ModelSettings": "checkpoint.config",
+    "Requests": "common.batch",
     "RoutePlan": "ops.route",
     "SelectBlocksPlan": "ops.select_blocks",
     "SparseAttentionPlan": "ops.sparse_attention",
     "SwigluParams": "swiglu",
     "gate_route": "ops.gate_route",
-    "load_config": "config",
+    "load_config": "checkpoint.config",
     "resolve_swiglu": "swiglu",
     "route": "ops.route",
     "select_blocks": "ops.select_blocks",

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .values import as_number, lookup
+from .checkpoint.values import as_number, lookup
 
 MODEL_KEYS = {"alpha": "swiglu_alpha", "beta": "swiglu_beta", "clamp": "swiglu_limit"}
 QUANT_KEYS = {"alpha": "gemm1_alpha", "beta": "gemm1_beta", "clamp": "gemm1_clamp_limit"}

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from minimax_plugin import load_config
-from minimax_plugin.config import Indexer, Routing
-from minimax_plugin.config_file import MAX_BYTES, ConfigError
-from minimax_plugin.quantization import Quantization
+from minimax_plugin.checkpoint.config import Indexer, Routing
+from minimax_plugin.checkpoint.config_file import MAX_BYTES, ConfigError
+from minimax_plugin.checkpoint.quantization import Quantization
 from minimax_plugin.tools.tiny import configs
 
 

@@ -14,7 +14,7 @@ def test_the_engines_can_import_it_without_torch():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "minimax_plugin.config" in loaded
+    assert "minimax_plugin.checkpoint.config" in loaded
     assert not {"torch", "triton", "vllm", "sglang", "transformers"} & set(loaded)
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from ..batch import Requests
-from ..limits import BLOCK_SIZE, SCRATCH_BYTES
+from ..common.batch import Requests
+from ..common.limits import BLOCK_SIZE, SCRATCH_BYTES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FP32_MAX = torch.finfo(torch.float32).max

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..batch import Requests
+from ..common.batch import Requests
 
 T = TypeVar("T")
 MOST_PLANS = 4096

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .. import reference
-from ..limits import MAX_EXPERTS, MAX_HIDDEN
-from ..settings import Routing
+from ..common.limits import MAX_EXPERTS, MAX_HIDDEN
+from ..common.settings import Routing
 from .checks import check_int, check_tensor, check_writable
 from .dispatch import Plans, custom_op, runs_kernels, signature
 from .route import Given, RoutingPlan, check_choice, new_results

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from .. import reference
-from ..limits import MAX_EXPERTS, SCORING_FUNCS
-from ..settings import Routing
+from ..common.limits import MAX_EXPERTS, SCORING_FUNCS
+from ..common.settings import Routing
 from .checks import FLOATS, INTEGERS, check_finite, check_int, check_tensor
 from .dispatch import Plans, custom_op, runs_kernels, signature
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import reference
-from ..batch import Requests, even_starts
-from ..layout import BlockIds, Layout, check_layout
-from ..limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K, SCRATCH_BYTES
-from ..settings import Selection
+from ..common.batch import Requests, even_starts
+from ..common.layout import BlockIds, Layout, check_layout
+from ..common.limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K, SCRATCH_BYTES
+from ..common.settings import Selection
 from .checks import check_int, check_lengths, check_requests, check_tensor, check_writable, scratch_size
 from .dispatch import Plans, custom_op, fp32_scratch, requests_signature, runs_kernels, signature
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .. import reference
-from ..batch import Requests, even_starts
-from ..layout import BlockIds, Layout
-from ..limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
-from ..settings import Scales
+from ..common.batch import Requests, even_starts
+from ..common.layout import BlockIds, Layout
+from ..common.limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
+from ..common.settings import Scales
 from .checks import (
     check_finite,
     check_int,

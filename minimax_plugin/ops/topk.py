@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from .. import reference
-from ..limits import MAX_COLUMNS, MAX_K
+from ..common.limits import MAX_COLUMNS, MAX_K
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
 from .dispatch import Plans, custom_op, runs_kernels, signature
 

@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional
 
-from ..limits import MAX_WEIGHT
+from ..common.limits import MAX_WEIGHT
 from .order import best_first
 
 

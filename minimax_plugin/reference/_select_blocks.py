@@ -2,8 +2,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ..layout import BlockIds, Layout
-from ..limits import BLOCK_SIZE
+from ..common.layout import BlockIds, Layout
+from ..common.limits import BLOCK_SIZE
 from .order import ascending, choose
 
 PRODUCTS_AT_A_TIME = 2**25

@@ -1,7 +1,7 @@
 import torch
 
-from ..layout import BlockIds, Layout
-from ..limits import BLOCK_SIZE
+from ..common.layout import BlockIds, Layout
+from ..common.limits import BLOCK_SIZE
 
 
 def sparse_attention(

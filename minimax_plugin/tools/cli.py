@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..config_file import ConfigError
+from ..checkpoint.config_file import ConfigError
 from . import check, secrets, selftest, signals
 from .arguments import at_least, require_room_for_plot
 from .compare import command as compare

@@ -65,10 +65,10 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
     """M2's and M3's shapes, as each engine lays them out. The interpreter is slow, and gets fewer heads."""
     import torch
 
-    from ..layout import Layout
-    from ..limits import BLOCK_SIZE, HEAD_DIM, SCORING_FUNCS
+    from ..common.layout import Layout
+    from ..common.limits import BLOCK_SIZE, HEAD_DIM, SCORING_FUNCS
+    from ..common.settings import Routing, Selection
     from ..ops import selftest
-    from ..settings import Routing, Selection
 
     on_gpu, bf16, fp16 = device.type == "cuda", torch.bfloat16, torch.float16
     has_fp8 = not on_gpu or torch.cuda.get_device_capability(device) >= (8, 9)

@@ -1,6 +1,6 @@
 """Text from a user, a server or a checkpoint, made fit to print."""
 
-from ..values import printable
+from ..checkpoint.values import printable
 from .secrets import masked
 
 LINE_CHARACTERS = 4000

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch import distributed
 
+from minimax_plugin.common.settings import Routing
 from minimax_plugin.engines.core import options, ranks
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Engine, PluginError
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.ops import selftest
-from minimax_plugin.settings import Routing
 
 ENGINE = Engine("Pytest", "pytest", ())
 TEST = selftest.Route(torch.device("cpu"), Routing(4, "sigmoid", True, 1.0, 0, 1.0, torch.int32), 128)

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from minimax_plugin import SwigluParams, gate_route, route, swiglu_oai, topk
-from minimax_plugin.limits import SCORING_FUNCS
+from minimax_plugin.common.limits import SCORING_FUNCS
 from minimax_plugin.ops.sparse_attention import warm_sparse_attention
 from minimax_plugin.ops.topk import warm_topk
 

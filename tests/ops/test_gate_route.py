@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from minimax_plugin import GateRoutePlan, gate_route, reference, route
-from minimax_plugin.limits import SCORING_FUNCS
+from minimax_plugin.common.limits import SCORING_FUNCS
 
 from ..inputs import NAN, seeded
 

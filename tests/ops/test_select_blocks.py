@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from minimax_plugin import Layout, reference, select_blocks, topk
-from minimax_plugin.batch import Requests
+from minimax_plugin.common.batch import Requests
+from minimax_plugin.common.settings import Selection
 from minimax_plugin.ops.select_blocks import scratch_bytes
-from minimax_plugin.settings import Selection
 
 from ..inputs import BLOCK, FP8, INF, NAN, SEEDS, Batch, make_batch, padded, seeded
 

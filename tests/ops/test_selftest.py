@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from minimax_plugin import reference
-from minimax_plugin.limits import SCORING_FUNCS
+from minimax_plugin.common.limits import SCORING_FUNCS
+from minimax_plugin.common.settings import Routing, Selection
 from minimax_plugin.ops import selftest
 from minimax_plugin.ops.selftest.route import BIAS_STEP
-from minimax_plugin.settings import Routing, Selection
 
 from .. import sabotage
 

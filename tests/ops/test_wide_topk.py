@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from minimax_plugin import reference, topk
+from minimax_plugin.common.limits import MAX_COLUMNS, MAX_K, SCRATCH_BYTES
 from minimax_plugin.kernels.topk.large_k import launch, threshold
-from minimax_plugin.limits import MAX_COLUMNS, MAX_K, SCRATCH_BYTES
 
 from ..inputs import INF, NAN, SCORE_KINDS, SEEDS, scores_of, seeded
 

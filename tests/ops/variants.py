@@ -12,10 +12,10 @@ import torch
 import triton
 
 from minimax_plugin import Layout
+from minimax_plugin.common.settings import Selection
 from minimax_plugin.ops import selftest
 from minimax_plugin.ops.selftest.base import Draw
 from minimax_plugin.ops.topk import warm_topk
-from minimax_plugin.settings import Selection
 
 from ..inputs import FP8
 from ..kernels.offline import compiling_for

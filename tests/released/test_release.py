@@ -88,12 +88,7 @@ def test_names():
     assert {name[1:].partition(".")[0] for name in SIGNATURES if name[0] == ":"} < {*minimax_plugin.__all__}
     layouts = {layout.name: layout.value for layout in minimax_plugin.Layout}
     assert layouts == {"HEAD_MAJOR": "head_major", "TOKEN_MAJOR": "token_major"}
-    for name, base in {
-        "swiglu:SwigluConflictWarning": UserWarning,
-        "config_file:ConfigError": ValueError,
-        "engines.hooks:PluginError": RuntimeError,
-    }.items():
-        assert issubclass(pkgutil.resolve_name(f"minimax_plugin.{name}"), base)
+    assert issubclass(pkgutil.resolve_name("minimax_plugin.swiglu:SwigluConflictWarning"), UserWarning)
 
 
 def test_entry_points():

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
+from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
 from ...ops.sparse_attention import FP8, QUERY_DTYPES
 
 NOT_INVARIANT = "the engine is to be batch-invariant, and our order of summation follows the batch"

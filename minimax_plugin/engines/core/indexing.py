@@ -1,6 +1,6 @@
 """Which indexers `select_blocks` can stand in for, and their row in the table. It imports no torch."""
 
-from ...limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K
+from ...common.limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K
 
 
 def uncovered(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...limits import SCRATCH_BYTES
-from ...values import as_int
+from ...checkpoint.values import as_int
+from ...common.limits import SCRATCH_BYTES
 from .parts import DEFAULT_PARTS, PARTS
 
 NAME = "minimax"

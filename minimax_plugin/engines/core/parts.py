@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ...config import Config, Family, ModelSettings, parse_config
+from ...checkpoint.config import Config, Family, ModelSettings, parse_config
 
 
 def _moe_layers(model: ModelSettings) -> Iterable[int]:

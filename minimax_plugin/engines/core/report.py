@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...config import Family
+from ...checkpoint.config import Family
 from . import options
 from .gauges import SHARED_VARIABLE, write_gauges
 from .options import Choice

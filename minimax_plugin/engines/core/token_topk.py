@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...limits import MAX_COLUMNS, MAX_K
+from ...common.limits import MAX_COLUMNS, MAX_K
 from ...ops import selftest
 from ...ops.topk import topk
 from .report import Report

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...batch import Requests
-from ...layout import BlockIds
-from ...limits import ATTENTION_SCRATCH_BYTES
+from ...common.batch import Requests
+from ...common.layout import BlockIds
+from ...common.limits import ATTENTION_SCRATCH_BYTES
 from ...ops import selftest
 from ...ops.sparse_attention import FP8, attention_scratch_bytes
 from ..core import attending, options, plans

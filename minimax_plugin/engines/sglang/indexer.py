@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ...batch import Requests
+from ...common.batch import Requests
+from ...common.settings import Selection
 from ...ops import selftest
 from ...ops.select_blocks import scratch_bytes
-from ...settings import Selection
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller
 from . import sparse, targets

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ...limits import MAX_EXPERTS
+from ...common.limits import MAX_EXPERTS
+from ...common.settings import Routing
 from ...ops import selftest
 from ...ops.route import route
-from ...settings import Routing
 from ..core import plans
 from ..core.install import BaseInstaller
 from ..core.patching import layer_of

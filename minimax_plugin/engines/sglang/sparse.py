@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...batch import Requests, even_starts
-from ...layout import Layout
-from ...limits import BLOCK_SIZE
+from ...common.batch import Requests, even_starts
+from ...common.layout import Layout
+from ...common.limits import BLOCK_SIZE
 from ..core.report import Report
 from . import compat, targets
 from .compat import SGLANG

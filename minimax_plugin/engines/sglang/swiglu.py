@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...config import quant_config_of
+from ...checkpoint.config import quant_config_of
 from ...swiglu import SwigluParams, resolve_swiglu
 from ..core import options
 from ..core.install import BaseInstaller, Hooks

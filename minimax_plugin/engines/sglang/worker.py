@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...config import family_of
+from ...checkpoint.config import family_of
 from ..core import install, options, parts, ranks
 from ..core.patching import Missing
 from ..core.report import Report

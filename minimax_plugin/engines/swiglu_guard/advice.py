@@ -1,8 +1,8 @@
 """The MoE backends that take SwiGLU-OAI's values: what to advise when another does not."""
 
-from ...config import quant_config_of
-from ...quantization import read_quantization
-from ...values import printable
+from ...checkpoint.config import quant_config_of
+from ...checkpoint.quantization import read_quantization
+from ...checkpoint.values import printable
 
 FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 

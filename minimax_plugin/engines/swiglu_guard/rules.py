@@ -9,9 +9,9 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...config import family_of
+from ...checkpoint.config import family_of
+from ...checkpoint.values import lookup
 from ...swiglu import DEFAULT_BETA, SwigluParams
-from ...values import lookup
 from ..core.patching import Engine, PluginError
 from .versions import READ, within
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...config import family_of
+from ...checkpoint.config import family_of
 from ..core import install, options
 from ..core.report import Report
 from . import targets

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...layout import BlockIds, Layout
-from ...limits import BLOCK_SIZE
+from ...common.layout import BlockIds, Layout
+from ...common.limits import BLOCK_SIZE
 from ...ops.sparse_attention import sparse_attention
 from ..core import attending
 from ..core.install import BaseInstaller

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...layout import Layout
-from ...limits import BLOCK_SIZE
+from ...common.layout import Layout
+from ...common.limits import BLOCK_SIZE
 from ...ops.select_blocks import select_blocks
 from ..core import indexing
 from ..core.install import BaseInstaller

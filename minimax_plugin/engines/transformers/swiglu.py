@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...config import quant_config_of
+from ...checkpoint.config import quant_config_of
 from ...ops.swiglu_oai import swiglu_oai
 from ...swiglu import SwigluParams, resolve_swiglu
 from ..core.install import BaseInstaller

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ...config import family_of, text_keys
+from ...checkpoint.config import family_of, text_keys
 from ..core import options
 from ..core.patching import PluginError
 from . import targets

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...layout import BlockIds
-from ...limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
+from ...common.layout import BlockIds
+from ...common.limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
+from ...common.settings import Scales
 from ...ops import selftest
 from ...ops.replay import Replays
 from ...ops.sparse_attention import FP8, attention_scratch_bytes
-from ...settings import Scales
 from ..core import attending, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of

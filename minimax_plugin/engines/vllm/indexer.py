@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...layout import Layout
-from ...limits import MAX_TOP_K
+from ...checkpoint.values import as_int
+from ...common.layout import Layout
+from ...common.limits import MAX_TOP_K
+from ...common.settings import Selection
 from ...ops import selftest
 from ...ops.replay import Replays
 from ...ops.select_blocks import scratch_bytes
-from ...settings import Selection
-from ...values import as_int
 from ..core import indexing, options, plans
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import PluginError, layer_of

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...limits import MAX_EXPERTS
+from ...common.limits import MAX_EXPERTS
 from ...ops import selftest
 from ...ops.route import RoutePlan
 from ..core import plans

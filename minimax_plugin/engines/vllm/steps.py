@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...batch import Requests, even_starts
-from ...layout import Layout
+from ...common.batch import Requests, even_starts
+from ...common.layout import Layout
 from . import compat, targets
 from .compat import VLLM
 

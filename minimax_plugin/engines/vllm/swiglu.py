@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ...config import quant_config_of
+from ...checkpoint.config import quant_config_of
+from ...checkpoint.values import as_number
 from ...swiglu import MODEL_KEYS, QUANT_KEYS, SwigluParams, resolve_swiglu
-from ...values import as_number
 from ..core import options
 from ..core.install import Hooks
 from ..core.patching import PluginError, layer_of

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
-from ...config import Family, family_of
+from ...checkpoint.config import Family, family_of
 from ..core import install, parts, ranks
 from ..core.options import Choice
 from ..core.patching import Missing

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...limits import HEAD_DIM
+from ...common.limits import HEAD_DIM
 from ..common.device import Gpu
 from .union import CAPACITY
 

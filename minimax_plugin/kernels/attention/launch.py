@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import triton
 
-from ...batch import Requests
-from ...settings import Scales
+from ...common.batch import Requests
+from ...common.settings import Scales
 from ..common.device import Gpu, describe, register_limit
 from ..common.launcher import Launch
 from ..common.paging import LANES, batch_scalars, table_scalars

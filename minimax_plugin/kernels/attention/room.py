@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import triton
 
-from ...limits import HEAD_DIM
+from ...common.limits import HEAD_DIM
 
 ALIGN = 32
 """Each piece starts on a cache line."""

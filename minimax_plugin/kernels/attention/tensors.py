@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ... import limits
+from ...common import limits
 from ..common.device import INTERPRETED, widen
 
 DIM = tl.constexpr(limits.HEAD_DIM)

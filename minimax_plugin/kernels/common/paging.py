@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ... import limits
-from ...batch import Requests
+from ...common import limits
+from ...common.batch import Requests
 
 BLOCK = tl.constexpr(limits.BLOCK_SIZE)
 LANES = tl.constexpr(32)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...limits import BLOCK_SIZE
+from ...common.limits import BLOCK_SIZE
 from ..common.device import Gpu
 from ..common.paging import LANES
 from .shared_prefix import PROBED_BLOCK

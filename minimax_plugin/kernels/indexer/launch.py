@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...batch import Requests
-from ...limits import BLOCK_SIZE
-from ...settings import Selection
+from ...common.batch import Requests
+from ...common.limits import BLOCK_SIZE
+from ...common.settings import Selection
 from ..common.device import describe
 from ..common.launcher import Launch
 from ..common.paging import batch_scalars, table_scalars

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ... import limits
-from ...settings import Routing
+from ...common import limits
+from ...common.settings import Routing
 from ..common.device import describe, provided, wait_for_inputs, widen
 from ..common.launcher import Launch
 from ..common.order import ABSENT, best_few, key_of

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...settings import Routing
+from ...common.settings import Routing
 from ..common.device import Gpu, describe, wait_for_inputs, widen
 from ..common.launcher import Launch
 from .choose import UNSPECIALIZED, Masks, launch_of, route_token

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import triton.language as tl
 
-from ...limits import MAX_TOP_K
+from ...common.limits import MAX_TOP_K
 from ..common.device import describe, wait_for_inputs
 from . import cta_per_row
 from .large_k import launch as large_k

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ... import reference
-from ...settings import Routing
+from ...common.settings import Routing
 from ..route import route
 from .base import Draw, Pair, SelfTest, name_of
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from ... import reference
-from ...layout import BlockIds, Layout
-from ...limits import BLOCK_SIZE, SCRATCH_BYTES
-from ...settings import Selection
+from ...common.layout import BlockIds, Layout
+from ...common.limits import BLOCK_SIZE, SCRATCH_BYTES
+from ...common.settings import Selection
 from ..select_blocks import SelectBlocksPlan, warm_select_blocks
 from . import steps
 from .base import Draw, Pair, SelfTest, name_of

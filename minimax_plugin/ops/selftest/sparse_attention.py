@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ... import reference
-from ...layout import BlockIds, Layout
-from ...limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM, MAX_TOP_K
+from ...common.layout import BlockIds, Layout
+from ...common.limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM, MAX_TOP_K
 from ...reference.order import ascending, choose
 from ..sparse_attention import FP8, SparseAttentionPlan, warm_sparse_attention
 from . import steps

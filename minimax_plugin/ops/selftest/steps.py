@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...batch import Requests
-from ...limits import BLOCK_SIZE
+from ...common.batch import Requests
+from ...common.limits import BLOCK_SIZE
 from .base import Draw
 
 PAGES = 10

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 
 from ... import reference
-from ...layout import BlockIds, Layout
-from ...limits import BLOCK_SIZE
+from ...common.layout import BlockIds, Layout
+from ...common.limits import BLOCK_SIZE
 from .problems import DIM, ROTATED_BYTES, TOP_BLOCKS, Paged, Work
 from .timing import MOST_CALLS
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from ... import reference
-from ...limits import BLOCK_SIZE
+from ...common.limits import BLOCK_SIZE
 from .timing import MOST_CALLS
 
 FP8 = torch.float8_e4m3fn

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, ValidationError
 
-from ...config_file import read_json
+from ...checkpoint.config_file import read_json
 from ..errors import CannotRun
 from .contenders import OURS
 

@@ -4,9 +4,9 @@ import re
 import warnings
 from dataclasses import dataclass
 
-from ...config import Config, ModelSettings, quant_config_of, read_config, settings_of, text_keys
+from ...checkpoint.config import Config, ModelSettings, quant_config_of, read_config, settings_of, text_keys
+from ...checkpoint.values import as_int
 from ...swiglu import SwigluConflictWarning
-from ...values import as_int
 from .locate import locate
 from .weights import Header, read_header
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Any
 
-from ...config import Indexer, ModelSettings
+from ...checkpoint.config import Indexer, ModelSettings
 from ...engines.core import options
 from ...engines.core.report import ranges
 from ...engines.swiglu_guard import rules

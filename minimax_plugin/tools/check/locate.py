@@ -4,8 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
-from ...config import MODELOPT_FILE, config_path
-from ...values import printable
+from ...checkpoint.config import MODELOPT_FILE, config_path
+from ...checkpoint.values import printable
 from ..errors import CannotRun, first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")

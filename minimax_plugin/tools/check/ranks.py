@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from ...checkpoint.values import as_int, lookup
 from ...engines.swiglu_guard.rules import Problem
 from ...engines.swiglu_guard.versions import within
-from ...values import as_int, lookup
 from .checkpoint import Checkpoint
 from .stacks import Stack
 

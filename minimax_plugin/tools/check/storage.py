@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from ...config import Config
+from ...checkpoint.config import Config
+from ...checkpoint.quantization import scheme_format
+from ...checkpoint.values import lookup
 from ...engines.core.report import ranges
-from ...quantization import scheme_format
-from ...values import lookup
 from .checkpoint import Checkpoint
 
 PLAIN, QUANTISED = "unquantised", "quantised"

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from ...common.limits import HEAD_DIM, MAX_GROUP
 from ...engines.core.indexing import uncovered
 from ...engines.core.parts import held_back
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
 from ...engines.swiglu_guard.versions import READ, within
-from ...limits import HEAD_DIM, MAX_GROUP
 from .checkpoint import Checkpoint
 from .paths import default_path
 from .stacks import BLACKWELL, HOPPER, Stack

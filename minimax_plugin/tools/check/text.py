@@ -3,8 +3,8 @@
 import textwrap
 from typing import Any
 
+from ...checkpoint.values import printable
 from ...swiglu import SwigluParams
-from ...values import printable
 from .stacks import ENGINES
 
 VERBS = {"engine": "leaves", "either": "may leave"}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from ...config_file import read_json
+from ...checkpoint.config_file import read_json
 
 BIAS = "e_score_correction_bias"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...config import load_config
+from ...checkpoint.config import load_config
 from ...engines.core import options
 from .. import secrets
 from ..errors import CannotRun, require

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from ...config_file import ConfigError
+from ...checkpoint.config_file import ConfigError
 from ...engines.core import options
 from ...engines.core.status import STATUS_VARIABLE
 from ..errors import CannotRun, reason

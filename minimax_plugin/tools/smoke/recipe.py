@@ -21,8 +21,8 @@ from pydantic import (
     create_model,
 )
 
+from ...checkpoint.values import as_bool, as_choice, as_int, as_number
 from ...engines.core import options
-from ...values import as_bool, as_choice, as_int, as_number
 from ..arguments import ENGINES
 from ..errors import CannotRun
 

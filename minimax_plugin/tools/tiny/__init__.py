@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ...config import Family
+from ...checkpoint.config import Family
 from ..errors import CannotRun
 from ..seeded import MARK
 from . import configs, formats, tokenizer, weights

@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ....limits import SCRATCH_BYTES
+from ....common.limits import SCRATCH_BYTES
 from ...common.device import describe, register_limit, wait_for_inputs
 from ...common.launcher import Launch
 from ...common.order import NAN_KEY, key_of

@@ -10,7 +10,7 @@ from flashinfer.msa_ops import (
     msa_topk_select,
 )
 
-from ....limits import BLOCK_SIZE
+from ....common.limits import BLOCK_SIZE
 from ..attending import Attending
 from ..problems import DIM, FP8, TOP_BLOCKS, Calls, Indexing
 from ..shapes import Problem

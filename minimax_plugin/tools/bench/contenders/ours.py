@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from ....layout import BlockIds, Layout
+from ....common.layout import BlockIds, Layout
 from ....ops.gate_route import GateRoutePlan
 from ....ops.route import route
 from ....ops.select_blocks import select_blocks

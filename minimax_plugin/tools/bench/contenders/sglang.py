@@ -16,7 +16,7 @@ from sglang.kernels.ops.attention.minimax_sparse.prefill import (
 )
 from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
 
-from ....limits import BLOCK_SIZE
+from ....common.limits import BLOCK_SIZE
 from ..attending import Attending
 from ..gating import Choice, Gating
 from ..problems import DIM, TOP_BLOCKS, Calls, Indexing, Routing, Selection

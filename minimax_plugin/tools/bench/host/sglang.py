@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqblocks
 
+from ....common.limits import BLOCK_SIZE
 from ....engines.sglang import attention, gate, indexer, router, sparse, targets
-from ....limits import BLOCK_SIZE
 from ..contenders.sglang import slots_of
 from ..problems import TOP_BLOCKS
 from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, WIDTH, Contest, Step, key_caches

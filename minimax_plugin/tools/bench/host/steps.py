@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....limits import BLOCK_SIZE
+from ....common.limits import BLOCK_SIZE
 from ..problems import DIM
 
 LAYERS = 57

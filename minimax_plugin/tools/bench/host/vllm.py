@@ -12,8 +12,8 @@ from vllm.forward_context import override_forward_context
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from ....common.limits import BLOCK_SIZE
 from ....engines.vllm import attention, gate, indexer, router, targets
-from ....limits import BLOCK_SIZE
 from ..problems import DIM, TOP_BLOCKS
 from .steps import (
     CONTEXT,

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ....config import Family
+from ....checkpoint.config import Family
 from ....engines.core.parts import held_back
 from ....engines.core.status import STATUS_VARIABLE, living_workers
 from ...errors import CannotRun

@@ -4,7 +4,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from ....config import Family
+from ....checkpoint.config import Family
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, write_settings
 from .trace import ADMIN_KEY_FLAG

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
-from ....config import Family
+from ....checkpoint.config import Family
 from .models import CHUNK, CONCURRENCY
 from .side import Prompt, Side
 from .weights import SIGNS, WORDS

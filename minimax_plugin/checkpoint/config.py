@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ..common.limits import BLOCK_SIZE, MAX_EXPERTS, SCORING_FUNCS
+from ..swiglu import SwigluParams, resolve_swiglu
 from .config_file import ConfigError, read_json
-from .limits import BLOCK_SIZE, MAX_EXPERTS, SCORING_FUNCS
 from .quantization import Quantization, read_quantization
-from .swiglu import SwigluParams, resolve_swiglu
 from .values import as_bool, as_choice, as_int, as_number, lookup
 
 Family = Literal["m2", "m3"]
