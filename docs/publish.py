@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 
 from minimax_plugin.tools.bench import stored, table
-from minimax_plugin.tools.bench.contenders import OURS
+from minimax_plugin.tools.bench.baselines import OURS
 from minimax_plugin.tools.bench.plot import plot
 from minimax_plugin.tools.bench.serve.workloads import SCATTERED
 from minimax_plugin.tools.bench.table import Row

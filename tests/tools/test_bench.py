@@ -111,7 +111,7 @@ def test_an_unknown_shape_lists_the_right_ones(capsys):
 
 @pytest.mark.gpu
 def test_a_wrong_output_is_not_accepted():
-    from minimax_plugin.tools.bench.contenders import ours
+    from minimax_plugin.tools.bench.baselines import ours
 
     for problem in (Routing("M3", 8), Selection(8, 99, 16), Indexing("", FP8, 4, [(1, 9000), (1, 300)])):
         output = ours.calls(problem)[""][0]()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import CannotRun, first_line
-from . import contenders, timing
+from . import baselines, timing
 from .attending import Attending
 from .floors import measure_ceilings
 from .gating import COMPARED_TOKENS, Gating
@@ -38,7 +38,7 @@ def bench(suites: Sequence[str], only: Sequence[str] = ()) -> Results:
     if not torch.cuda.is_available():
         raise CannotRun("the benchmark needs a CUDA GPU, and none is visible")
     chosen = [(suite, each) for suite, each in chosen if not only or each.label in only]
-    loaded, missing = _load_contenders() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
+    loaded, missing = _load_baselines() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
     ceilings = measure_ceilings()
     results: Results = {
         "card": torch.cuda.get_device_name(),
@@ -78,14 +78,14 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _load_contenders() -> tuple[dict[str, ModuleType], dict[str, str]]:
+def _load_baselines() -> tuple[dict[str, ModuleType], dict[str, str]]:
     loaded, missing = {}, {}
-    for name, package in contenders.PACKAGES.items():
+    for name, package in baselines.PACKAGES.items():
         if importlib.util.find_spec(package) is None:
             missing[name] = NOT_INSTALLED
             continue
         try:
-            loaded[name] = contenders.load(name)
+            loaded[name] = baselines.load(name)
         except Exception as error:  # A peer's import runs its own code, which may fail in any way.
             missing[name] = first_line(error)
     return loaded, missing
@@ -112,6 +112,6 @@ def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
 def is_complete(results: Results) -> bool:
     """Whether ours was timed on every shape, and in every engine that is installed."""
     failed = [name for name, why in results["missing"].items() if why != NOT_INSTALLED]
-    return {*failed} <= {*contenders.PACKAGES} and all(
-        contenders.OURS in row["microseconds"] for row in results["rows"]
+    return {*failed} <= {*baselines.PACKAGES} and all(
+        baselines.OURS in row["microseconds"] for row in results["rows"]
     )

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from .contenders import OURS
+from .baselines import OURS
 from .table import HEADINGS
 
 STYLES = {

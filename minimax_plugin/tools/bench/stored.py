@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, Validati
 
 from ...checkpoint.config_file import read_json
 from ..errors import CannotRun
-from .contenders import OURS
+from .baselines import OURS
 
 Run = dict[str, Any]
 

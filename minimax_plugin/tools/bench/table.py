@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from .contenders import OURS, PACKAGES
+from .baselines import OURS, PACKAGES
 
 HEADINGS = {
     "router": "Router (model, tokens)",

@@ -11,7 +11,7 @@ from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqb
 
 from ....common.limits import BLOCK_SIZE
 from ....engines.sglang import attention, gate, indexer, router, sparse, targets
-from ..contenders.sglang import slots_of
+from ..baselines.sglang import slots_of
 from ..problems import TOP_BLOCKS
 from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, WIDTH, Contest, Step, key_caches
 
