@@ -103,7 +103,7 @@ def _planned(tensors: tuple[Any, ...], routing: Routing, early: bool = False) ->
     hidden, weight, logits = tensors[:3]
     if not runs_kernels(hidden) or len(hidden) == 0:
         return partial(_in_torch, routing)
-    from ..kernels.router.gate import plan
+    from ..kernels.moe.gate_route import plan
 
     return _PLANS.keep(key, plan(hidden, weight, logits, tensors[3:], routing, early))
 

@@ -164,7 +164,7 @@ def _planned(
     _check(logits, bias, padding, real_rows, routing)
     if not runs_kernels(logits) or len(logits) == 0:
         return partial(_in_torch, routing)
-    from ..kernels.router.choose import plan
+    from ..kernels.moe.routing import plan
 
     return _PLANS.keep(key, plan(logits, (bias, padding, real_rows), routing))
 

@@ -42,7 +42,7 @@ def _swiglu_oai(
     x = x.reshape(-1, x.shape[-1])
     key = (signature(x), signature(out), alpha, beta, clamp, interleaved)
     if not (run := _PLANS.get(key)):
-        from ..kernels.swiglu import plan
+        from ..kernels.moe.activation import plan
 
         run = _PLANS.keep(key, plan(x, alpha, beta, clamp, interleaved))
     run(x, out)

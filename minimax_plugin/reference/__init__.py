@@ -3,12 +3,11 @@
 Each takes the arguments of its public twin, and checks none of them.
 """
 
-from ._gate_route import gate_route
-from ._route import expert_scores, route
-from ._select_blocks import block_scores, select_blocks
-from ._sparse_attention import sparse_attention
-from ._swiglu_oai import swiglu_oai
-from ._topk import topk
+from .activation import swiglu_oai
+from .attention import sparse_attention
+from .indexer import block_scores, select_blocks
+from .order import topk
+from .routing import expert_scores, gate_route, route
 
 __all__ = [
     "block_scores",

@@ -23,3 +23,22 @@ def ascending(chosen: torch.Tensor, k: int) -> torch.Tensor:
 def choose(scores: torch.Tensor, allowed: torch.Tensor, k: int) -> torch.Tensor:
     """A mask of the `k` best allowed columns of each row."""
     return torch.zeros_like(allowed).scatter_(-1, best_first(scores, allowed)[..., :k], True) & allowed
+
+
+def topk(
+    scores: torch.Tensor,
+    k: int,
+    *,
+    starts: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    rows, columns = scores.shape
+    column = torch.arange(columns, device=scores.device)
+    begin = column.new_zeros(rows, 1) if starts is None else starts.clamp(0, columns)[:, None]
+    inside = column >= begin
+    if ends is not None:
+        inside &= column < ends[:, None]
+    ids = ascending(choose(scores, inside, k), k)
+    ids = torch.where(ids < 0, ids, ids - begin).int()
+    return ids if out is None else out.copy_(ids)

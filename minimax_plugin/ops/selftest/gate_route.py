@@ -35,7 +35,7 @@ class GateRoute(SelfTest):
         return f"top {self.choice.routing.top_k} of {self.choice.experts} experts, {self.width} {dtypes}"
 
     def pairs(self, draw: Draw) -> Iterator[Pair]:
-        from ...kernels.router.gate import SM90_TILINGS
+        from ...kernels.moe.gate_route import SM90_TILINGS
 
         choice, routing = self.choice, self.choice.routing._asdict()
         hidden = torch.zeros(ROWS, self.width, dtype=torch.float32)

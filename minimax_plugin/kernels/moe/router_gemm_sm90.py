@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..common.device import wait_for_inputs
 from ..common.gluon import barrier, copy_to_shared
-from .product import SLICE, STEP, TILE_EXPERTS, parts_of, store_sums, tile_at
+from .router_gemm import SLICE, STEP, TILE_EXPERTS, parts_of, store_sums, tile_at
 
 HIDDEN_SHARED = tl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 WEIGHT_SHARED = tl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))

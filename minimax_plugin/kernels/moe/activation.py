@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .common.device import widen
-from .common.launcher import Launch
+from ..common.device import widen
+from ..common.launcher import Launch
 
 TILE = tl.constexpr(1024)
 

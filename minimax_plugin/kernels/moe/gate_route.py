@@ -10,9 +10,9 @@ import triton.language as tl
 from ...common.settings import Routing
 from ..common.device import Gpu, describe, wait_for_inputs, widen
 from ..common.launcher import Launch
-from .choose import UNSPECIALIZED, Masks, launch_of, route_token
-from .product import GROUP, SLICE, TILE_EXPERTS, _gate
-from .product_sm90 import _gate_sm90
+from .router_gemm import GROUP, SLICE, TILE_EXPERTS, _gate
+from .router_gemm_sm90 import _gate_sm90
+from .routing import UNSPECIALIZED, Masks, launch_of, route_token
 
 
 class Tiling(NamedTuple):

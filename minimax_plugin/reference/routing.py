@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch.nn import functional
 
@@ -45,3 +47,19 @@ def route(
         within = torch.arange(tokens // len(real_rows), device=ids.device)
         dead = dead | (within >= real_rows[:, None]).flatten()
     return weights.masked_fill(dead[:, None], 0.0), ids.masked_fill(dead[:, None], -1).to(ids_dtype)
+
+
+def gate_route(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    top_k: int,
+    *,
+    logits: torch.Tensor | None = None,
+    **routing: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The product is rounded from fp64, and taken a token at a time so that no batch can change it."""
+    wide = weight.double()
+    product = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32) if logits is None else logits
+    for token, row in enumerate(hidden):
+        product[token] = wide @ row.double()
+    return route(product, top_k, **routing)
