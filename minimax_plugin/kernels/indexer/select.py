@@ -8,8 +8,8 @@ import triton.language as tl
 
 from ..common.device import wait_for_inputs
 from ..common.paging import LANES, Batch, find_token, visible_blocks
-from ..topk.row import RowKernel, arange, fill_short_row, rows_of_program, select_window
-from ..topk.span import Ids, Span
+from ..topk.row import RowKernel, arange, rows_per_program, select_all, select_window
+from ..topk.window import Output, Window
 
 
 def _block_select(
@@ -31,7 +31,7 @@ def _block_select(
     local_blocks: tl.tensor,
     max_blocks: tl.tensor,
     HEADS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    K_PAD: tl.constexpr,
     METHOD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -39,8 +39,8 @@ def _block_select(
     # A scorer lets this kernel start only after its own wait. So if one ran, the lengths may be read at once.
     if max_blocks <= top_k:
         wait_for_inputs(USE_PDL)
-    slot = arange(SLOTS, METHOD)
-    for turn in range(rows_of_program((end_token - first_token) * HEADS, METHOD)):
+    slot = arange(K_PAD, METHOD)
+    for turn in range(rows_per_program((end_token - first_token) * HEADS, METHOD)):
         row = tl.program_id(0) + turn * tl.num_programs(0)
         token = first_token + row // HEADS
         position = find_token(batch, token, arange(LANES, METHOD))[1]
@@ -50,7 +50,7 @@ def _block_select(
         wait_for_inputs(USE_PDL)
 
         if scored <= top_k:
-            fill_short_row(ids, stride_out_slot, slot, visible, top_k)
+            select_all(ids, stride_out_slot, slot, visible, top_k)
         if visible > top_k:
             initial = slot < init_blocks
             forced = initial | (slot >= top_k - local_blocks) & (slot < top_k)
@@ -59,11 +59,15 @@ def _block_select(
             )
             free = top_k - init_blocks - local_blocks
             if free > 0 and scored > top_k:
-                window = Span(
+                window = Window(
                     scores_ptr + row * stride_scores, 1, stride_scores, init_blocks, scored - local_blocks
                 )
                 select_window(
-                    window, free, Ids(ids + init_blocks * stride_out_slot, stride_out_slot, 0), SLOTS, METHOD
+                    window,
+                    free,
+                    Output(ids + init_blocks * stride_out_slot, stride_out_slot, 0),
+                    K_PAD,
+                    METHOD,
                 )
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .span import Ids, Span, group_keys, keys_at, write
+from .window import Output, Window, group_keys, keys_at, write
 
 KEPT = tl.constexpr(16)
 LEVELS = tl.constexpr(4)
@@ -43,26 +43,26 @@ def _standing(keys: tl.tensor, earlier: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def _kept(span: Span, group: tl.tensor, others: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _kept(window: Window, group: tl.tensor, others: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The best of these groups of `SIZE` columns, each in four lanes."""
-    place = _standing(group_keys(span, group, gl.arange(0, SIZE, ACROSS)), others < group[:, None])
+    place = _standing(group_keys(window, group, gl.arange(0, SIZE, ACROSS)), others < group[:, None])
     return gl.sum(gl.where(_others(place) == gl.arange(0, 4 * KEPT, DOWN)[:, None] // 4, others, 0), axis=1)
 
 
 @gluon.jit
-def select(span: Span, k: tl.tensor, ids: Ids) -> None:
+def select(window: Window, k: tl.tensor, ids: Output) -> None:
     lane = gl.arange(0, 4 * KEPT, DOWN)
     group = gl.arange(0, 4 * KEPT, DOWN)
     others = gl.arange(0, 4 * KEPT, ACROSS)[None, :]
     for level in gl.static_range(LEVELS, 0, -1):
-        if span.end > KEPT * 4**level:
-            if level == LEVELS and span.end <= 2 * KEPT * 4**level:
+        if window.end > KEPT * 4**level:
+            if level == LEVELS and window.end <= 2 * KEPT * 4**level:
                 # Half-size groups keep every thread busy. They split in two, and spare lanes go past the end.
-                kept = _kept(span, group, others, 4**level // 2)
+                kept = _kept(window, group, others, 4**level // 2)
                 group = gl.where(lane % 4 < 2, kept * 2 + lane % 4, 8 * KEPT + lane)
             else:
-                group = _kept(span, group, others, 4**level) * 4 + lane % 4
+                group = _kept(window, group, others, 4**level) * 4 + lane % 4
             others = _others(group)
     earlier = others < group[:, None]
-    won = _standing(keys_at(span, group), earlier) < k
+    won = _standing(keys_at(window, group), earlier) < k
     write(ids, group, gl.sum(gl.where(earlier, _others(won.to(tl.int32)), 0), axis=1), won)

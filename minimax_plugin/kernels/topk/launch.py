@@ -9,8 +9,8 @@ from ...common.limits import MAX_TOP_K
 from ..common.device import describe, wait_for_inputs
 from . import cta_per_row
 from .large_k import launch as large_k
-from .row import RowKernel, arange, fill_short_row, many_rows_from, rows_of_program, select_window
-from .span import Ids, Span
+from .row import RowKernel, arange, many_rows_from, rows_per_program, select_all, select_window
+from .window import Output, Window
 
 
 def _topk(
@@ -27,12 +27,12 @@ def _topk(
     k: tl.tensor,
     stride_out_row: tl.tensor,
     stride_out_slot: tl.tensor,
-    SLOTS: tl.constexpr,
+    K_PAD: tl.constexpr,
     METHOD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
-    for turn in range(rows_of_program(rows, METHOD)):
+    for turn in range(rows_per_program(rows, METHOD)):
         row = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
         begin = tl.cast(0, tl.int32)
         end = begin + columns
@@ -42,10 +42,10 @@ def _topk(
             end = tl.minimum(tl.maximum(tl.load(ends_ptr + row * stride_ends), 0), columns).to(tl.int32)
         ids = out_ptr + row * stride_out_row
         if end - begin > k:
-            window = Span(scores_ptr + row * stride_row, stride_column, columns, begin, end)
-            select_window(window, k, Ids(ids, stride_out_slot, -begin), SLOTS, METHOD)
+            window = Window(scores_ptr + row * stride_row, stride_column, columns, begin, end)
+            select_window(window, k, Output(ids, stride_out_slot, -begin), K_PAD, METHOD)
         else:
-            fill_short_row(ids, stride_out_slot, arange(SLOTS, METHOD), end - begin, k)
+            select_all(ids, stride_out_slot, arange(K_PAD, METHOD), end - begin, k)
 
 
 _TOPK = RowKernel(_topk, specialized=("scores_ptr", "stride_row", "stride_column", "columns"))

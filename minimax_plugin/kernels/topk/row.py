@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from ..common.device import INTERPRETED, Gpu, describe
 from ..common.launcher import Launch
 from . import cta_per_row, warp_per_row
-from .span import Ids, Span
+from .window import Output, Window
 
 ALIGN = tl.constexpr(16)
 """Reads start and end on multiples of this, so that they can be 16 bytes wide."""
@@ -26,22 +26,22 @@ SHORT_ROW_PROGRAMS_PER_SM = 16
 
 
 @triton.jit
-def select_window(row: Span, k: tl.tensor, ids: Ids, SLOTS: tl.constexpr, METHOD: tl.constexpr) -> None:
-    """Write the best `k` columns of a span. Needs `0 < k <= end - begin`."""
+def select_window(row: Window, k: tl.tensor, ids: Output, K_PAD: tl.constexpr, METHOD: tl.constexpr) -> None:
+    """Write the best `k` columns of a window. Needs `0 < k <= end - begin`."""
     base = row.begin // ALIGN * ALIGN
     readable = tl.minimum(tl.cdiv(row.end, ALIGN) * ALIGN, row.readable) - base
-    span = Span(
+    window = Window(
         row.ptr + base.to(tl.int64) * row.stride, row.stride, readable, row.begin - base, row.end - base
     )
-    shifted = Ids(ids.ptr, ids.stride, ids.shift + base)
+    shifted = Output(ids.ptr, ids.stride, ids.shift + base)
     if METHOD == "cta":
-        cta_per_row.select(span, k, shifted)
+        cta_per_row.select(window, k, shifted)
     else:
-        warp_per_row.select(span, k, shifted, SLOTS, METHOD == "warp_long")
+        warp_per_row.select(window, k, shifted, K_PAD, METHOD == "warp_long")
 
 
 @triton.jit
-def fill_short_row(
+def select_all(
     ids_ptr: tl.tensor, stride: tl.tensor, slot: tl.tensor, count: tl.tensor, k: tl.tensor
 ) -> None:
     """A window of no more than `k` is chosen whole."""
@@ -49,7 +49,7 @@ def fill_short_row(
 
 
 @triton.jit
-def rows_of_program(rows: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+def rows_per_program(rows: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
     """How many rows this program takes. A single one compiles to no loop at all."""
     if METHOD == "warp_short":
         return tl.cdiv(rows - tl.program_id(0), tl.num_programs(0))
@@ -97,7 +97,7 @@ class RowKernel:
         else:
             programs, method = min(rows, SHORT_ROW_PROGRAMS_PER_SM * gpu.num_sms), "warp_short"
         options = {
-            "SLOTS": max(cta_per_row.KEPT.value, triton.next_power_of_2(k)),
+            "K_PAD": max(cta_per_row.KEPT.value, triton.next_power_of_2(k)),
             "METHOD": method,
             **constants,
         }

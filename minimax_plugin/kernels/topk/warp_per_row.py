@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..common.order import ABSENT, best_first, rank
-from .span import Ids, Span, group_keys, keys_at, write
+from .window import Output, Window, group_keys, keys_at, write
 
 SHORT = tl.constexpr(256)
 """The longest window that is chosen from directly."""
@@ -21,29 +21,29 @@ STEPS = tl.constexpr(16)
 
 
 @triton.jit
-def select(span: Span, k: tl.tensor, ids: Ids, SLOTS: tl.constexpr, LONG: tl.constexpr) -> None:
+def select(window: Window, k: tl.tensor, ids: Output, K_PAD: tl.constexpr, LONG: tl.constexpr) -> None:
     """Without `LONG` the window must be short, and the kernel needs far fewer registers."""
-    if span.end <= SHORT // 4:
-        chosen = best_first(keys_at(span, tl.arange(0, SHORT // 4)), k, SLOTS)
+    if window.end <= SHORT // 4:
+        chosen = best_first(keys_at(window, tl.arange(0, SHORT // 4)), k, K_PAD)
     elif LONG:
-        chosen = _best_of_any(span, k, SLOTS)
+        chosen = _best_of_any(window, k, K_PAD)
     else:
-        chosen = best_first(keys_at(span, tl.arange(0, SHORT)), k, SLOTS)
-    write(ids, chosen, rank(chosen), tl.arange(0, SLOTS) < k)
+        chosen = best_first(keys_at(window, tl.arange(0, SHORT)), k, K_PAD)
+    write(ids, chosen, rank(chosen), tl.arange(0, K_PAD) < k)
 
 
 @triton.jit
-def _best_of_any(span: Span, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+def _best_of_any(window: Window, k: tl.tensor, K_PAD: tl.constexpr) -> tl.tensor:
     SIZE: tl.constexpr = TILE // SHORT
-    if span.end <= SHORT:
-        chosen = best_first(keys_at(span, tl.arange(0, SHORT)), k, SLOTS)
-    elif span.end <= TILE:
+    if window.end <= SHORT:
+        chosen = best_first(keys_at(window, tl.arange(0, SHORT)), k, K_PAD)
+    elif window.end <= TILE:
         # The window may touch fewer than `k` groups, and then all of them are kept.
-        touched = tl.cdiv(span.end, SIZE) - span.begin // SIZE
-        keys = group_keys(span, tl.arange(0, SHORT), tl.arange(0, SIZE))
-        chosen = _best_members(span, _ascending(best_first(keys, tl.minimum(k, touched), SLOTS)), k, SIZE)
+        touched = tl.cdiv(window.end, SIZE) - window.begin // SIZE
+        keys = group_keys(window, tl.arange(0, SHORT), tl.arange(0, SIZE))
+        chosen = _best_members(window, _ascending(best_first(keys, tl.minimum(k, touched), K_PAD)), k, SIZE)
     else:
-        chosen = _best_members(span, _best_groups(span, SLOTS), k, TILE // SLOTS)
+        chosen = _best_members(window, _best_groups(window, K_PAD), k, TILE // K_PAD)
     return chosen
 
 
@@ -54,29 +54,29 @@ def _ascending(distinct: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best_members(span: Span, groups: tl.tensor, k: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _best_members(window: Window, groups: tl.tensor, k: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The best columns in these ascending groups. Unused slots lie past the window."""
-    SLOTS: tl.constexpr = groups.shape[0]
+    K_PAD: tl.constexpr = groups.shape[0]
     members = groups[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    within = best_first(tl.reshape(keys_at(span, members), [SLOTS * SIZE]), k, SLOTS)
-    group = tl.gather(groups, within // SIZE % SLOTS, 0)
-    return tl.where(within < SLOTS * SIZE, group * SIZE + within % SIZE, span.end)
+    within = best_first(tl.reshape(keys_at(window, members), [K_PAD * SIZE]), k, K_PAD)
+    group = tl.gather(groups, within // SIZE % K_PAD, 0)
+    return tl.where(within < K_PAD * SIZE, group * SIZE + within % SIZE, window.end)
 
 
 @triton.jit
-def _best_groups(span: Span, SLOTS: tl.constexpr) -> tl.tensor:
-    """The best `SLOTS` groups, ascending. The best so far compete again with each new stretch."""
-    SIZE: tl.constexpr = TILE // SLOTS
-    slot = tl.arange(0, SLOTS)
+def _best_groups(window: Window, K_PAD: tl.constexpr) -> tl.tensor:
+    """The best `K_PAD` groups, ascending. The best so far compete again with each new stretch."""
+    SIZE: tl.constexpr = TILE // K_PAD
+    slot = tl.arange(0, K_PAD)
     step = tl.arange(0, STEPS)
-    groups = tl.cdiv(span.end, SIZE)
-    kept = tl.arange(0, SLOTS)
-    for first in range(SLOTS, groups, (STEPS - 1) * SLOTS):
-        maxima = tl.full([STEPS, SLOTS], ABSENT, tl.int32)
-        for i in range(tl.minimum(STEPS, 1 + tl.cdiv(groups - first, SLOTS))):
-            group = tl.where(i == 0, kept, slot + (first + (i - 1) * SLOTS))
-            keys = group_keys(span, group, tl.arange(0, SIZE))
+    groups = tl.cdiv(window.end, SIZE)
+    kept = tl.arange(0, K_PAD)
+    for first in range(K_PAD, groups, (STEPS - 1) * K_PAD):
+        maxima = tl.full([STEPS, K_PAD], ABSENT, tl.int32)
+        for i in range(tl.minimum(STEPS, 1 + tl.cdiv(groups - first, K_PAD))):
+            group = tl.where(i == 0, kept, slot + (first + (i - 1) * K_PAD))
+            keys = group_keys(window, group, tl.arange(0, SIZE))
             maxima = tl.where(step[:, None] == i, keys[None, :], maxima)
-        won = _ascending(best_first(tl.reshape(maxima, [STEPS * SLOTS]), SLOTS, SLOTS))
-        kept = tl.where(won < SLOTS, tl.gather(kept, won % SLOTS, 0), won + (first - SLOTS))
+        won = _ascending(best_first(tl.reshape(maxima, [STEPS * K_PAD]), K_PAD, K_PAD))
+        kept = tl.where(won < K_PAD, tl.gather(kept, won % K_PAD, 0), won + (first - K_PAD))
     return kept

@@ -19,7 +19,7 @@ from ....common.limits import SCRATCH_BYTES
 from ...common.device import describe, register_limit, wait_for_inputs
 from ...common.launcher import Launch
 from ...common.order import NAN_KEY, key_of
-from ..row import fill_short_row
+from ..row import select_all
 from .compact import compact
 from .pyramid import Pyramid, build, entries, read, stored_size, top_level
 from .threshold import search
@@ -209,7 +209,7 @@ def _topk_wide(
                 build(pyramid, top, 0, pyramid.end, KEPT << SPLIT, SPLIT, PACKED)
             _walk(pyramid, top, k, scratch_ptr.to(out_ptr.dtype), ids, KEPT, SPLIT, PACKED)
         else:
-            fill_short_row(ids, 1, tl.arange(0, KEPT), pyramid.end - pyramid.begin, k)
+            select_all(ids, 1, tl.arange(0, KEPT), pyramid.end - pyramid.begin, k)
 
 
 def _is_packed(scores: torch.Tensor) -> bool:
