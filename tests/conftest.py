@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from minimax_plugin.runtime.op import Op
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when first imported.
 
@@ -67,6 +69,9 @@ def no_kept_plans():
     for name, module in list(sys.modules.items()):
         if name.startswith("minimax_plugin.ops."):
             getattr(module, "_PLANS", {}).clear()
+            for op in vars(module).values():
+                if isinstance(op, Op):
+                    op.cache.clear()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ from unittest import mock
 import triton
 import triton.language as tl
 
-from minimax_plugin.kernels.common.launcher import Launch
+from minimax_plugin.kernels.common.launcher import Launch as OldLaunch
+from minimax_plugin.runtime.launch import Launch, tritons_launcher
 
 KERNELS = {
     "router": "_route",
@@ -26,30 +27,40 @@ def _rejected(pointer):
 
 @contextlib.contextmanager
 def _launching(part, instead):
-    launch = Launch.__call__
+    """Calls `instead(launch, pointers)` for the part's kernels, with their per-call values by name."""
+    old, new = OldLaunch.__call__, Launch.through_triton
 
-    def call(self, *pointers):
-        chosen = self._kernel.fn.__name__.startswith(KERNELS[part])
-        return instead(self, launch, pointers) if chosen else launch(self, *pointers)
+    def old_call(self, *values):
+        if not self._kernel.fn.__name__.startswith(KERNELS[part]):
+            return old(self, *values)
+        pointers = dict(zip(self._kernel.arg_names, values, strict=False))
+        return instead(self._kernel.fn.__name__, lambda: old(self, *values), pointers)
 
-    with mock.patch.object(Launch, "__call__", call):
+    def call(self, values):
+        if not self.kernel.fn.__name__.startswith(KERNELS[part]):
+            return new(self, values)
+        pointers = dict(zip(self.kernel.arg_names, map(values.get, self.per_call), strict=False))
+        return instead(self.kernel.fn.__name__, lambda: new(self, values), pointers)
+
+    with (
+        mock.patch.object(OldLaunch, "__call__", old_call),
+        mock.patch.object(Launch, "through_triton", call),
+        tritons_launcher(),
+    ):
         yield
 
 
 def uncompilable(part):
     """Triton itself raises the error."""
-    return _launching(part, lambda _, launch, pointers: _rejected[(1,)](pointers[0]))
+    return _launching(part, lambda name, launch, pointers: _rejected[(1,)](next(iter(pointers.values()))))
 
 
 def wrong(part):
     """One element of the result is off: the first, which belongs to no padding."""
 
-    def spoil(self, launch, pointers):
-        launch(self, *pointers)
-        name = self._kernel.fn.__name__
-        results = "ids_ptr" if name.endswith("_route") else "out_ptr"
-        if results in self._kernel.arg_names:
-            result = pointers[self._kernel.arg_names.index(results)]
+    def spoil(name, launch, pointers):
+        launch()
+        if (result := pointers.get("ids_ptr" if name.endswith("_route") else "out_ptr")) is not None:
             result[(0,) * result.ndim] += 1
 
     return _launching(part, spoil)

@@ -21,6 +21,15 @@ class Requests(NamedTuple):
     max_query_len: int | None = None
     max_seq_len: int | None = None
 
+    def tensors(self) -> dict[str, torch.Tensor | None]:
+        """By the names under which the kernels take them."""
+        return {
+            "block_table": self.block_table,
+            "seq_lens": self.seq_lens,
+            "query_start": self.query_start,
+            "table_rows": self.table_rows,
+        }
+
     @property
     def entries_per_page(self) -> int:
         return BLOCK_SIZE if self.slot_table else 1

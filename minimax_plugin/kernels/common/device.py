@@ -1,5 +1,11 @@
-"""What differs between the places where a kernel runs: GPUs of several kinds, and Triton's interpreter."""
+"""What differs between the places where a kernel runs: GPUs of several kinds, and Triton's interpreter.
 
+Gluon is experimental, and the plain Triton kernels must not depend on it. So keep Gluon kernels in files of
+their own, and import such a file only inside a branch on `Gpu.takes_gluon` or `Gpu.takes_sm90`.
+"""
+
+import importlib
+import logging
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,6 +30,11 @@ class Gpu(NamedTuple):
     takes_gluon: bool = False
 
     @property
+    def takes_sm90(self) -> bool:
+        """Whether the Gluon kernels for Hopper can run."""
+        return self.has_wgmma and self.takes_gluon
+
+    @property
     def pdl_options(self) -> dict[str, Any]:
         return {"USE_PDL": True, "launch_pdl": True} if self.has_pdl else {"USE_PDL": False}
 
@@ -36,8 +47,26 @@ def describe(device: torch.device) -> Gpu:
     major = card.major if torch.version.hip is None else 0
     size = (card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 2**16))
     return Gpu(
-        *size, major >= 9, major >= 9, has_wgmma=major == 9, takes_ptx=major > 0, takes_gluon=major >= 9
+        *size,
+        has_pdl=major >= 9,
+        has_tma=major >= 9,
+        has_wgmma=major == 9,
+        takes_ptx=major > 0,
+        takes_gluon=major >= 9 and _gluon_imports(),
     )
+
+
+@cache
+def _gluon_imports() -> bool:
+    try:
+        importlib.import_module(".gluon", __package__)
+    except (ImportError, AttributeError) as error:
+        logging.getLogger("minimax_plugin").warning(
+            "minimax_plugin: this Triton's Gluon cannot be imported (%s), so slower Triton kernels run.",
+            error,
+        )
+        return False
+    return True
 
 
 def register_limit(resident_warps: int) -> dict[str, int]:

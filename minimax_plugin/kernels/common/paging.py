@@ -37,6 +37,32 @@ class BlockTable(NamedTuple):
     entries_per_page: tl.tensor
 
 
+REQUEST_TENSORS = ("query_start", "seq_lens", "block_table", "table_rows")
+"""The per-call arguments of a kernel that reads the block table. Its parameters add `_ptr` to each name."""
+
+
+def batch_arguments(requests: Requests, tokens: range) -> dict[str, int]:
+    """The integers from which a kernel builds its `Batch`, by the names of its parameters."""
+    return {
+        "stride_query_start": requests.query_start.stride(0),
+        "stride_seq_lens": requests.seq_lens.stride(0),
+        "num_requests": len(requests.seq_lens),
+        "first_token": tokens.start,
+        "end_token": tokens.stop,
+    }
+
+
+def table_arguments(requests: Requests) -> dict[str, int]:
+    """The integers from which a kernel builds its `BlockTable`, by the names of its parameters."""
+    table, rows = requests.block_table, requests.table_rows
+    return {
+        "stride_table_row": table.stride(0),
+        "stride_table_block": table.stride(1) * requests.entries_per_page,
+        "stride_table_rows": 0 if rows is None else rows.stride(0),
+        "table_height": len(table),
+    }
+
+
 def batch_scalars(requests: Requests, tokens: range) -> tuple[int, ...]:
     lengths = requests.seq_lens
     return requests.query_start.stride(0), lengths.stride(0), len(lengths), tokens.start, tokens.stop

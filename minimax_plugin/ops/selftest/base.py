@@ -1,21 +1,29 @@
-"""Running one self-test, and comparing what it gives."""
+"""An operation's one list of cases, and the warm-up and the self-test that run it.
 
+A subclass of `SelfTest` yields a `Case` for each kernel variant that a server can reach. `warm` only runs
+them, which compiles those variants. `run` runs each twice and compares both results with the reference: first
+through Triton's launcher, where a failure fails the test, and then directly, where a failure only switches
+direct launches off.
+"""
+
+import os
 import time
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 
-from ..dispatch import runs_kernels
+from ...runtime.launch import stop_direct_launches, tritons_launcher
+from ...runtime.op import runs_kernels
 
 LONGEST_REASON = 200
 
 
 class Differs(Exception):
-    """A kernel's result is not its twin's."""
+    """A kernel's result is not the reference's."""
 
 
 class Pair(NamedTuple):
@@ -25,6 +33,24 @@ class Pair(NamedTuple):
     """On the CPU, and as long as `result` or a whole fraction of it, where the inputs repeat."""
     tolerance: float = 0.0
     """For each row, as a share of its norm."""
+
+
+class Expected(NamedTuple):
+    what: str
+    """The subject of "... differ from the reference"."""
+    values: torch.Tensor
+    """On the CPU, and as long as the result or a whole fraction of it, where the inputs repeat."""
+    tolerance: float = 0.0
+    """For each row, as a share of its norm."""
+
+
+class Case(NamedTuple):
+    """Both functions are called before the next case is asked for, so they may use a loop's variables."""
+
+    run: Callable[[], Sequence[torch.Tensor]]
+    """Calls the operation. Each call must write into fresh outputs."""
+    expected: Callable[[], Sequence[Expected]]
+    """Calls the reference, for each of those results. A warm-up does not call it."""
 
 
 class Outcome(NamedTuple):
@@ -49,13 +75,18 @@ class SelfTest:
     SAME_BITS: ClassVar[bool] = False
     """Whether ranks must get the very same bits, as they must where each makes the same choice."""
 
+    def cases(self, draw: "Draw") -> Iterator[Case]:
+        """Tensors are made on the CPU unless a device is named."""
+        for what, result, *expected in self.pairs(draw):
+            yield Case(lambda: [result], lambda: [Expected(what, *expected)])  # type: ignore[arg-type]  # noqa: B023
+
     def pairs(self, draw: "Draw") -> Iterator[Pair]:
-        """Call the operation and its twin. Tensors are made on the CPU unless a device is named."""
+        """For the self-tests that have no `cases` yet."""
         raise NotImplementedError
 
     @property
     def runs_kernels(self) -> bool:
-        """If not, the operation is its twin, and there is nothing to test."""
+        """If not, the operation is its reference, and there is nothing to test."""
         return runs_kernels(torch.empty(0, device=self.device))
 
     @property
@@ -63,20 +94,46 @@ class SelfTest:
         """The interpreter is slow, and gets smaller inputs."""
         return self.device.type == "cuda"
 
+    def warm(self) -> None:
+        """Compile every variant that a server can reach."""
+        with torch.device("cpu"), torch.no_grad():
+            for case in self.cases(Draw()):
+                case.run()
+
     def run(self) -> Outcome:
         start, checksum = time.monotonic(), 0
         try:
             with torch.device("cpu"), torch.no_grad():
-                for pair in self.pairs(Draw()):
-                    result = pair.result.cpu()
-                    _compare(pair._replace(result=result))
-                    checksum = zlib.crc32(result.contiguous().view(torch.uint8).numpy().tobytes(), checksum)
+                for case in self.cases(Draw()):
+                    for result in self._check(case):
+                        bits = result.cpu().contiguous().view(torch.uint8)
+                        checksum = zlib.crc32(bits.numpy().tobytes(), checksum)
         except Differs as error:
             return Outcome(time.monotonic() - start, str(error))
         except Exception as error:
             failure = f"it did not compile or run ({type(error).__name__}: {_cause(error)})"
             return Outcome(time.monotonic() - start, failure, traceback.format_exc())
         return Outcome(time.monotonic() - start, checksum=checksum)
+
+    def _check(self, case: Case) -> Sequence[torch.Tensor]:
+        with tritons_launcher():
+            results = case.run()
+        expected = case.expected()
+        _compare(results, expected)
+        if not _interpreted():
+            # `results` is still alive, so a launch that writes nothing cannot find them in reused memory.
+            try:
+                _compare(case.run(), expected)
+            except Differs as error:
+                with tritons_launcher():  # A kernel that is only sometimes right must fail the test.
+                    _compare(case.run(), expected)
+                stop_direct_launches(str(error))
+        return results
+
+
+def _interpreted() -> bool:
+    """Triton's interpreter has no direct launch."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 class Draw:
@@ -93,15 +150,15 @@ class Draw:
         return (self.below(2 * most + 1, *shape) - most).float()
 
 
-def _compare(pair: Pair) -> None:
-    result, expected = pair.result.unflatten(0, (-1, len(pair.expected))), pair.expected
-    if pair.tolerance:
-        error, size = (result.double() - expected).norm(dim=-1), expected.double().norm(dim=-1)
-        right = error <= pair.tolerance * size
-    else:
-        right = (result == expected).all(-1)
-    if wrong := int((~right).sum()):
-        raise Differs(f"{pair.what} differ from the reference in {wrong} of {right.numel()} rows")
+def _compare(results: Sequence[torch.Tensor], expected: Sequence[Expected]) -> None:
+    for result, (what, values, tolerance) in zip(results, expected, strict=True):
+        copies = result.cpu().unflatten(0, (-1, len(values)))
+        if tolerance:
+            right = (copies.double() - values).norm(dim=-1) <= tolerance * values.double().norm(dim=-1)
+        else:
+            right = (copies == values).all(-1)
+        if wrong := int((~right).sum()):
+            raise Differs(f"{what} differ from the reference in {wrong} of {right.numel()} rows")
 
 
 def _cause(error: Exception) -> str:

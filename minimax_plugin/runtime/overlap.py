@@ -1,0 +1,69 @@
+"""Refuse an output that shares memory with another argument."""
+
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MAX_WORK = 10**6
+"""The candidates that numpy may try for one pair. Slices, chunks and transposes take a few."""
+
+
+class _Extent(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    itemsize: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Extent":
+        size = tensor.itemsize
+        return cls(tuple(tensor.shape), tuple(stride * size for stride in tensor.stride()), size)
+
+    def span(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        return self.itemsize + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    def array_at(self, address: int) -> np.ndarray:
+        """An array that is only there to be asked about its addresses. Nothing may read it."""
+        described = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__={**described, "data": (address, True)}))
+
+
+class OverlapCheck:
+    """Made once for tensors of given shapes and strides, and called with the addresses of each call.
+
+    Most pairs lie wholly apart, which one comparison shows. Views that interleave, such as the query and the
+    output in one buffer, are compared element by element.
+    """
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], written: Collection[str]) -> None:
+        self._extents = {name: _Extent.of(t) for name, t in tensors.items() if t.numel() and not t.is_meta}
+        spans = {name: extent.span() for name, extent in self._extents.items()}
+        outputs = [name for name in written if name in spans]
+        self.pairs = [
+            (output, other, -spans[other], spans[output])
+            for place, output in enumerate(outputs)
+            for other in spans
+            if other not in outputs[: place + 1]
+        ]
+
+    def __call__(self, addresses: Mapping[str, Any]) -> None:
+        for output, other, low, high in self.pairs:
+            if low < addresses[other] - addresses[output] < high:
+                distance = addresses[other] - addresses[output]
+                if _share_memory(self._extents[output], self._extents[other], distance):
+                    raise ValueError(f"{output} must not overlap {other} in memory; give it its own tensor")
+
+
+@lru_cache(maxsize=1024)
+def _share_memory(first: _Extent, second: _Extent, distance: int) -> bool:
+    """`second` starts `distance` bytes after `first`. Strides too tangled to tell count as shared."""
+    start = 2**48
+    try:
+        return bool(np.shares_memory(first.array_at(start), second.array_at(start + distance), MAX_WORK))
+    except RuntimeError:  # numpy's TooHardError, which has moved between its versions.
+        return True
