@@ -1,8 +1,8 @@
 PYTHON ?= python3
-VLLM ?= vllm==0.35.0
+VLLM ?= vllm==0.36.0
 SGLANG ?= sglang==0.5.23
 # The other versions that are supported, and one from before them. Each is laid over its engine's environment.
-WINDOW = vllm-0.34.0 sglang-1.0.1 vllm-0.33.0 sglang-0.5.22 vllm-0.20.2
+WINDOW = vllm-0.35.0 vllm-0.34.0 sglang-1.0.1 vllm-0.33.0 sglang-0.5.22 vllm-0.20.2
 
 .PHONY: smoke test lint test-engines test-vllm test-sglang test-window
 
@@ -28,7 +28,9 @@ test-window: $(WINDOW:%=window-%)
 window-%: NAME = $(firstword $(subst -, ,$*))
 window-%: TESTS = -m window $(shell grep -l mark.window tests/engines/$(NAME)/test_*.py)
 window-vllm-0.20.2: TESTS = tests/engines/vllm/test_older.py
-window-vllm-0.20.2: ALSO = gguf
+# vLLM 0.33 to 0.35 do not allow the transformers that 0.36 installs. All of them allow this one.
+window-vllm-%: ALSO = transformers==5.19.0 orjson
+window-vllm-0.20.2: ALSO = transformers==5.19.0 orjson gguf
 window-sglang-1.0.1: ALSO = blake3 meteorjson
 $(filter window-vllm-%,$(WINDOW:%=window-%)): .venv-vllm/.ready
 $(filter window-sglang-%,$(WINDOW:%=window-%)): .venv-sglang/.ready

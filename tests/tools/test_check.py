@@ -290,11 +290,11 @@ def test_m2s_releases_by_name(run, tmp_path, folder, saved_as, name):
     assert run(tmp_path / folder)[1].splitlines()[0].split() == ["model", name]
 
 
-def refusal(engine, config):
+def refusal(engine, config, release=None):
     """What a worker would say."""
 
     class Assumed(Engine):
-        version = stacks.ASSUMED_VERSIONS[engine]
+        version = release or stacks.ASSUMED_VERSIONS[engine]
 
     try:
         rules.enforce(Assumed(engine, engine, ()), config)
@@ -310,13 +310,15 @@ def test_configs_that_transformers_wrote_are_refused_by_check_and_by_the_worker(
     saved["text_config"]["layer_types"] = ["full_attention", "indexed_attention", "indexed_attention"]
     bare = json.loads(MiniMaxM2Config().to_json_string())
     for config, words in ((saved, "transformers"), (bare, "scoring_func, use_routing_bias, rotary_dim")):
-        for engine in stacks.ENGINES:
-            code, findings = check("--engine", engine, config=config)
+        for engine, release in (("vllm", "0.35.0"), ("sglang", "0.5.23")):
+            code, findings = check("--engine", engine, "--engine-version", release, config=config)
             assert (code, words in problems(findings)) == (1, True)
-            assert all(trap["problem"] in refusal(engine, config) for trap in findings["warnings"])
+            assert all(trap["problem"] in refusal(engine, config, release) for trap in findings["warnings"])
+    assert (check("--engine", "vllm", config=saved)[0], refusal("vllm", saved)) == (0, None)
     assert (findings["routing"]["use_bias"], findings["routing"]["scoring_func"]) == (None, None)
     saved["text_config"]["layer_types"][1:] = ["minimax_m3_sparse"] * 2
-    assert (check("--engine", "vllm", config=saved)[0], refusal("vllm", saved)) == (0, None)
+    of_0_35 = check("--engine", "vllm", "--engine-version", "0.35.0", config=saved)
+    assert (of_0_35[0], refusal("vllm", saved, "0.35.0")) == (0, None)
     assert check("--engine", "vllm", "--engine-version", "0.33.0", config=saved)[0] == 1
 
 

@@ -83,12 +83,12 @@ def _sparse_layers(version: str, config: object) -> Iterator[Problem]:
     kinds = _text(config, "layer_types")
     if not isinstance(kinds, list):
         return
-    if within(version, "0.34.0", READ["vllm"][1]) and "indexed_attention" in kinds:
+    if within(version, "0.34.0", "0.35.999") and "indexed_attention" in kinds:
         what = (
-            "layer_types holds 'indexed_attention', as transformers writes it from 5.27. vLLM builds no "
-            "sparse layer for that word, and would serve M3 with dense attention"
+            "layer_types holds 'indexed_attention', as transformers writes it from 5.27. Before 0.36, "
+            "vLLM builds no sparse layer for that word, and would serve M3 with dense attention"
         )
-        yield Problem(what, f"{PUBLISHED} and a transformers below 5.27, or write 'minimax_m3_sparse' there.")
+        yield Problem(what, "Use vLLM 0.36 or later, or write 'minimax_m3_sparse' there.")
     if within(version, READ["vllm"][0], "0.33.999"):
         marks = lookup(_text(config, "sparse_attention_config"), "sparse_attention_freq")
         built = marks if isinstance(marks, list) else [0] * 3 + [1] * 57  # Its default.

@@ -2,7 +2,7 @@
 
 import re
 
-READ = {"vllm": ("0.33.0", "0.35.0"), "sglang": ("0.5.22", "1.0.1")}
+READ = {"vllm": ("0.33.0", "0.36.0"), "sglang": ("0.5.22", "1.0.1")}
 """The first and last releases whose source the rules come from."""
 
 

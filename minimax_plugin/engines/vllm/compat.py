@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.patching import Engine, Target
 
-VLLM = Engine("vLLM", "vllm", tested=("0.33.0", "0.34.0", "0.35.0"))
+VLLM = Engine("vLLM", "vllm", tested=("0.33.0", "0.34.0", "0.35.0", "0.36.0"))
 BEFORE_0_34, BEFORE_0_35 = VLLM.before("0.34"), VLLM.before("0.35")
 
 _ROUTERS = "vllm.model_executor.layers.fused_moe.router"

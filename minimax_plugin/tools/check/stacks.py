@@ -9,7 +9,7 @@ from ...engines.swiglu_guard.versions import release
 from ..errors import CannotRun
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
-ASSUMED_VERSIONS = {"vllm": "0.35.0", "sglang": "0.5.23"}
+ASSUMED_VERSIONS = {"vllm": "0.36.0", "sglang": "0.5.23"}
 """Where the engine is not installed: the releases that the whole test suite runs on."""
 
 

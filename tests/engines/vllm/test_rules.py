@@ -24,6 +24,8 @@ def verdicts(folder):
     return config, bool(check(str(folder), "vllm", 1)[1]), True
 
 
+@pytest.mark.window
+@pytest.mark.skipif(VLLM.before("0.34"), reason="it ignores layer_types")
 @pytest.mark.parametrize("word", [None, "minimax_m3_sparse", "indexed_attention"])
 def test_m3_is_refused_exactly_where_vllm_builds_other_sparse_layers(tiny, tmp_path, word):
     def edit(config):

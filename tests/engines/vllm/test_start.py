@@ -11,7 +11,6 @@ from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as 
 
 from minimax_plugin.engines.core import options, ranks
 from minimax_plugin.engines.core.patching import PluginError, Target
-from minimax_plugin.engines.swiglu_guard import rules
 from minimax_plugin.engines.vllm import compat, router, targets
 
 from ... import sabotage
@@ -197,9 +196,8 @@ def test_scores_that_vllm_ignores_are_named(tiny, tmp_path, status):
     ("known", "message"), [(True, "vLLM builds no sparse layer"), (False, "vLLM built them with dense")]
 )
 def test_sparse_layers_that_vllm_would_build_dense_stop_the_start(tiny, monkeypatch, known, message):
-    """In a release whose source was read, before the weights load. In a later one, when it has happened."""
-    if not known:
-        monkeypatch.setitem(rules.READ, "vllm", ("0.1", "0.2"))
+    """In a release that is known to do so, before the weights load. In another, when it has happened."""
+    monkeypatch.setitem(vars(compat.VLLM), "version", "0.35.0" if known else "0.1.dev7")
     config = config_for(tiny["m3"], "--plugin", "minimax")
     config.model_config.hf_text_config.layer_types = ["full_attention", *["indexed_attention"] * 2]
     with as_if_on_cuda(), pytest.raises(PluginError, match=message):
