@@ -66,7 +66,7 @@ class Installer(BaseInstaller):
     def finish(self) -> None:
         """Not while the layers are built: what a self-test leaves in memory would count as weights."""
         config = self.worker.vllm_config
-        if not self._layers and not self.report.target and UNKNOWN_TO_VLLM in _layer_types(config):
+        if not self._layers and not self.report.target and _built_dense(config):
             raise PluginError(
                 f"this M3 config calls its sparse layers {UNKNOWN_TO_VLLM!r}, and vLLM built them with dense "
                 "attention; use the published config.json"
@@ -100,8 +100,12 @@ class Installer(BaseInstaller):
         self.report.installed("indexer", number, detail)
 
 
-def _layer_types(vllm_config: Any) -> list[str]:
-    return getattr(vllm_config.model_config.hf_text_config, "layer_types", None) or []
+def _built_dense(vllm_config: Any) -> bool:
+    """Whether this worker built a sparse layer without an index cache. Other stages' layers are not built."""
+    kinds = getattr(vllm_config.model_config.hf_text_config, "layer_types", None) or []
+    names = VLLM.read(vllm_config, "compilation_config.static_forward_context")
+    dense = set(map(layer_of, names)) - {layer_of(name) for name in names if "index" in name}
+    return any(kind == UNKNOWN_TO_VLLM and layer in dense for layer, kind in enumerate(kinds))
 
 
 @cache

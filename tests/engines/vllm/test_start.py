@@ -192,16 +192,35 @@ def test_scores_that_vllm_ignores_are_named(tiny, tmp_path, status):
     )
 
 
-@pytest.mark.parametrize(
-    ("known", "message"), [(True, "vLLM builds no sparse layer"), (False, "vLLM built them with dense")]
-)
-def test_sparse_layers_that_vllm_would_build_dense_stop_the_start(tiny, monkeypatch, known, message):
-    """In a release that is known to do so, before the weights load. In another, when it has happened."""
-    monkeypatch.setitem(vars(compat.VLLM), "version", "0.35.0" if known else "0.1.dev7")
+def with_new_layer_types(tiny, monkeypatch):
+    """`layer_types` as transformers 5.27 saves them, in a release that is not refused for them."""
+    monkeypatch.setitem(vars(compat.VLLM), "version", "0.36.0")
+    config = config_for(tiny["m3"], "--plugin", "minimax", "--load-format", "dummy")
+    config.model_config.hf_text_config.layer_types = ["full_attention", *["indexed_attention"] * 2]
+    return config
+
+
+def test_sparse_layers_that_vllm_would_build_dense_stop_the_start(tiny, monkeypatch):
+    monkeypatch.setitem(vars(compat.VLLM), "version", "0.35.0")
     config = config_for(tiny["m3"], "--plugin", "minimax")
     config.model_config.hf_text_config.layer_types = ["full_attention", *["indexed_attention"] * 2]
-    with as_if_on_cuda(), pytest.raises(PluginError, match=message):
+    with as_if_on_cuda(), pytest.raises(PluginError, match="vLLM builds no sparse layer"):
         IdleWorker(config, 0, 0, "").load_model()
+
+
+def test_sparse_layers_that_vllm_did_build_dense_stop_the_start(tiny, monkeypatch):
+    known_words = "vllm.models.minimax_m3.nvidia.model.SPARSE_LAYER_TYPES"
+    monkeypatch.setattr(known_words, ("minimax_m3_sparse",), raising=False)
+    with pytest.raises(PluginError, match="vLLM built them with dense"):
+        start(with_new_layer_types(tiny, monkeypatch))
+
+
+def test_a_stage_with_no_sparse_layer_starts(tiny, status, monkeypatch):
+    config = with_new_layer_types(tiny, monkeypatch)
+    monkeypatch.setattr("vllm.distributed.utils.get_pp_indices", lambda *_: (0, 1))
+    monkeypatch.setattr(config.parallel_config, "pipeline_parallel_size", 2)
+    start(config)
+    assert ("indexer", "nothing", "-", "this worker holds no such layer") in status()
 
 
 @pytest.mark.window
