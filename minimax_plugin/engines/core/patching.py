@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
+from .releases import older_than
 
 
 class PluginError(RuntimeError):
@@ -48,11 +48,7 @@ class Engine:
         return f"{self.name} {self.version} is untested (tested: {tested}), but every hook matches"
 
     def before(self, release: str) -> bool:
-        """Whether it is known to be older than that."""
-        try:
-            return Version(self.version).release < Version(release).release
-        except InvalidVersion:
-            return False
+        return older_than(self.version, release)
 
     def mismatch(self, what: str, kind: type[PluginError] = PluginError) -> PluginError:
         return kind(

@@ -1,7 +1,7 @@
 """Configs that an engine would take for another model. A worker and `check` ask the same functions.
 
-A config is the file's mapping or the engine's own object. The rules come from the engines' source, so most
-hold only up to the last release that was read. No torch here.
+A config is the file's mapping or the engine's own object. The rules come from the engines' source. Each holds
+for all later releases too, unless one is known to fix the fault. This module does not import torch.
 """
 
 import json
@@ -13,7 +13,7 @@ from ...checkpoint.config import family_of
 from ...checkpoint.values import lookup
 from ...swiglu import DEFAULT_BETA, SwigluParams
 from ..core.patching import Engine, PluginError
-from .versions import READ, within
+from ..core.releases import older_than
 
 PUBLISHED = "Use the published config.json"
 
@@ -47,7 +47,7 @@ def enforce(engine: Engine, config: object) -> None:
 
 
 def misreadings(engine: str, version: str, config: object) -> Iterator[Problem]:
-    if missing := missing_keys(engine, version, config):
+    if missing := missing_keys(engine, config):
         lines = ", ".join(f'"{key}": {json.dumps(value)}' for key, value in missing.items())
         what = f"the config lacks {', '.join(missing)}, so the engine would fail, or build another model"
         yield Problem(what, f"{PUBLISHED}, or add what it has: {lines}.")
@@ -55,8 +55,8 @@ def misreadings(engine: str, version: str, config: object) -> Iterator[Problem]:
         yield from saved_by_transformers(config) if engine == "sglang" else _sparse_layers(version, config)
 
 
-def missing_keys(engine: str, version: str, config: object) -> dict[str, Any]:
-    needed = NEEDED.get((engine, family_of(config)), {}) if within(version, last=READ[engine][1]) else {}
+def missing_keys(engine: str, config: object) -> dict[str, Any]:
+    needed = NEEDED.get((engine, family_of(config)), {})
     return {key: value for key, value in needed.items() if _text(config, key) is None}
 
 
@@ -83,18 +83,18 @@ def _sparse_layers(version: str, config: object) -> Iterator[Problem]:
     kinds = _text(config, "layer_types")
     if not isinstance(kinds, list):
         return
-    if within(version, "0.34.0", "0.35.999") and "indexed_attention" in kinds:
+    if older_than(version, "0.34"):
+        marks = lookup(_text(config, "sparse_attention_config"), "sparse_attention_freq")
+        built = marks if isinstance(marks, list) else [0] * 3 + [1] * 57  # vLLM's default.
+        if [kind != "full_attention" for kind in kinds] != list(map(bool, built[: len(kinds)])):
+            what = "before 0.34, vLLM ignores layer_types, and would make other layers sparse"
+            yield Problem(what, f"{PUBLISHED}, or a later vLLM.")
+    elif older_than(version, "0.36") and "indexed_attention" in kinds:
         what = (
             "layer_types holds 'indexed_attention', as transformers writes it from 5.27. Before 0.36, "
             "vLLM builds no sparse layer for that word, and would serve M3 with dense attention"
         )
         yield Problem(what, "Use vLLM 0.36 or later, or write 'minimax_m3_sparse' there.")
-    if within(version, READ["vllm"][0], "0.33.999"):
-        marks = lookup(_text(config, "sparse_attention_config"), "sparse_attention_freq")
-        built = marks if isinstance(marks, list) else [0] * 3 + [1] * 57  # Its default.
-        if [kind != "full_attention" for kind in kinds] != list(map(bool, built[: len(kinds)])):
-            what = "before 0.34, vLLM ignores layer_types, and would make other layers sparse"
-            yield Problem(what, f"{PUBLISHED}, or a later vLLM.")
 
 
 def _text(config: object, key: str) -> Any:

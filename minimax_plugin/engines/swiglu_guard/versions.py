@@ -1,16 +1,13 @@
-"""Which releases of an engine a rule holds for."""
+"""The releases whose source the rules come from.
 
-import re
+This range does not limit a rule. A rule holds for every later release, and for builds that name no release,
+until a release is known to fix the fault. Such a rule tests `older_than(version, that_release)`.
+"""
+
+from ..core.releases import release
 
 READ = {"vllm": ("0.33.0", "0.36.0"), "sglang": ("0.5.22", "1.0.1")}
-"""The first and last releases whose source the rules come from."""
-
-
-def release(version: str) -> tuple[int, ...] | None:
-    """`(0, 35, 0)` for `0.35` or `0.35.0rc1+cu130`. `None` for a build without one, like `0.1.dev7`."""
-    found = re.match(r"v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", version)
-    numbers = tuple(int(number or 0) for number in found.groups()) if found else ()
-    return numbers if numbers >= (0, 2) else None
+"""The first and last releases whose source was read."""
 
 
 def within(version: str, first: str = "", last: str = "") -> bool:

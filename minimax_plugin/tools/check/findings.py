@@ -52,9 +52,7 @@ def findings_for(path: str, stacks: list[Stack]) -> dict[str, Any]:
 def _routing(checkpoint: Checkpoint, stacks: list[Stack]) -> dict[str, Any]:
     """A value that the config leaves out, and an engine does not assume, is `None`."""
     routing = checkpoint.settings.routing
-    missing = {
-        key for stack in stacks for key in rules.missing_keys(stack.engine, stack.version, checkpoint.config)
-    }
+    missing = {key for stack in stacks for key in rules.missing_keys(stack.engine, checkpoint.config)}
     fields = {"scoring_func": "scoring_func", "use_routing_bias": "use_bias"}
     unset = {field: None for key, field in fields.items() if key in missing}
     return {**asdict(routing), **unset, "layers": ranges(routing.layers)}

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 
 from ...checkpoint.values import as_int, lookup
+from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.rules import Problem
-from ...engines.swiglu_guard.versions import within
 from .checkpoint import Checkpoint
 from .stacks import Stack
 
@@ -49,7 +49,7 @@ def _width(checkpoint: Checkpoint, stack: Stack, width: int, ranks: int) -> Iter
         yield Problem(f"an expert {width} wide cannot be shared out among {ranks} ranks", f"{cure}.")
     elif width // ranks % block:
         refinable = checkpoint.method == "fp8" and math.gcd(block, width // ranks) >= FINEST_BLOCK
-        if refinable and not (stack.engine == "sglang" and within(stack.version, last="0.5.23")):
+        if refinable and not (stack.engine == "sglang" and older_than(stack.version, "1.0.1")):
             return
         what = f"an expert {width} wide does not split into whole blocks of {block} on {ranks} ranks"
         yield Problem(

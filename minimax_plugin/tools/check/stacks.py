@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import NamedTuple
 
-from ...engines.swiglu_guard.versions import release
+from ...engines.core.releases import release
 from ..errors import CannotRun
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...engines.core import options
+from ...engines.core.releases import older_than
 from ...engines.swiglu_guard import advice, rules, sglang_paths
 from ...engines.swiglu_guard.versions import READ, within
 from . import ranks, storage, takeover
@@ -17,7 +18,6 @@ from .stacks import BLACKWELL, ENGINES, HOPPER, RTX_BLACKWELL, Stack
 
 PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
 FLASH_FROM = {"vllm": "0.34.0", "sglang": "0.5.23"}
-BEFORE_FLASH = {"vllm": "0.33.999", "sglang": "0.5.22"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _leaves_us_out(engine: str) -> bool:
 def _unloadable(checkpoint: Checkpoint, stack: Stack) -> Iterator[rules.Problem]:
     engine, gpu = stack.engine, stack.gpu
     if checkpoint.has_flash_format:
-        if within(stack.version, last=BEFORE_FLASH[engine]):
+        if older_than(stack.version, FLASH_FROM[engine]):
             what = f"this release cannot load the NVFP4 experts of {FLASH}"
             yield rules.Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
         elif engine == "sglang" and (gpu.sm < HOPPER.sm or gpu == RTX_BLACKWELL):
