@@ -19,7 +19,11 @@ def running(table):
 
 def gauges(text):
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {(sample.labels["part"], int(sample.labels["rank"])): sample.value for sample in samples}
+    return {
+        (sample.labels["part"], int(sample.labels["rank"])): sample.value
+        for sample in samples
+        if "part" in sample.labels
+    }
 
 
 @each([*cases.RANKS, cases.MTP, *cases.SPOILED, *cases.DISABLED])

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 from .parts import PARTS
 from .patching import PluginError, Target
 from .report import Report
-from .status import require_writable
 
 Hooks = dict[Target, Callable[..., Any]]
 
@@ -47,7 +46,6 @@ def load(
     building: Callable[[], bool] = lambda: True,
 ) -> dict[str, BaseInstaller]:
     """`adapter` is the package with the parts' files. `building` says if a layer is this report's model's."""
-    require_writable()
     installers = {}
     with contextlib.ExitStack() as while_loading:
         for part in [part for part in report.wanted if importlib.util.find_spec(f"{adapter}.{part}")]:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from ...checkpoint.config import Config, Family, ModelSettings, parse_config
 
+PROBE = "probe"
+"""Not a part, but listed like one: its rows hold the verdicts on the experts' activation."""
+
 
 def _moe_layers(model: ModelSettings) -> Iterable[int]:
     return model.routing.layers

@@ -13,8 +13,9 @@ from collections import defaultdict
 from torch import distributed
 
 from . import options
+from .parts import PROBE
 from .patching import PluginError
-from .report import PROBE, Report, ranges
+from .report import Report, ranges
 
 POLL_SECONDS = 0.05
 PATIENCE = 10

@@ -7,21 +7,18 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...checkpoint.config import Family
-from . import options
-from .gauges import SHARED_VARIABLE, write_gauges
+from . import gauges, options
 from .options import Choice
-from .parts import DEFAULT_PARTS, PARTS, held_back, inapplicable
+from .parts import DEFAULT_PARTS, PARTS, PROBE, held_back, inapplicable
 from .patching import Engine, Missing, PluginError
 from .status import STATUS_VARIABLE, stack, write_status
 
 if TYPE_CHECKING:
     from ...ops.selftest import Outcome, SelfTest
-
-PROBE = "probe"
-"""Stands for a part in the rows that give the verdicts on the experts' activation."""
 
 
 @dataclass(frozen=True)
@@ -176,12 +173,19 @@ class Report:
         """Log what has not been logged yet, and write the status and the gauges anew."""
         for report in (self, *self.drafts):
             report._log(logger)
-        if not (os.environ.get(STATUS_VARIABLE) or os.environ.get(SHARED_VARIABLE)):
-            return
-        status: dict[str, Any] = {"engine": self.engine.distribution, **self._status(), **stack()}
-        status["drafts"] = [draft._status() for draft in self.drafts]
-        write_status(f"{id(self):x}", status)
-        write_gauges(f"{id(self):x}", status)
+        name = f"{id(self):x}"
+        for what, variable, write in (
+            ("status file", STATUS_VARIABLE, partial(write_status, name)),
+            ("gauges", STATUS_VARIABLE, partial(gauges.write_textfile, name)),
+            ("gauges", gauges.MULTIPROC_VARIABLE, gauges.write_multiproc),
+        ):
+            if folder := os.environ.get(variable):
+                try:
+                    drafts = [draft._status() for draft in self.drafts]
+                    write({"engine": self.engine.distribution, **self._status(), **stack(), "drafts": drafts})
+                except Exception as error:  # Monitoring must never stop a server.
+                    cause = f"it cannot write to {variable}={folder}: {error}"
+                    logger.warning("minimax_plugin: this worker serves without its %s: %s", what, cause)
 
     def _status(self) -> dict[str, Any]:
         tests = [

@@ -5,13 +5,10 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import psutil
-
-from .patching import PluginError
 
 STATUS_VARIABLE = "MINIMAX_PLUGIN_STATUS_DIR"
 
@@ -30,19 +27,6 @@ def stack() -> dict[str, Any]:
         if importlib.util.find_spec("triton")
         else None,
     }
-
-
-def require_writable() -> None:
-    """Before minutes of loading, not after."""
-    if folder := os.environ.get(STATUS_VARIABLE):
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
-                trial.write(b" ")
-        except OSError as error:
-            raise PluginError(
-                f"{STATUS_VARIABLE} names {folder!r}, where this worker cannot write: {error.strerror}"
-            ) from None
 
 
 def worker_name() -> str:
@@ -68,8 +52,11 @@ def living_workers(folder: Path) -> list[dict[str, Any]]:
     return [status for _, status, ended in _read(folder) if not ended]
 
 
-def ended_workers(folder: Path) -> list[Path]:
-    return [file for file, _, ended in _read(folder) if ended]
+def files_of_absent_workers(folder: Path) -> list[Path]:
+    """The status files of workers that have ended, or whose process cannot be seen from this container."""
+    return [
+        file for file, status, ended in _read(folder) if ended or status["process"]["machine"] != _machine()
+    ]
 
 
 def _read(folder: Path) -> list[tuple[Path, dict[str, Any], bool]]:

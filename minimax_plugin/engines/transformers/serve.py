@@ -10,14 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import options
-from ..core.status import require_writable
 from . import apply, logger, targets
 
 
 def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     choice = options.from_environment() if options.VARIABLE in os.environ else options.Choice()
-    if choice:
-        require_writable()
     model = original(*args, **kwargs)
     logger.setLevel(logging.INFO)
     return apply(model, str(choice)) if choice else model

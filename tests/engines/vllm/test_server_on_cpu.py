@@ -32,8 +32,11 @@ def test_metrics_and_the_text_file_show_who_runs_each_part(tiny, tmp_path):
         "MINIMAX_PLUGIN_DISABLE": "indexer",
     }
     with running(command, port, tmp_path / "log", environment, 600) as server:
-        served = gauges(server.request("/metrics"))
+        metrics = server.request("/metrics")
+        (file,) = status.glob("*.prom")
+        served, written = gauges(metrics), gauges(file.read_text())
     assert served == {"router": "1", "swiglu": "1", "indexer": "0", "attention": "1", "gate": "0"}
-    (file,) = status.glob("*.prom")
-    assert gauges(file.read_text()) == served
+    assert written == served
+    assert len(re.findall(r'(?m)^minimax_plugin_probe{.*verdict="(\w+)".*} 1', metrics)) == 1
+    assert not [*status.glob("*.prom"), *tmp_path.glob("*minimax*.db")]
     assert "indexer engine - switched off by" in " ".join((tmp_path / "log").read_text().split())

@@ -132,13 +132,12 @@ def test_ranks_meet_before_the_weights_load_and_agree_once_the_caches_are_bound(
     assert seen == [("meet", False, False, None), ("agree", True, True, "the plugin")]
 
 
-def test_an_unwritable_status_folder_shows_before_the_weights_load(tiny, tmp_path, monkeypatch):
+def test_an_unwritable_status_folder_does_not_stop_the_start(tiny, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MINIMAX_PLUGIN_STATUS_DIR", str(tmp_path / "file" / "status"))
     worker = IdleWorker(config_for(tiny["m2"], "--plugin", "minimax"), 0, 0, "")
-    with pytest.raises(PluginError, match=r"MINIMAX_PLUGIN_STATUS_DIR names .* Not a directory"):
-        worker.load_model()
-    assert not hasattr(worker, "loaded")
+    worker.load_model()
+    assert worker.loaded
 
 
 def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
