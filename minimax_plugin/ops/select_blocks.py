@@ -55,7 +55,8 @@ def select_blocks(
         top_k: at most 64.
         init_blocks, local_blocks: the first and last visible blocks that are always chosen.
         out: int32, to write into. It may have room for more tokens, which is left alone.
-        max_query_len, max_seq_len: upper bounds that hold for every replay. They change only the speed.
+        max_query_len, max_seq_len: upper bounds that hold for every replay. On a GPU, a token in a block past
+            `max_seq_len` gets only -1; on the CPU that raises.
         scratch: a contiguous tensor to hold the scores, or a limit in bytes (default 256 MiB).
         table_rows: `[requests]`, each request's row of `block_table`, if not its own index.
         slot_table: `block_table` holds a slot for each position instead, in whole aligned pages.

@@ -42,6 +42,18 @@ def _tiles(
             yield request, slice(first, stop), range(first + to_position, stop + to_position)
 
 
+def _live_pages(table: torch.Tensor, row: int, request: int, blocks: int, pages: int) -> torch.Tensor:
+    """The pages of a request's first `blocks`. Left to torch, a negative index would count from the end."""
+    if not 0 <= row < len(table):
+        raise ValueError(f"table_rows must hold rows from 0 to {len(table) - 1}, got {row}")
+    live = table[row, :blocks]
+    if len(live) < blocks:
+        raise ValueError(f"block_table must cover all {blocks} blocks of request {request}, got {len(live)}")
+    if len(wrong := live[(live < 0) | (live >= pages)]):
+        raise ValueError(f"block_table must hold pages from 0 to {pages - 1}, got {int(wrong[0])}")
+    return live
+
+
 def select_blocks(
     query: torch.Tensor,
     key_pages: torch.Tensor,
@@ -74,7 +86,8 @@ def select_blocks(
         chosen = block <= last
         if len(block) > top_k:
             forced = chosen & ((block < init_blocks) | (block > last - local_blocks))
-            scores = block_scores(query[some], key_pages[block_table[rows[request], : len(block)]], positions)
+            pages = _live_pages(block_table, rows[request], request, len(block), len(key_pages))
+            scores = block_scores(query[some], key_pages[pages], positions)
             chosen = forced | choose(scores, chosen & ~forced, top_k - init_blocks - local_blocks)
         ids[some] = ascending(chosen, top_k)
 

@@ -81,15 +81,81 @@ def test_spare_room_changes_nothing(device, garbage):
     assert torch.equal(roomy.ids(max_seq_len=40 * BLOCK, max_query_len=1), snug.expected())
 
 
-@pytest.mark.parametrize("bound", [1, 16, 20])
-def test_a_bound_that_is_too_low_keeps_the_forced_blocks(kernel_device, monkeypatch, bound):
-    monkeypatch.setattr("minimax_plugin.ops.select_blocks.check_lengths", lambda _: None)  # As on a GPU.
+@pytest.fixture
+def unchecked_device(kernel_device, monkeypatch):
+    """The kernels, without the checks of values that only CPU tensors get."""
+    monkeypatch.setattr("minimax_plugin.ops.select_blocks.check_lengths", lambda *_: None)
+    return kernel_device
+
+
+@pytest.mark.parametrize(
+    ("too_low", "blocks", "new"),
+    [
+        *(("max_seq_len", *sizes) for sizes in ((0, 1), (2, 1), (4, 4), (6, 1), (6, 4))),
+        *(("block_table", *sizes) for sizes in ((0, 1), (6, 4))),
+        pytest.param("max_seq_len", 6, 80, marks=pytest.mark.gpu),
+    ],
+)
+def test_only_tokens_past_the_bound_lose_their_ids(unchecked_device, too_low, blocks, new):
+    """The second request's new tokens straddle the bound, and the third's lie far past it."""
     seeded(0)
-    batch = make_batch([(1, 40 * BLOCK)], kernel_device)
-    ids = batch.ids(max_seq_len=bound * BLOCK, init_blocks=1, local_blocks=2)[0, 0].tolist()
-    assert ids == sorted(set(ids))
-    assert (ids[0], ids[-2:]) == (0, [38, 39])
-    assert ids[-3] < max(bound, 16)
+    bound, choice = blocks * BLOCK, {"top_k": 4, "init_blocks": 1}
+    lengths = [max(bound, new), bound + new // 2, 9 * BLOCK, 100]
+    batch = make_batch([(new, length) for length in lengths], unchecked_device, dim=32)
+    positions = torch.cat([torch.arange(length - new, length) for length in lengths])
+    expected = batch.expected(**choice)
+    expected[positions >= bound] = -1
+    if too_low == "block_table":
+        batch = batch.but(block_table=batch.block_table[:, :blocks])
+    else:
+        choice["max_seq_len"] = bound
+    assert torch.equal(batch.ids(**choice, max_query_len=new, out=torch.full_like(expected, 3)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("new", "blocks"), [(1, 100), (1, 1500), (600, 100), (600, 1500)])
+def test_a_replay_past_the_bound_gives_no_ids(new, blocks):
+    """These sizes reach each method of the top-k."""
+    seeded(0)
+    bound = blocks * BLOCK
+    batch = make_batch([(new, bound + BLOCK), (new, 5000)], "cuda")
+    ids = batch.ids(max_seq_len=bound, max_query_len=new)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        batch.ids(max_seq_len=bound, max_query_len=new, out=ids)
+    for excess in (0, 1, BLOCK, 0):
+        batch.seq_lens[0] = bound + excess
+        expected = batch.expected()
+        expected[max(new - excess, 0) : new] = -1
+        graph.replay()
+        assert torch.equal(ids, expected)
+
+
+@pytest.mark.parametrize(
+    ("bound", "news", "shared"), [(1, (2, 1), False), (0, (2, 1), True), (1, (66, 1), False)]
+)
+def test_a_max_query_len_that_is_too_low_changes_no_id(unchecked_device, bound, news, shared):
+    seeded(0)
+    batch = make_batch([(new, 19 * BLOCK + 1) for new in news], unchecked_device, dim=32)
+    if shared:
+        batch.block_table[1, :18] = batch.block_table[0, :18]
+    assert torch.equal(batch.ids(top_k=4, max_query_len=bound), batch.expected(top_k=4))
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "words"),
+    [
+        ([[0]], None, "block_table must cover all 3 blocks of request 0, got 1"),
+        ([[0, -1, 2]], None, "block_table must hold pages from 0 to 3, got -1"),
+        ([[0, 2**24, 2]], None, "block_table must hold pages from 0 to 3, got 16777216"),
+        ([[0, 1, 2]], [-1], "table_rows must hold rows from 0 to 0, got -1"),
+        ([[0, 1, 2]], [1], "table_rows must hold rows from 0 to 0, got 1"),
+    ],
+)
+def test_the_reference_refuses_a_live_block_without_a_page(table, rows, words):
+    batch = make_batch([(1, 300)], "cpu").but(block_table=ints(table, "cpu"))
+    with pytest.raises(ValueError, match=words):
+        batch.expected(top_k=2, table_rows=rows and ints(rows, "cpu"))
 
 
 def test_no_score_pushes_out_a_forced_block(device):

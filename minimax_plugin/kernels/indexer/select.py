@@ -45,22 +45,23 @@ def _block_select(
         token = first_token + row // HEADS
         position = find_token(batch, token, arange(LANES, METHOD))[1]
         visible = visible_blocks(position)
-        scored = tl.minimum(visible, max_blocks)  # Fewer only if the caller's bound was wrong.
+        # Past the caller's bound, some of a token's blocks have no score. It gets only -1, like padding.
+        visible = tl.where(visible <= max_blocks, visible, 0)
         ids = out_ptr + token.to(tl.int64) * stride_out_token + (row % HEADS).to(tl.int64) * stride_out_head
         wait_for_inputs(USE_PDL)
 
-        if scored <= top_k:
+        if visible <= top_k:
             select_all(ids, stride_out_slot, slot, visible, top_k)
-        if visible > top_k:
+        else:
             initial = slot < init_blocks
             forced = initial | (slot >= top_k - local_blocks) & (slot < top_k)
             tl.store(
                 ids + slot * stride_out_slot, tl.where(initial, slot, visible - top_k + slot), mask=forced
             )
             free = top_k - init_blocks - local_blocks
-            if free > 0 and scored > top_k:
+            if free > 0:
                 window = Window(
-                    scores_ptr + row * stride_scores, 1, stride_scores, init_blocks, scored - local_blocks
+                    scores_ptr + row * stride_scores, 1, stride_scores, init_blocks, visible - local_blocks
                 )
                 select_window(
                     window,
