@@ -71,7 +71,11 @@ def _parser() -> argparse.ArgumentParser:
     tiny.add_argument("--seed", type=at_least(0), default=0)
     tiny.add_argument("--index-heads", type=int, choices=(1, 2, 4), help="M3 only; the default is 4")
     tiny.add_argument(
-        "--experts", choices=("bf16", "fp8", "int4"), type=str.lower, default="bf16", help="their format"
+        "--experts",
+        choices=("bf16", "fp8", "int4", "fp8_block", "mxfp8", "nvfp4"),
+        type=str.lower,
+        default="bf16",
+        help="their format",
     )
 
     smoke.add_arguments(

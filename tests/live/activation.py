@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from minimax_plugin import SwigluParams, reference
 from minimax_plugin.engines.transformers import targets
+from minimax_plugin.formats import dequantize_checkpoint
 
-from ..dequantize import dequantize
 from . import cases
 from .judge import DEVICE, TOKEN_OF
 
@@ -34,7 +34,7 @@ class Activations:
         vars(config).pop("quantization_config", None)
         config.save_pretrained(scratch)
         save_file(
-            dequantize(load_file(folder / "model.safetensors")),
+            dequantize_checkpoint(load_file(folder / "model.safetensors")),
             scratch / "model.safetensors",
             {"format": "pt"},
         )

@@ -8,7 +8,7 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from minimax_plugin.tools.tiny import formats, tokenizer, write_tiny
+from minimax_plugin.tools.tiny import quantized, tokenizer, write_tiny
 
 from ..mtp import add_mtp
 
@@ -178,12 +178,13 @@ def _fix_the_scales(folder):
         json.loads((folder / "config.json").read_text()),
         load_file(folder / "model.safetensors"),
     )
-    config, _ = formats.quantize("fp8", config, {})
+    config, _ = quantized.quantize("fp8", config, {})
     scheme = config["quantization_config"]["config_groups"]["group_0"]
     scheme["weights"] = scheme["input_activations"] = {**scheme["weights"], "strategy": "tensor"}
     weights = {key: value.clone() for key, value in weights.items()}
-    for key in list(filter(formats.EXPERT.search, weights)):
-        module, scale = key.removesuffix(".weight"), weights[key].float().abs().max() / 448
+    for module in quantized.modules(weights, quantized.EXPERT):
+        key = f"{module}.weight"
+        scale = weights[key].float().abs().max() / 448
         weights[key] = (weights[key].float() / scale).to(torch.float8_e4m3fn)
         weights[f"{module}.weight_scale"] = scale[None]
         weights[f"{module}.input_scale"] = (

@@ -6,10 +6,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from minimax_plugin import load_config
+from minimax_plugin.formats import dequantize_checkpoint
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.tiny import write_tiny
-
-from ..dequantize import dequantize
 
 
 def test_the_seed_decides_the_weights(tiny, tmp_path):
@@ -34,22 +33,39 @@ def test_published_names_and_real_geometry(tiny, tmp_path):
     assert load_config(tmp_path).indexer.heads == 1
 
 
-@pytest.mark.parametrize(("family", "experts", "error"), [("m3", "fp8", 0.03), ("m2", "int4", 0.11)])
-def test_quantised_experts_stand_for_the_same_weights(tiny, tmp_path, family, experts, error):
+@pytest.mark.parametrize(
+    ("family", "experts", "named", "error", "also"),
+    [
+        ("m3", "fp8", "fp8", 0.03, False),
+        ("m2", "int4", "int4", 0.11, False),
+        ("m2", "fp8_block", "fp8", 0.03, True),
+        ("m3", "mxfp8", "mxfp8", 0.03, True),
+        ("m3", "nvfp4", "nvfp4", 0.11, True),
+        ("m2", "nvfp4", "nvfp4", 0.11, False),
+    ],
+)
+def test_quantised_experts_stand_for_the_same_weights(tiny, tmp_path, family, experts, named, error, also):
+    """With `also`, the attention and the dense layers are quantised too, as in the published checkpoint."""
     assert main(["tiny", family, str(tmp_path), "--experts", experts]) == 0
-    assert load_config(tmp_path).quantization.experts == experts
+    assert load_config(tmp_path).quantization.experts == named
     read, drawn = (
-        dequantize(load_file(tmp_path / "model.safetensors")),
+        dequantize_checkpoint(load_file(tmp_path / "model.safetensors")),
         load_file(tiny[family] / "model.safetensors"),
     )
     assert read.keys() == drawn.keys()
     for name, weight in drawn.items():
         distance = (read[name].float() - weight.float()).norm() / weight.float().norm()
-        assert 0 < distance < error if "experts." in name else distance == 0
+        other_linear = "_proj." in name and "vision" not in name
+        assert 0 < distance < error if "experts." in name or (also and other_linear) else distance == 0
+    if experts == "nvfp4":
+        stored = load_file(tmp_path / "model.safetensors")
+        expert = next(name for name in stored if name.endswith("w1.weight")).removesuffix("w1.weight")
+        assert stored[f"{expert}w1.weight_scale_2"] == stored[f"{expert}w3.weight_scale_2"]
+        assert all(stored[f"{expert}{matrix}.input_scale"] > 0 for matrix in ("w1", "w2", "w3"))
 
 
 def test_an_unknown_format_is_named(tmp_path):
-    with pytest.raises(ValueError, match="one of bf16, fp8, int4, got 'fp4'"):
+    with pytest.raises(ValueError, match="one of bf16, fp8, int4, fp8_block, mxfp8, nvfp4, got 'fp4'"):
         write_tiny("m3", tmp_path, experts="fp4")
 
 

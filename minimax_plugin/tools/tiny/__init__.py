@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from ...checkpoint.config import Family
 from ..errors import CannotRun
 from ..seeded import MARK
-from . import configs, formats, tokenizer, weights
+from . import configs, quantized, tokenizer, weights
 
 
 def write_tiny(
@@ -20,17 +20,17 @@ def write_tiny(
 ) -> None:
     """Write a checkpoint to a new or empty `folder`. It appears whole or not at all.
 
-    `experts` is their format: `"bf16"`, `"fp8"`, or `"int4"`, which runs on Marlin.
+    `experts` is their format: `"bf16"`, or one of `quantized.FORMATS`.
     """
-    if experts != "bf16" and experts not in formats.FORMATS:
-        raise ValueError(f"experts must be one of bf16, {', '.join(formats.FORMATS)}, got {experts!r}")
+    if experts != "bf16" and experts not in quantized.FORMATS:
+        raise ValueError(f"experts must be one of bf16, {', '.join(quantized.FORMATS)}, got {experts!r}")
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CannotRun(f"{folder} exists and is not an empty folder; name a new one")
     config = configs.m2() if family == "m2" else configs.m3(index_heads)
     tensors = weights.draw(config, seed)
     if experts != "bf16":
-        config, tensors = formats.quantize(experts, config, tensors)
+        config, tensors = quantized.quantize(experts, config, tensors)
     try:
         _write(config, tensors, seed, folder)
     except (OSError, SafetensorError) as error:

@@ -27,7 +27,7 @@ from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.sglang import compat, experts, moe, swiglu, targets, workarounds
 from minimax_plugin.engines.swiglu_guard import guard, sglang_paths
-from minimax_plugin.tools.tiny import formats
+from minimax_plugin.tools.tiny import quantized
 
 M3 = SwigluParams(1.702, 1.0, 7.0)
 QUANT = "sglang.srt.layers.quantization"
@@ -61,7 +61,7 @@ def quant_config(name):
         return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
     if name == "bf16":
         return None
-    return CompressedTensorsConfig.from_config(formats.quantize(name, {}, {})[0]["quantization_config"])
+    return CompressedTensorsConfig.from_config(quantized.quantize(name, {}, {})[0]["quantization_config"])
 
 
 def model(name="bf16", count=8, hidden=128, width=128):
