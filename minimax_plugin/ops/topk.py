@@ -1,15 +1,13 @@
 """Exact top-k over a window of each row."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .. import reference
 from ..common.limits import MAX_COLUMNS, MAX_K
+from ..runtime.op import Op, Program, custom_op, runs_kernels
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
-from .dispatch import Plans, custom_op, runs_kernels, signature
-
-_PLANS = Plans[Callable[..., None]]()
 
 
 def topk(
@@ -23,10 +21,10 @@ def topk(
     """The indices of the `k` best scores of each row. Of equal scores, the lower index is better.
 
     Args:
-        scores: `[rows, columns]` in fp32, bf16 or fp16, with any strides and up to 4M columns. NaNs tie,
+        scores: `[rows, columns]` in fp32, bf16 or fp16, with any strides and up to 4M columns. NaNs rank
             below `-inf`.
         k: how many to choose, up to 8,192.
-        starts, ends: `[rows]`. Row `r` chooses among `starts[r] <= c < ends[r]`, cut to the row.
+        starts, ends: `[rows]`. Row `r` chooses among `starts[r] <= c < ends[r]`, clipped to the row.
         out: int32 `[rows, k]`, to write the result into.
 
     Returns:
@@ -36,47 +34,63 @@ def topk(
     check_int("k", k, 1)
     if k > MAX_K:
         raise ValueError(f"k must be at most {MAX_K}, got {k}")
-    rows = scores.shape[0]
-    for name, bound in (("starts", starts), ("ends", ends)):
-        if bound is not None:
-            check_tensor(name, bound, INTEGERS, scores.device, rows=rows)
     if out is None:
-        out = scores.new_empty((rows, k), dtype=torch.int32)
-    else:
-        check_tensor("out", out, (torch.int32,), scores.device, rows=rows, k=k)
-        check_writable("out", out)
+        out = scores.new_empty((scores.shape[0], k), dtype=torch.int32)
     if torch.compiler.is_compiling():
-        _topk_op(scores.detach(), starts, ends, out)
+        _check(k, scores, starts, ends, out)
+        _topk_op(scores.detach(), k, starts, ends, out)
     else:
-        _topk(scores, starts, ends, out)
+        _topk(scores, k, starts, ends, out)
     return out
 
 
-def _topk(
-    scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
+def _check(
+    k: int, scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    k, columns = out.shape[1], scores.shape[1]
-    if columns > MAX_COLUMNS:  # Here, since `torch.compile` may not know the size while it traces.
-        raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {columns}")
+    for name, bound in (("starts", starts), ("ends", ends)):
+        if bound is not None:
+            check_tensor(name, bound, INTEGERS, scores.device, rows=scores.shape[0])
+    check_tensor("out", out, (torch.int32,), scores.device, rows=scores.shape[0], k=k)
+    check_writable("out", out)
+
+
+def _topk(
+    scores: torch.Tensor, k: int, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    # Vectorized loads can pass the last row's end, so the plan also depends on how far the storage goes.
+    readable = scores.untyped_storage().nbytes() // scores.itemsize - scores.storage_offset()
+    _OP.run((k, readable), {"scores": scores, "starts": starts, "ends": ends, "out": out})
+
+
+def _prepare(settings: tuple[int, int], scores: torch.Tensor, **others: Any) -> Program:
+    k, _ = settings
+    _check(k, scores, **others)
+    if scores.shape[1] > MAX_COLUMNS:  # Not in `_check`: `torch.compile` may trace without knowing the size.
+        raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {scores.shape[1]}")
     if not runs_kernels(scores) or scores.numel() == 0:
-        out.copy_(reference.topk(scores.detach(), k, starts=starts, ends=ends))
-        return
-    room = scores.untyped_storage().nbytes() // scores.itemsize - scores.storage_offset()  # For wide reads.
-    key = (signature(scores), signature(starts), signature(ends), signature(out), room)
-    if not (run := _PLANS.get(key)):
-        from ..kernels.topk.launch import plan
+        return Program(lambda values: reference.topk(k=k, **values))
+    from ..kernels.topk.launch import plan
 
-        run = _PLANS.keep(key, plan(scores, starts, ends, out))
-    run(scores, starts, ends, out)
+    return plan(scores, **others)
 
 
+_OP = Op(_prepare)
 _topk_op = custom_op("topk", writes=("out",))(_topk)
+
+
+def warm_up_cases(k: int, *, small: bool = False) -> tuple[slice, slice]:
+    """The ranges of a matrix's columns that reach each kernel variant: one aligned, and one not.
+
+    They are too long for one tile, so that a pyramid is built. `small` ones are for Triton's interpreter.
+    """
+    columns = 4 * k + 16 if small else 32 * max(k, 512)
+    return slice(0, columns), slice(1, columns + 1)
 
 
 def warm_topk(dtype: torch.dtype, k: int, device: torch.device | str) -> None:
     """Compile every kernel that a `k` above 64 can need, for any shape and with int32 windows or none."""
-    columns = 32 * max(k, 512)  # Too many for one tile.
-    scores = torch.zeros(1, columns + 1, dtype=dtype, device=device)
+    cases = warm_up_cases(k)
+    scores = torch.zeros(1, cases[-1].stop, dtype=dtype, device=device)
     if runs_kernels(scores):
-        for aligned_or_not in (scores[:, :-1], scores[:, 1:]):
-            topk(aligned_or_not, k)
+        for columns in cases:
+            topk(scores[:, columns], k)

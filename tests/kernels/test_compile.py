@@ -26,8 +26,8 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     names = {kernel["name"] for kernel in report["kernels"]}
     assert {
         "_topk",
-        "_topk_spread",
-        "_topk_wide",
+        "_topk_build",
+        "_topk_large_k",
         "_route",
         "_gate_route",
         "_swiglu_oai",
@@ -41,8 +41,8 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     for_hopper |= {"_attend_by_token_sm90", "_attend_merge_splits"}
     assert names & {*for_hopper, "_gate"} == (for_hopper if capability == 90 else {"_gate"})
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
-    # A stray layout in the walk shows as conversions through shared memory.
-    assert min(kernel["shared"] for kernel in report["kernels"] if kernel["name"] == "_topk_wide") <= 1024
+    # A stray layout in the descent shows as conversions through shared memory.
+    assert min(kernel["shared"] for kernel in report["kernels"] if kernel["name"] == "_topk_large_k") <= 1024
     # Prefill and decode agree to the bit only while they use the same matrix instruction.
     scorers = [kernel for kernel in report["kernels"] if kernel["name"].startswith("_block_scores")]
     assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}

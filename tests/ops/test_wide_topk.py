@@ -69,7 +69,7 @@ def test_about_k_numbers_among_ties_in_an_unaligned_window(kernel_device, filler
 
 @pytest.mark.parametrize("every", [4, 16])
 def test_winners_that_never_share_a_group(kernel_device, every):
-    """The walk bets on groups with two winners, and must recover."""
+    """The descent speculates that some groups hold two winners, and must recover."""
     seeded(every)
     scores = torch.rand(3, 8192 * every, device=kernel_device)
     scores[:, 1::every] += 2

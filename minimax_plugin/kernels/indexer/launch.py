@@ -11,7 +11,7 @@ from ...common.limits import BLOCK_SIZE
 from ...common.settings import Selection
 from ..common.device import describe
 from ..common.launcher import Launch
-from ..common.paging import batch_scalars, table_scalars
+from ..common.paging import batch_arguments, batch_scalars, table_scalars
 from . import configs, prefetch, score_sm90
 from .qk import tile_depth
 from .score import _block_scores
@@ -34,9 +34,24 @@ def plan(
         score = (
             plan_scores(query, key_pages, requests, selection, some, columns) if max_blocks > top_k else None
         )
-        scalars = (*out.stride(), columns, *batch_scalars(requests, some), *selection, max_blocks)
+        select = BLOCK_SELECT.plan(
+            out.device,
+            len(some) * heads,
+            max_blocks,
+            top_k,
+            ("out", "scores", "query_start", "seq_lens"),
+            stride_out_token=out.stride(0),
+            stride_out_head=out.stride(1),
+            stride_out_slot=out.stride(2),
+            stride_scores=columns,
+            max_blocks=max_blocks,
+            HEADS=heads,
+            **batch_arguments(requests, some),
+            **selection._asdict(),
+        )
+        # `Replays` sees only this kind of launch.
         passes.append(
-            (score, BLOCK_SELECT.plan(out.device, len(some) * heads, max_blocks, top_k, scalars, HEADS=heads))
+            (score, Launch(select.kernel, select.grid, out.device, select._fixed, **select._options))
         )
 
     def run(

@@ -21,9 +21,9 @@ def _block_select(
     stride_out_head: tl.tensor,
     stride_out_slot: tl.tensor,
     stride_scores: tl.tensor,
-    stride_start: tl.tensor,
-    stride_len: tl.tensor,
-    requests: tl.tensor,
+    stride_query_start: tl.tensor,
+    stride_seq_lens: tl.tensor,
+    num_requests: tl.tensor,
     first_token: tl.tensor,
     end_token: tl.tensor,
     top_k: tl.tensor,
@@ -35,7 +35,15 @@ def _block_select(
     METHOD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    batch = Batch(query_start_ptr, seq_lens_ptr, stride_start, stride_len, requests, first_token, end_token)
+    batch = Batch(
+        query_start_ptr,
+        seq_lens_ptr,
+        stride_query_start,
+        stride_seq_lens,
+        num_requests,
+        first_token,
+        end_token,
+    )
     # A scorer lets this kernel start only after its own wait. So if one ran, the lengths may be read at once.
     if max_blocks <= top_k:
         wait_for_inputs(USE_PDL)

@@ -1,13 +1,12 @@
-"""Top-k over windows of rows. The shapes choose between `row.py` and `large_k/`."""
-
-from collections.abc import Callable
+"""The kernel of `topk` for a small `k`, and the choice between it and `large_k/`."""
 
 import torch
 import triton.language as tl
 
 from ...common.limits import MAX_TOP_K
+from ...runtime.op import Program
 from ..common.device import describe, wait_for_inputs
-from . import cta_per_row
+from .configs import CTA_MAX_COLUMNS
 from .large_k import launch as large_k
 from .row import RowKernel, arange, many_rows_from, rows_per_program, select_all, select_window
 from .window import Output, Window
@@ -32,20 +31,20 @@ def _topk(
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
-    for turn in range(rows_per_program(rows, METHOD)):
-        row = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
+    for iteration in range(rows_per_program(rows, METHOD)):
+        row = (tl.program_id(0) + iteration * tl.num_programs(0)).to(tl.int64)
         begin = tl.cast(0, tl.int32)
         end = begin + columns
         if starts_ptr is not None:
             begin = tl.minimum(tl.maximum(tl.load(starts_ptr + row * stride_starts), 0), columns).to(tl.int32)
         if ends_ptr is not None:
             end = tl.minimum(tl.maximum(tl.load(ends_ptr + row * stride_ends), 0), columns).to(tl.int32)
-        ids = out_ptr + row * stride_out_row
+        out_row = out_ptr + row * stride_out_row
         if end - begin > k:
             window = Window(scores_ptr + row * stride_row, stride_column, columns, begin, end)
-            select_window(window, k, Output(ids, stride_out_slot, -begin), K_PAD, METHOD)
+            select_window(window, k, Output(out_row, stride_out_slot, -begin), K_PAD, METHOD)
         else:
-            select_all(ids, stride_out_slot, arange(K_PAD, METHOD), end - begin, k)
+            select_all(out_row, stride_out_slot, arange(K_PAD, METHOD), end - begin, k)
 
 
 _TOPK = RowKernel(_topk, specialized=("scores_ptr", "stride_row", "stride_column", "columns"))
@@ -53,14 +52,24 @@ _TOPK = RowKernel(_topk, specialized=("scores_ptr", "stride_row", "stride_column
 
 def plan(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> Callable[..., None]:
-    """Returns a function of tensors like these."""
+) -> Program:
     (rows, columns), k = scores.shape, out.shape[1]
-    if k > MAX_TOP_K or (
-        columns > cta_per_row.MAX_COLUMNS and rows < many_rows_from(describe(scores.device))
-    ):
+    if k > MAX_TOP_K or (columns > CTA_MAX_COLUMNS and rows < many_rows_from(describe(scores.device))):
         return large_k.plan(scores, starts, ends, out)
-    strides = (0 if bound is None else bound.stride(0) for bound in (starts, ends))
-    return _TOPK.plan(
-        scores.device, rows, columns, k, (*scores.stride(), rows, columns, *strides, k, *out.stride())
+    launch = _TOPK.plan(
+        scores.device,
+        rows,
+        columns,
+        k,
+        ("scores", "starts", "ends", "out"),
+        rows=rows,
+        columns=columns,
+        k=k,
+        stride_row=scores.stride(0),
+        stride_column=scores.stride(1),
+        stride_starts=0 if starts is None else starts.stride(0),
+        stride_ends=0 if ends is None else ends.stride(0),
+        stride_out_row=out.stride(0),
+        stride_out_slot=out.stride(1),
     )
+    return Program([launch])

@@ -1,14 +1,14 @@
-"""Top-k for a large `k` or a few long rows: build a pyramid of maxima, then walk down it.
+"""Top-k for a large `k` or a few long rows: build a pyramid of maxima, then descend it.
 
-The best `k` scores lie in the best `k` groups, ties included. So each level's choice is made among the
-members of the groups that the level above chose, and those always fit in one tile. Only those are read twice,
-and the time hardly depends on what the row holds.
+The best `k` scores lie in the best `k` groups, ties included. So each level selects among the members of the
+groups that the level above selected, and those always fit in one tile. Only they are read twice, and the time
+hardly depends on the scores' values.
 
-With many rows, a program builds and walks each of its rows in turn, in its own piece of scratch memory.
-With few, an earlier launch builds all the pyramids, on the whole GPU.
+With many rows, one program builds and descends each of its rows in turn, in its own part of the workspace.
+With few, `_topk_build` first builds all the pyramids, spread over the whole GPU.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,47 +16,50 @@ import triton
 import triton.language as tl
 
 from ....common.limits import SCRATCH_BYTES
+from ....runtime.launch import Launch, Values
+from ....runtime.op import Program
 from ...common.device import describe, register_limit, wait_for_inputs
-from ...common.launcher import Launch
 from ...common.order import NAN_KEY, key_of
 from ..row import select_all
 from .compact import compact
-from .pyramid import Pyramid, build, entries, read, stored_size, top_level
+from .pyramid import Pyramid, build, level_size, levels_size, load_level, top_level
 from .threshold import search
 
 
-class Walk(NamedTuple):
-    kept: int
-    """The most groups that a level keeps, and so the largest `k`."""
-    split: int
-    """A group has `2**split` members."""
+class Config(NamedTuple):
+    max_k: int
+    """Also the most groups that a level keeps."""
+    group_bits: int
+    """A group has `2**group_bits` members."""
     num_warps: int
-    occupancy: int
-    """Programs that an SM runs at once."""
+    programs_per_sm: int
 
 
 # Measured on an H100.
-WALKS = (
-    Walk(256, 4, 4, 4),
-    Walk(512, 4, 8, 2),
-    Walk(2048, 2, 8, 2),
-    Walk(4096, 2, 16, 1),
-    Walk(8192, 2, 16, 1),
+CONFIGS = (
+    Config(256, 4, 4, 4),
+    Config(512, 4, 8, 2),
+    Config(2048, 2, 8, 2),
+    Config(4096, 2, 16, 1),
+    Config(8192, 2, 16, 1),
 )
-SPREAD_TILE = tl.constexpr(2048)
-SPREAD_PROGRAMS_PER_SM = 16
+BUILD_TILE = tl.constexpr(2048)
+BUILD_PROGRAMS_PER_SM = 16
 TOP_HINT = tl.constexpr(0.4)
 LOWER_HINT = tl.constexpr(0.03)
-"""Few members beat the key that chose their groups, beside the groups' own maxima."""
-BET_DIVISOR = tl.constexpr(4)
-BET_MARGIN = tl.constexpr(10)
-"""Of `k` groups chosen from `n`, some `3 * k * k / (8 * n)` hold two of the best, if scores are random."""
+"""`search`'s hints. Below the top, a level's threshold is usually just above that of the level before."""
+DOUBLES_DIVISOR = tl.constexpr(4)
+DOUBLES_MARGIN = tl.constexpr(10)
+"""For a low estimate of the groups that hold two of the best `k` scores. With `n` groups and random scores,
+about `3 * k * k / (8 * n)` do."""
 
 _UNSPECIALIZED = ["scores_ptr", "stride_row", "stride_column", "columns"]
 _UNSPECIALIZED += ["starts_ptr", "stride_starts", "has_starts", "ends_ptr", "stride_ends", "has_ends"]
 
 
 class Bounds(NamedTuple):
+    """`starts` or `ends`. A run-time flag marks one that is missing, which saves compiling more variants."""
+
     ptr: tl.tensor
     stride: tl.tensor
     given: tl.tensor
@@ -79,19 +82,19 @@ def _bound(bounds: Bounds, row: tl.tensor, default: tl.tensor, columns: tl.tenso
 
 @triton.jit
 def _pyramid(
-    rows: Rows, row: tl.tensor, levels: tl.tensor, SPLIT: tl.constexpr, PACKED: tl.constexpr
+    rows: Rows, row: tl.tensor, levels: tl.tensor, GROUP_BITS: tl.constexpr, VECTORIZED: tl.constexpr
 ) -> Pyramid:
     begin = _bound(rows.starts, row, 0, rows.columns)
     end = _bound(rows.ends, row, rows.columns, rows.columns)
-    base = begin >> SPLIT << SPLIT
+    base = begin >> GROUP_BITS << GROUP_BITS
     values = rows.ptr + (row * rows.stride_row + base.to(tl.int64) * rows.stride_column)
-    if PACKED:
+    if VECTORIZED:
         values = tl.multiple_of(values, rows.ptr.dtype.element_ty.primitive_bitwidth // 2)
     return Pyramid(values, rows.stride_column, begin - base, end - base, levels)
 
 
-@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "parts"])
-def _topk_spread(
+@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "splits"])
+def _topk_build(
     scores_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     ends_ptr: tl.tensor,
@@ -104,76 +107,79 @@ def _topk_spread(
     has_starts: tl.tensor,
     has_ends: tl.tensor,
     stride_scratch: tl.tensor,
-    parts: tl.tensor,
-    KEPT: tl.constexpr,
-    SPLIT: tl.constexpr,
-    PACKED: tl.constexpr,
+    splits: tl.tensor,
+    MAX_K: tl.constexpr,
+    GROUP_BITS: tl.constexpr,
+    VECTORIZED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Each of a row's `splits` programs builds the pyramid over one range of its columns."""
     wait_for_inputs(USE_PDL)
     starts, ends = Bounds(starts_ptr, stride_starts, has_starts), Bounds(ends_ptr, stride_ends, has_ends)
     source = Rows(scores_ptr, stride_row, stride_column, columns, starts, ends)
-    row = (tl.program_id(0) // parts).to(tl.int64)
-    pyramid = _pyramid(source, row, scratch_ptr + row * stride_scratch + KEPT, SPLIT, PACKED)
+    row = (tl.program_id(0) // splits).to(tl.int64)
+    pyramid = _pyramid(source, row, scratch_ptr + row * stride_scratch + MAX_K, GROUP_BITS, VECTORIZED)
     end = pyramid.end
-    top = top_level(end, KEPT << SPLIT, SPLIT)
-    unit = tl.maximum(1 << (top * SPLIT), SPREAD_TILE)
-    length = tl.cdiv(end, unit * parts) * unit
-    first = tl.program_id(0) % parts * length
+    top = top_level(end, MAX_K << GROUP_BITS, GROUP_BITS)
+    unit = tl.maximum(1 << (top * GROUP_BITS), BUILD_TILE)
+    length = tl.cdiv(end, unit * splits) * unit
+    first = tl.program_id(0) % splits * length
     if first < end:
-        build(pyramid, top, first, tl.minimum(first + length, end), SPREAD_TILE, SPLIT, PACKED)
+        build(pyramid, top, first, tl.minimum(first + length, end), BUILD_TILE, GROUP_BITS, VECTORIZED)
 
 
 @triton.jit
-def _walk(
+def _descend(
     pyramid: Pyramid,
     top: tl.tensor,
     k: tl.tensor,
-    chosen: tl.tensor,
-    out: tl.tensor,
-    KEPT: tl.constexpr,
-    SPLIT: tl.constexpr,
-    PACKED: tl.constexpr,
+    kept_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    MAX_K: tl.constexpr,
+    GROUP_BITS: tl.constexpr,
+    VECTORIZED: tl.constexpr,
 ) -> None:
-    """From the top level down. `chosen` holds the groups that the last level kept.
+    """Select level by level, from the top. Each level leaves its groups in `kept_ptr` for the next.
 
-    A search is far quicker if it need not hit its count exactly, and there may be no room above `k`. So a
-    level may keep a few groups less, since some hold two chosen scores. If a lower level then finds too few
-    scores that reach the same key, the walk starts again without that bet.
+    A search is far quicker if a range of counts will do, but when `k` is `MAX_K` there is no room for
+    more than `k` groups. So a level may keep a few less than `k`, speculating that some of them hold two of
+    the best scores. If a lower level then finds too few scores at or above the same threshold, the descent
+    starts again without speculating.
     """
-    QUADS: tl.constexpr = 1 << (SPLIT - 2)
-    quad = tl.arange(0, KEPT * QUADS)
+    QUADS: tl.constexpr = 1 << (GROUP_BITS - 2)
+    quad = tl.arange(0, MAX_K * QUADS)
     column = quad * 4
-    level, count, betting = top + 0, k + 0, tl.cast(1, tl.int32)
+    level, count, speculating = top + 0, k + 0, tl.cast(1, tl.int32)
     floor, ceiling = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     while level >= 0:
         members = tl.multiple_of(column, 4)[:, None] + tl.arange(0, 4)[None, :]
-        scores = read(pyramid, level, members, SPLIT, PACKED)
+        scores = load_level(pyramid, level, members, GROUP_BITS, VECTORIZED)
         if level == top:
             floor, ceiling = key_of(tl.min(scores)), key_of(tl.max(scores)) + 1
-        groups = entries(pyramid.end, level, SPLIT)
-        doubles = tl.maximum(k * k // (BET_DIVISOR * groups) - BET_MARGIN, 0) * betting
-        least, most = tl.where(level == 0, k, k - doubles), tl.where(level == 0, k, KEPT)
-        bracket = search(scores, least, most, floor, ceiling, tl.where(level == top, TOP_HINT, LOWER_HINT))
+        groups = level_size(pyramid.end, level, GROUP_BITS)
+        doubles = tl.maximum(k * k // (DOUBLES_DIVISOR * groups) - DOUBLES_MARGIN, 0) * speculating
+        min_count, max_count = tl.where(level == 0, k, k - doubles), tl.where(level == 0, k, MAX_K)
+        hint = tl.where(level == top, TOP_HINT, LOWER_HINT)
+        bracket = search(scores, min_count, max_count, floor, ceiling, hint)
         floor = bracket[0]
         if (floor == NAN_KEY) & (count < k):
-            level, count, betting = top + 0, k + 0, betting * 0
+            level, count, speculating = top + 0, k + 0, speculating * 0
             column = quad * 4
         else:
-            count = tl.where(bracket[1] <= most, bracket[1], k)
+            count = tl.where(bracket[1] <= max_count, bracket[1], k)
             begin = tl.where(level == 0, pyramid.begin, 0)
-            compact(scores, column - begin, bracket, count, tl.where(level == 0, out, chosen))
+            compact(scores, column - begin, bracket, count, tl.where(level == 0, out_ptr, kept_ptr))
             tl.debug_barrier()
             if level > 0:
-                # Read in vectors, these would take a layout of their own, and every step would convert it.
-                places = tl.max_contiguous(chosen + quad // QUADS, 1)
-                group = tl.load(places, mask=quad // QUADS < count, other=groups)
-                column = (group << SPLIT) + quad % QUADS * 4
+                # Prevents a vectorized load, whose layout would need converting at every level.
+                ptrs = tl.max_contiguous(kept_ptr + quad // QUADS, 1)
+                group = tl.load(ptrs, mask=quad // QUADS < count, other=groups)
+                column = (group << GROUP_BITS) + quad % QUADS * 4
             level -= 1
 
 
-@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "out_ptr", "stride_out", "rows", "k", "built"])
-def _topk_wide(
+@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "out_ptr", "stride_out", "rows", "k", "prebuilt"])
+def _topk_large_k(
     scores_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     ends_ptr: tl.tensor,
@@ -190,10 +196,10 @@ def _topk_wide(
     stride_out: tl.int64,
     rows: tl.int64,
     k: tl.tensor,
-    built: tl.tensor,
-    KEPT: tl.constexpr,
-    SPLIT: tl.constexpr,
-    PACKED: tl.constexpr,
+    prebuilt: tl.tensor,
+    MAX_K: tl.constexpr,
+    GROUP_BITS: tl.constexpr,
+    VECTORIZED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
@@ -201,60 +207,85 @@ def _topk_wide(
     source = Rows(scores_ptr, stride_row, stride_column, columns, starts, ends)
     scratch_ptr += tl.program_id(0) * stride_scratch
     for row in tl.range(tl.program_id(0).to(tl.int64), rows, tl.num_programs(0), disable_licm=True):
-        pyramid = _pyramid(source, row, scratch_ptr + KEPT, SPLIT, PACKED)
-        ids = out_ptr + row * stride_out
+        pyramid = _pyramid(source, row, scratch_ptr + MAX_K, GROUP_BITS, VECTORIZED)
+        out_row = out_ptr + row * stride_out
         if pyramid.end - pyramid.begin > k:
-            top = top_level(pyramid.end, KEPT << SPLIT, SPLIT)
-            if built == 0:
-                build(pyramid, top, 0, pyramid.end, KEPT << SPLIT, SPLIT, PACKED)
-            _walk(pyramid, top, k, scratch_ptr.to(out_ptr.dtype), ids, KEPT, SPLIT, PACKED)
+            top = top_level(pyramid.end, MAX_K << GROUP_BITS, GROUP_BITS)
+            if prebuilt == 0:
+                build(pyramid, top, 0, pyramid.end, MAX_K << GROUP_BITS, GROUP_BITS, VECTORIZED)
+            _descend(pyramid, top, k, scratch_ptr.to(out_ptr.dtype), out_row, MAX_K, GROUP_BITS, VECTORIZED)
         else:
-            select_all(ids, 1, tl.arange(0, KEPT), pyramid.end - pyramid.begin, k)
+            select_all(out_row, 1, tl.arange(0, MAX_K), pyramid.end - pyramid.begin, k)
 
 
-def _is_packed(scores: torch.Tensor) -> bool:
-    """Whether every row is made of aligned quads, the last of which lies within the tensor's memory."""
+def _can_vectorize(scores: torch.Tensor) -> bool:
+    """Whether every row can be loaded in aligned quads, without reading past the tensor's storage."""
     rows, columns = scores.shape
     stride_row, stride_column = scores.stride()
     aligned = scores.data_ptr() % (4 * scores.itemsize) == 0 and (rows == 1 or stride_row % 4 == 0)
-    reach = int(scores.storage_offset()) + (rows - 1) * stride_row + triton.cdiv(columns, 4) * 4
-    return aligned and stride_column == 1 and reach * scores.itemsize <= scores.untyped_storage().nbytes()
+    end = int(scores.storage_offset()) + (rows - 1) * stride_row + triton.cdiv(columns, 4) * 4
+    return aligned and stride_column == 1 and end * scores.itemsize <= scores.untyped_storage().nbytes()
 
 
 def plan(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> Callable[..., None]:
+) -> Program:
     (rows, columns), k, device = scores.shape, out.shape[1], scores.device
-    gpu = describe(device)
-    walk = next(walk for walk in WALKS if k <= walk.kept)
-    stored = stored_size(columns, walk.kept << walk.split, walk.split)
-    programs = min(rows, walk.occupancy * gpu.num_sms, SCRATCH_BYTES // (4 * (walk.kept + stored)))
-    # A missing bound is a flag, and not one more variant to compile.
-    strides, given = zip(*((0, 0) if b is None else (b.stride(0), 1) for b in (starts, ends)), strict=True)
-    shared = (*scores.stride(), columns, *strides, *given, walk.kept + stored)
-    options = {"KEPT": walk.kept, "SPLIT": walk.split, "PACKED": _is_packed(scores), **gpu.pdl_options}
-    spread = None
-    if stored > 0 and rows == programs < gpu.num_sms:
-        parts = min(triton.cdiv(columns, SPREAD_TILE.value), SPREAD_PROGRAMS_PER_SM * gpu.num_sms // rows)
-        spread = Launch(
-            _topk_spread, (rows * parts,), device, (*shared, parts), enable_fp_fusion=False, **options
+    gpu, config = describe(device), next(config for config in CONFIGS if k <= config.max_k)
+    # A program's scratch holds the groups that a level keeps, and then the pyramid's levels above 0.
+    levels = levels_size(columns, config.max_k << config.group_bits, config.group_bits)
+    scratch_per_program = config.max_k + levels
+    programs = min(rows, config.programs_per_sm * gpu.num_sms, SCRATCH_BYTES // (4 * scratch_per_program))
+    prebuilt = levels > 0 and rows == programs < gpu.num_sms
+    inputs = ("scores", "starts", "ends", "scratch")
+    shared = {
+        "stride_row": scores.stride(0),
+        "stride_column": scores.stride(1),
+        "columns": columns,
+        "stride_starts": 0 if starts is None else starts.stride(0),
+        "stride_ends": 0 if ends is None else ends.stride(0),
+        "has_starts": int(starts is not None),
+        "has_ends": int(ends is not None),
+        "stride_scratch": scratch_per_program,
+        "MAX_K": config.max_k,
+        "GROUP_BITS": config.group_bits,
+        "VECTORIZED": _can_vectorize(scores),
+        **gpu.pdl_options,
+    }
+    launches = []
+    if prebuilt:
+        splits = min(triton.cdiv(columns, BUILD_TILE.value), BUILD_PROGRAMS_PER_SM * gpu.num_sms // rows)
+        launches.append(
+            Launch(
+                _topk_build, (rows * splits,), device, inputs, splits=splits, enable_fp_fusion=False, **shared
+            )
         )
-    in_place = out.stride(1) == 1
-    scalars = (*shared, out.stride(0) if in_place else k, rows, k, int(spread is not None))
-    options |= {"num_warps": walk.num_warps, **register_limit(walk.num_warps * walk.occupancy)}
-    # Fusion moves only the search's guesses, and sums of small whole numbers.
-    wide = Launch(_topk_wide, (programs,), device, scalars, enable_fp_fusion=True, **options)
+    launches.append(
+        Launch(
+            _topk_large_k,
+            (programs,),
+            device,
+            (*inputs, "out"),
+            stride_out=out.stride(0) if out.stride(1) == 1 else k,
+            rows=rows,
+            k=k,
+            prebuilt=int(prebuilt),
+            num_warps=config.num_warps,
+            enable_fp_fusion=True,  # It can change only the search's guesses, and so not the result.
+            **register_limit(config.num_warps * config.programs_per_sm),
+            **shared,
+        )
+    )
+    return Program(partial(_run, launches), {"scratch": ((programs * scratch_per_program,), torch.float32)})
 
-    def run(
-        scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
-        scratch = scores.new_empty(programs * (walk.kept + stored), dtype=torch.float32)
-        pointers = (scores, out if starts is None else starts, out if ends is None else ends, scratch)
-        ids = out if in_place else out.new_empty(out.shape)
-        if spread:
-            spread(*pointers)
-        wide(*pointers, ids)
-        if not in_place:
-            out.copy_(ids)
 
-    return run
+def _run(launches: list[Launch], values: Values) -> None:
+    """The kernel writes only rows whose indices are adjacent, so any other `out` gets a copy."""
+    out = values["out"]
+    dense = out if out.stride(1) == 1 else out.new_empty(out.shape)
+    # A missing bound is never read, but its parameter still needs an int32 pointer.
+    placeholders = {name: out for name in ("starts", "ends") if values[name] is None}
+    for launch in launches:
+        launch({**values, **placeholders, "out": dense})
+    if dense is not out:
+        out.copy_(dense)
