@@ -19,9 +19,3 @@ class Selection(NamedTuple):
     top_k: int
     init_blocks: int
     local_blocks: int
-
-
-class Scales(NamedTuple):
-    scale: float
-    k_scale: float
-    v_scale: float

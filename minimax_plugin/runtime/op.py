@@ -80,7 +80,7 @@ class Prepared:
         self._allocated = [(name, *buffer) for name, buffer in program.buffers.items() if name not in given]
         self._tensors = tuple({*given, *program.buffers})
         self._check_overlap = OverlapCheck(given, writes)
-        self._launches = None if callable(program.work) or program.check else program.work
+        self._launches = None if callable(program.work) else program.work
 
     def run(self, values: dict[str, Any], rows: slice | None = None, offsets: Mapping[str, int] = {}) -> None:
         """Adds the buffers to `values`. Of the tensors in `offsets` it takes `rows`, that many bytes in."""
@@ -93,17 +93,17 @@ class Prepared:
             addresses[name] += offsets[name]
         if self._check_overlap.pairs:
             self._check_overlap(addresses)
+        if self._program.check:
+            self._program.check(values)
         if self._launches:
             launch_all(self._launches, addresses, lambda: self._run_on_tensors(values, rows, offsets))
         else:
             self._run_on_tensors(values, rows, offsets)
 
     def _run_on_tensors(self, values: Values, rows: slice | None, sliced: Collection[str]) -> None:
-        work, buffers, check = self._program
+        work, buffers, _ = self._program
         values = {name: value[rows] if name in sliced else value for name, value in values.items()}
         values |= {name: _reinterpret(values[name], dtype) for name, (_, dtype) in buffers.items()}
-        if check:
-            check(values)
         if callable(work):
             with torch.no_grad():
                 work(values)

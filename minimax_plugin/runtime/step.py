@@ -19,11 +19,14 @@ An adapter finds the step's plan again with `StepPlans`:
     _PLANS = StepPlans(make_plan)
     _PLANS.get(metadata, phases, buffer).run({"query": query.view(-1, heads, dim), "key_pages": keys})
 
-`torch.compile` cannot trace this. While it is tracing, call the operation's public function.
+`torch.compile` cannot trace a `StepPlan`. Where it may be tracing, keep the operation's public plan in
+`StepPlans` instead: that plan calls the custom op while tracing, and its own `StepPlan` otherwise.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch.compiler import is_compiling
 
 from ..common.batch import Requests
 from .launch import Values
@@ -93,6 +96,8 @@ class StepPlans(Generic[Plan]):
 
     def get(self, step: object, *shared: Hashable) -> Plan:
         """`step` is the engine's metadata, or `None`. It and the tensors in `shared` match by identity."""
+        if is_compiling():
+            return self._make(*shared)
         key = (id(step), shared)
         # The step is kept with its plan, so that no other object gets its id.
         return (self._plans.get(key) or self._plans.keep(key, (self._make(*shared), step)))[0]

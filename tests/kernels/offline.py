@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from minimax_plugin import SwigluParams, gate_route, route, swiglu_oai, topk
 from minimax_plugin.common.limits import SCORING_FUNCS
-from minimax_plugin.ops.sparse_attention import warm_sparse_attention
+from minimax_plugin.ops import selftest
 from minimax_plugin.ops.topk import warm_topk
 
 from ..attention_inputs import make_attention
@@ -91,8 +91,9 @@ def main(capability):
         serve(2, 3000)
         serve(100, 3000)
         one = make_attention([(1, 1)], "cpu")
-        with mock.patch.object(torch.Tensor, "is_cuda", True):
-            warm_sparse_attention(one.query, one.key_pages, one.value_pages, 16, [torch.int32])
+        pages = (one.key_pages, one.value_pages)
+        with mock.patch.object(selftest.SelfTest, "on_gpu", True):
+            selftest.SparseAttention.like(*pages, 16, 16, torch.bfloat16).warm(*pages)
         warm_topk(torch.float32, 2048, "cpu")
         warm = len(kernels)
         for tokens, length in ((1, 1), (16, 2048), (17, 2049), (64, 4096), (333, 9999)):

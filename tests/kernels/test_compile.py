@@ -33,12 +33,12 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_swiglu_oai",
         "_block_scores",
         "_block_select",
-        "_attend_by_tile",
-        "_attend_by_block",
+        "_attend_q_major",
+        "_attend_kv_major",
         "_attend_merge",
     } <= names
-    for_hopper = {"_block_scores_sm90", "_attend_plan", "_attend_by_tile_sm90", "_gate_sm90"}
-    for_hopper |= {"_attend_by_token_sm90", "_attend_merge_splits"}
+    for_hopper = {"_block_scores_sm90", "_attend_plan_tiles", "_attend_q_major_sm90", "_gate_sm90"}
+    for_hopper |= {"_attend_split_kv_sm90", "_attend_merge_splits"}
     assert names & {*for_hopper, "_gate"} == (for_hopper if capability == 90 else {"_gate"})
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
     # A stray layout in the descent shows as conversions through shared memory.

@@ -1,11 +1,9 @@
-import sys
-
 import pytest
 import torch
 
 from minimax_plugin import BlockIds, Layout, Requests, SparseAttentionPlan, sparse_attention
-from minimax_plugin.ops.dispatch import Plans
-from minimax_plugin.ops.sparse_attention import attention_scratch_bytes, warm_sparse_attention
+from minimax_plugin.ops import selftest
+from minimax_plugin.ops.sparse_attention import _OP, attention_scratch_bytes
 
 from ..attention_inputs import assert_close, choose, make_attention
 from ..inputs import BLOCK, FP8, INF, NAN, SEEDS, seeded
@@ -17,12 +15,11 @@ PHASES = {"decode": 1, "verification": 4, "prefill": 20}
 each_phase = pytest.mark.parametrize("new", PHASES.values(), ids=PHASES)
 
 
-@pytest.fixture(params=["by token", "by tile"][not ON_GPU :])
+@pytest.fixture(params=["split-KV", "q-major"][not ON_GPU :])
 def _drafts(request, monkeypatch):
-    """Hopper takes a few drafts by token, and many by tile. Here a few go either way."""
-    if ON_GPU and request.param == "by tile":
-        monkeypatch.setattr("minimax_plugin.kernels.attention.configs.FEW_TOKENS", 0)
-        monkeypatch.setattr(sys.modules[sparse_attention.__module__], "_PLANS", Plans())
+    """Hopper runs a few drafts split-KV, and many q-major. Here a few go either way."""
+    if ON_GPU and request.param == "q-major":
+        monkeypatch.setattr("minimax_plugin.kernels.attention.configs.MAX_SPLIT_KV_DRAFTS", 0)
 
 
 either_way = pytest.mark.usefixtures("_drafts")
@@ -87,7 +84,7 @@ def test_kernel_equals_reference(kernel_device, seed):
 
 
 @pytest.mark.parametrize("passes", [1, 3])
-def test_scattered_choices_go_by_block_under_any_scratch_limit(kernel_device, passes):
+def test_scattered_choices_go_kv_major_under_any_scratch_limit(kernel_device, passes):
     seeded(0)
     requests = [(2100, 40_000), (1, 9000), (333, 20_000)] if ON_GPU else [(1, 300), (19, 9500)]
     batch = make_attention(requests, kernel_device, group=8, noise=SCATTERED)
@@ -228,13 +225,12 @@ def test_layers_share_a_plan(device):
         )
 
 
-def test_each_layer_may_have_its_own_scales_without_planning_again(device, monkeypatch):
+def test_each_layer_may_have_its_own_scales_without_planning_again(device):
     seeded(0)
-    monkeypatch.setattr("minimax_plugin.ops.sparse_attention._PLANS", kept := Plans())
     batch = make_attention([(20, 200)], device)
     for scales in ({}, {"k_scale": 0.5}, {"scale": 0.05, "v_scale": 2}):
         assert_close(batch.result(**scales), batch.exact(**scales))
-    assert len(kept) == 1
+    assert len(_OP.cache) == 1
     with pytest.raises(ValueError, match="k_scale must be finite"):
         batch.result(k_scale=NAN)
 
@@ -356,7 +352,8 @@ def test_nothing_compiles_after_the_warm_up_or_waits_for_the_gpu(monkeypatch):
     ]
     batches = [(make_attention(step, "cuda"), max(step)[0]) for step in steps]
     first = batches[0][0]
-    warm_sparse_attention(first.query, first.key_pages, first.value_pages, 16, [torch.int32])
+    pages = (first.key_pages, first.value_pages)
+    selftest.SparseAttention.like(*pages, 16, 16, torch.bfloat16).warm(*pages)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"])

@@ -13,7 +13,6 @@ from torch.compiler import is_compiling
 from ...ops.gate_route import GateRoutePlan
 from ...ops.route import RoutePlan
 from ...ops.select_blocks import SelectBlocksPlan
-from ...ops.sparse_attention import SparseAttentionPlan
 
 Plan = TypeVar("Plan")
 STEPS = 4
@@ -33,4 +32,3 @@ def _shared(kind: Callable[..., Plan], most: int) -> Callable[..., Plan]:
 route = _shared(RoutePlan, 64)
 gate_route = _shared(GateRoutePlan, 64)
 select_blocks = _shared(SelectBlocksPlan, STEPS)
-sparse_attention = _shared(SparseAttentionPlan, STEPS)

@@ -10,11 +10,14 @@ from ...common.batch import Requests
 from ...common.layout import BlockIds
 from ...common.limits import ATTENTION_SCRATCH_BYTES
 from ...ops import selftest
-from ...ops.sparse_attention import FP8, attention_scratch_bytes
-from ..core import attending, options, plans
+from ...ops.sparse_attention import FP8, SparseAttentionPlan, attention_scratch_bytes
+from ...runtime.step import StepPlans
+from ..core import attending, options
 from ..core.install import BaseInstaller
 from . import sparse, targets
 from .compat import SGLANG
+
+_PLANS = StepPlans(SparseAttentionPlan)
 
 
 @cache
@@ -88,7 +91,7 @@ def attend(
     """SGLang's M3 has no sink. Another model in this process might."""
     if call["sink"] is not None:
         return original(**call)
-    return plans.sparse_attention(requests_of(call)).run(
+    return _PLANS.get(None, requests_of(call)).run(
         call["q"],
         sparse.pages(call["k_cache"]),
         sparse.pages(call["v_cache"]),

@@ -1,18 +1,16 @@
 """Our sparse attention in M3's layers in vLLM. It keeps the Triton attention's cache and metadata."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
-from ...common.layout import BlockIds
 from ...common.limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
-from ...common.settings import Scales
 from ...ops import selftest
-from ...ops.replay import Replays
-from ...ops.sparse_attention import FP8, attention_scratch_bytes
-from ..core import attending, options, plans
+from ...ops.sparse_attention import FP8, attention_scratch_bytes, scale_arguments, step_plan
+from ...runtime.step import StepPlan, StepPlans
+from ..core import attending, options
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import layer_of
 from . import steps, targets
@@ -20,9 +18,16 @@ from .compat import VLLM
 
 CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
 LEFT_STEPS = "; plain decode and few drafts stay vLLM's, which is quicker there"
-FEWEST_DRAFTS = 64
-"""Tokens times KV heads. From here on, our tiles are quicker than vLLM's kernel on a 16-bit cache."""
-_REPLAYS = Replays[None](plans.STEPS)
+MIN_DRAFT_ROWS = 64
+"""From this many draft tokens times KV heads on, our kernel is faster than vLLM's on a 16-bit cache."""
+_scales = lru_cache(maxsize=1024)(scale_arguments)
+
+
+def _step_plan(phases: steps.Phases, blocks: torch.Tensor, scratch_bytes: int) -> StepPlan:
+    return step_plan(phases.rows(), blocks, steps.scratch(scratch_bytes)())
+
+
+_PLANS = StepPlans(_step_plan)
 
 
 class Installer(BaseInstaller):
@@ -81,9 +86,9 @@ class Attention:
             impl.topk_blocks,
         )
         self.limit = options.scratch_limit(ATTENTION_SCRATCH_BYTES)
-        self.scratch = steps.scratch(
-            attention_scratch_bytes(*sizes, config.model_config.max_model_len, self.limit)
-        )
+        self._scratch_bytes = attention_scratch_bytes(*sizes, config.model_config.max_model_len, self.limit)
+        self.scratch = steps.scratch(self._scratch_bytes)
+        self._unit_scales = _scales(self._scale, 1.0, 1.0)
 
     def forward(
         self,
@@ -97,34 +102,21 @@ class Attention:
         if not isinstance(layers, dict):  # A run without caches.
             return output
         step = layers[layer.layer_name]
-        phases, scales = steps.phases(step, query), (self._scale, 1.0, 1.0)
+        phases, scales = steps.phases(step, query), self._unit_scales
         if self._cache == FP8:
-            scales = (self._scale, layer._k_scale_float, layer._v_scale_float)
-        elif phases.prefills is None and self._loses(phases):
+            scales = _scales(self._scale, layer._k_scale_float, layer._v_scale_float)
+        elif phases.prefills is None and self._stock_is_faster(phases):
             self._stock(layer, query, kv_cache, output)
             return output
-        _REPLAYS.run(step, self._attend, (query, kv_cache, output), phases, layer.topk_indices_buffer, scales)
+        keys, values = self.pages(kv_cache)
+        queries, out = query.view(-1, self._heads, HEAD_DIM), output.view(-1, self._heads, HEAD_DIM)
+        plan = _PLANS.get(step, phases, layer.topk_indices_buffer, self._scratch_bytes)
+        plan.run({"query": queries, "key_pages": keys, "value_pages": values, "out": out}, scales)
         return output
 
-    def _loses(self, phases: steps.Phases) -> bool:
+    def _stock_is_faster(self, phases: steps.Phases) -> bool:
         one_each = phases.decodes and phases.decodes.max_query_len == 1
-        return bool(one_each) or phases.decoded * self._kv_heads < FEWEST_DRAFTS
-
-    def _attend(
-        self,
-        query: torch.Tensor,
-        kv_cache: torch.Tensor,
-        output: torch.Tensor,
-        phases: steps.Phases,
-        buffer: torch.Tensor,
-        scales: tuple[float, float, float],
-    ) -> None:
-        by_head = (each.view(-1, self._heads, HEAD_DIM) for each in (query, output))
-        pages, given = self.pages(kv_cache), {"scratch": self.scratch(), **Scales(*scales)._asdict()}
-        for _, requests, (queries, out, ids) in phases.each(*by_head, buffer):
-            plans.sparse_attention(requests).run(
-                queries, *pages, BlockIds(ids, steps.LAYOUT), out=out, **given
-            )
+        return bool(one_each) or phases.decoded * self._kv_heads < MIN_DRAFT_ROWS
 
     def pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         typed = kv_cache if kv_cache.dtype == self._cache else kv_cache.view(self._cache)

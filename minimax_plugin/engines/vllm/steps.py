@@ -22,6 +22,11 @@ class Phases(NamedTuple):
     real: int
     """All but the padding, which comes last."""
 
+    def rows(self) -> list[tuple[Requests, slice]]:
+        """Each phase that the step has: its requests, and its rows among the step's tokens."""
+        both = ((self.decodes, slice(self.decoded)), (self.prefills, slice(self.decoded, self.real)))
+        return [(requests, rows) for requests, rows in both if requests]
+
     def each(self, *tensors: torch.Tensor) -> Iterator[tuple[int, Requests, list[torch.Tensor]]]:
         """Each phase that the step has: its number, its requests, and its tokens' rows of `tensors`."""
         rows = (slice(self.decoded), slice(self.decoded, self.real))

@@ -4,67 +4,65 @@ from typing import NamedTuple
 
 from ...common.limits import HEAD_DIM
 from ..common.device import Gpu
-from .union import CAPACITY
+from .block_list import MAX_LIST_LEN
 
-MOST_TOKENS = 16
-MOST_IDS = 256
-"""In a tile. Finding their union takes the square of this."""
-MOST_SPLITS = 16
-MOST_VISITS = 56
-"""A tile with more distinct blocks than this is quicker by block."""
-LONGEST_DRAFT = 16
-"""Requests of up to this many tokens are decodes."""
-FEW_TOKENS = 32
-"""On Hopper, a decode of up to this many tokens times KV heads is quicker by token than by tile."""
-GATHERERS_PER_SM = 2
-MERGES_PER_SM = 20
-MERGED_HEADS = 2
-"""What one warp loads at once."""
+MAX_BLOCK_Q = 16
+MAX_TILE_IDS = 256
+"""The most block ids in a tile. Finding their union takes the square of this."""
+MAX_SPLITS = 16
+OVERFLOW_LIST_LEN = 56
+"""If a tile has more distinct blocks than this, the kv-major kernel is quicker for the rarer ones."""
+MAX_DRAFT_LEN = 16
+"""Requests of up to this many tokens are treated as decodes."""
+MAX_SPLIT_KV_DRAFTS = 32
+"""On Hopper, split-KV is quicker than q-major for up to this many draft tokens times KV heads."""
+KV_MAJOR_PROGRAMS_PER_SM = 2
+MERGE_PROGRAMS_PER_SM = 20
+MERGE_BLOCK_H = 2
+"""The heads that one warp of the merge loads at once."""
 
 
 class Config(NamedTuple):
-    """The kernels for Hopper have their own keys, warps and stages."""
+    """For the q-major kernel. The one for Hopper has its own `block_n`, warps and stages."""
 
-    rows: int
-    """The most queries (tokens times heads) in a tile."""
-    keys: int
-    """Those of a block that are multiplied at a time."""
+    block_m: int
+    """The most query rows (tokens times heads) in a tile."""
+    block_n: int
+    """The keys that are multiplied at a time."""
     num_warps: int
     num_stages: int
     occupancy: int
-    """Programs to give each SM, where the work can be cut to suit."""
-    most_splits: int
+    """The programs to give each SM, where splitting allows it."""
+    max_splits: int
     decode: bool
 
 
-DECODE = Config(
-    rows=16, keys=128, num_warps=4, num_stages=2, occupancy=2, most_splits=MOST_SPLITS, decode=True
-)
-VERIFY = Config(rows=64, keys=64, num_warps=4, num_stages=3, occupancy=2, most_splits=8, decode=True)
-PREFILL = Config(rows=128, keys=128, num_warps=8, num_stages=3, occupancy=1, most_splits=8, decode=False)
+DECODE = Config(16, 128, num_warps=4, num_stages=2, occupancy=2, max_splits=MAX_SPLITS, decode=True)
+VERIFY = Config(64, 64, num_warps=4, num_stages=3, occupancy=2, max_splits=8, decode=True)
+PREFILL = Config(128, 128, num_warps=8, num_stages=3, occupancy=1, max_splits=8, decode=False)
 
 
-def goes_by_token(longest: int, tokens: int) -> bool:
-    return longest == 1 or (longest <= LONGEST_DRAFT and tokens <= FEW_TOKENS)
+def prefers_split_kv(max_query_len: int, tokens: int) -> bool:
+    return max_query_len == 1 or (max_query_len <= MAX_DRAFT_LEN and tokens <= MAX_SPLIT_KV_DRAFTS)
 
 
-def tile_for(gpu: Gpu, longest: int, width: int, slots: int) -> tuple[Config, int]:
-    """The config, and the tokens in a tile. `width` is a token's rows."""
-    if longest == 1:
-        config, most = DECODE, 1
-    elif longest <= LONGEST_DRAFT:
-        config, most = VERIFY, CAPACITY.value // slots
+def tile_for(gpu: Gpu, max_query_len: int, group_pad: int, top_k_pad: int) -> tuple[Config, int]:
+    """The config, and `BLOCK_Q`, the tokens in a tile."""
+    if max_query_len == 1:
+        config, limit = DECODE, 1
+    elif max_query_len <= MAX_DRAFT_LEN:
+        config, limit = VERIFY, MAX_LIST_LEN.value // top_k_pad
     else:
-        config, most = PREFILL, MOST_IDS // slots
-    if (config.rows * 2 + 2 * config.num_stages * config.keys * 2) * HEAD_DIM > gpu.shared_bytes:
-        config = config._replace(keys=64, num_stages=2)
-    return config, max(1, min(config.rows // width, most, MOST_TOKENS))
+        config, limit = PREFILL, MAX_TILE_IDS // top_k_pad
+    if (config.block_m * 2 + 2 * config.num_stages * config.block_n * 2) * HEAD_DIM > gpu.shared_bytes:
+        config = config._replace(block_n=64, num_stages=2)
+    return config, max(1, min(config.block_m // group_pad, limit, MAX_BLOCK_Q))
 
 
 def splits_for(gpu: Gpu, config: Config, tiles: int, top_k: int) -> int:
-    return max(1, min(config.occupancy * gpu.num_sms // max(tiles, 1), top_k, config.most_splits))
+    return max(1, min(config.occupancy * gpu.num_sms // max(tiles, 1), top_k, config.max_splits))
 
 
 def chunk_for(programs: int, tokens: int, max_blocks: int) -> int:
-    """The tokens in one piece of `by_block`'s work: all, unless there are too few blocks to go round."""
+    """The tokens in one kv-major work item: all, unless that leaves too few items for the programs."""
     return min(tokens, max(256, -(-tokens // -(-3 * programs // max_blocks))))

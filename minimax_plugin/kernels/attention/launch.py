@@ -1,169 +1,253 @@
-"""Attend for as many tokens at a time as the scratch memory holds partial results for."""
+"""Bind the arguments of the kernels that `schedule` chose.
 
-import math
-import operator
-from collections.abc import Callable, Iterator
+If the workspace cannot hold all tokens' partial results, the tokens are served in several passes.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
 
 from ...common.batch import Requests
-from ...common.settings import Scales
-from ..common.device import Gpu, describe, register_limit
-from ..common.launcher import Launch
-from ..common.paging import LANES, batch_scalars, table_scalars
-from . import by_block, configs
-from .by_tile import _attend_by_tile
-from .by_tile_sm90 import _attend_by_tile_sm90
-from .by_token_sm90 import _attend_by_token_sm90
+from ...runtime.launch import Launch
+from ..common.device import register_limit
+from ..common.paging import LANES, REQUEST_TENSORS, batch_arguments, table_arguments
+from . import configs, kv_major
 from .merge import _attend_merge, _attend_merge_splits
-from .room import Room
-from .tiles import RECORD, _attend_plan
-from .union import CAPACITY
+from .q_major import _attend_q_major
+from .schedule import Schedule, choose_schedule
+from .tiles import _attend_plan_tiles
+from .workspace import Offsets
 
-READ, IDS, OUT, SCRATCH, STEP, SCALES = (0, 1, 2), (3,), (4,), (5,), (6, 7, 8, 9), (10, 11)
-"""The places, among a call's values, of those that a kernel takes."""
-LOG2_E = math.log2(math.e)
+INPUTS = ("query", "key_pages", "value_pages", "qk_scale", "v_scale")
 
 
 def plan(
     query: torch.Tensor,
     key_pages: torch.Tensor,
     value_pages: torch.Tensor,
-    ids: torch.Tensor,
+    blocks: torch.Tensor,
     out: torch.Tensor,
     requests: Requests,
     scratch_bytes: int,
-) -> tuple[Callable[..., None], int]:
-    """Returns a function of tensors like these, and the size of its fp32 scratch. `ids` is token-major."""
-    (tokens, kv_heads, top_k), device = ids.shape, query.device
-    gpu, group, count = describe(device), query.shape[1] // kv_heads, len(requests.seq_lens)
-    width, slots = triton.next_power_of_2(group), max(configs.MOST_SPLITS, triton.next_power_of_2(top_k))
-    longest, max_blocks = max(requests.longest_query(tokens), 1), requests.max_blocks
-    hopper = _takes_sm90(gpu, key_pages, value_pages)
-    by_token = hopper and configs.goes_by_token(longest, tokens * kv_heads)
-    config, tile = configs.tile_for(gpu, 1 if by_token else longest, width, slots)
-    sm90 = hopper and not config.decode
-    hands_over = not config.decode and min(max_blocks, tile * top_k) > CAPACITY.value
-    busy = min(max(count, 1) * triton.cdiv(longest, tile), tokens // tile + count) * kv_heads
-    splits = configs.splits_for(gpu, config, busy, top_k)
-    gatherers = max(1, configs.GATHERERS_PER_SM * gpu.num_sms // kv_heads)
-    record = RECORD.value if sm90 else 0
-    parked = splits if by_token and splits > 1 else splits - 1  # A tile's first split waits in `out`.
-    partials, handed, listed = (
-        (top_k, triton.cdiv(max_blocks, 4) * 4, gatherers) if hands_over else (parked, 0, 0)
-    )
-    room = Room(group, partials, handed, listed, triton.cdiv(record, tile), (count + 1) * kv_heads * record)
-    fit = room.holds(scratch_bytes // 4) // kv_heads
-    if fit < 1:
+) -> tuple[list[Launch], int]:
+    """The launches for tensors like these, and how many fp32 words of scratch they use.
+
+    `blocks` is token-major, with a row for each token.
+    """
+    schedule = choose_schedule(key_pages, value_pages, blocks, query.shape[1], requests)
+    layout, (tokens, kv_heads, _) = schedule.workspace(requests), blocks.shape
+    if (fit := layout.capacity(scratch_bytes // 4) // kv_heads) < 1:
         raise ValueError(
-            f"scratch must hold one token's partial results, which take {4 * room.least(kv_heads)} bytes, "
-            f"got {scratch_bytes}"
+            f"scratch must hold one token's partial results, which take {4 * layout.words_for(kv_heads)} "
+            f"bytes, got {scratch_bytes}"
         )
-    at_a_time = triton.cdiv(tokens, triton.cdiv(tokens, fit))
-    cuts = room.cut(at_a_time * kv_heads)
-
-    every: dict[str, Any] = {"GROUP": group, "enable_fp_fusion": True, **gpu.pdl_options}
-    reading = {**every, "WIDTH": width, "PAGE_STRIDES": (*key_pages.stride()[2:], *value_pages.stride()[2:])}
-    tiling: dict[str, Any] = {"PER_PAGE": requests.entries_per_page, "TOKENS": tile, "SLOTS": slots}
-    reads = (*query.stride(), *key_pages.stride()[:2], *value_pages.stride()[:2])
-    choices = (*ids.stride(), *out.stride(), top_k, max_blocks, configs.MOST_VISITS if hands_over else 2**30)
-    merged = (cuts.lse_at, cuts.partial_at, room.slots)
-
-    def scalars_of(some: range) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Those that describe the step, and those that say where its results go."""
-        step = (len(key_pages), *batch_scalars(requests, some), *table_scalars(requests), *merged)
-        return step, (*out.stride(), some.start, some.stop, *merged)
-
-    def pass_by_token(some: range) -> Iterator[tuple[Launch, tuple[int, ...]]]:
-        step, results = scalars_of(some)
-        options = {"PAGE_STRIDES": reading["PAGE_STRIDES"], "PER_PAGE": tiling["PER_PAGE"], **every}
-        grid, scalars = (len(some), splits, kv_heads), (*reads, *step, *choices[:-1])
-        launch = Launch(_attend_by_token_sm90, grid, device, scalars, SLOTS=slots, **options)
-        yield launch, READ + IDS + OUT + SCRATCH + STEP + SCALES
-        if room.slots:
-            grid, options = (len(some), group, kv_heads), {"SLOTS": configs.MOST_SPLITS, **every}
-            yield Launch(_attend_merge_splits, grid, device, results, num_warps=2, **options), OUT + SCRATCH
-
-    def pass_by_tile(some: range) -> Iterator[tuple[Launch, tuple[int, ...]]]:
-        step, results = scalars_of(some)
-        step += (cuts.flags_at, cuts.handed_at, room.handed)
-        tiles = count if config.decode and longest <= tile and count else len(some) // tile + count + 1
-        if sm90:
-            scalars = (*step, *choices, cuts.records_at, splits)
-            launch = Launch(
-                _attend_plan,
-                (tiles, 1, kv_heads),
-                device,
-                scalars,
-                num_warps=max(1, tile * slots // 64),
-                **tiling,
-                **every,
-            )
-            yield launch, IDS + OUT + SCRATCH + STEP
-            grid = (min(tiles * splits, max(1, gpu.num_sms // kv_heads)), 1, kv_heads)
-            scalars = (*reads, *results, cuts.records_at, tiles, splits)
-            options = {"TOKENS": tile, **register_limit(12), **reading}
-            launch = Launch(_attend_by_tile_sm90, grid, device, scalars, **options)
-            yield launch, READ + OUT + SCRATCH + SCALES
-        else:
-            options = {
-                "KEYS": config.keys,
-                "DECODE": config.decode,
-                "num_warps": config.num_warps,
-                "num_stages": config.num_stages,
-            }
-            scalars, options = (*reads, *step, *choices), {**options, **tiling, **reading}
-            launch = Launch(_attend_by_tile, (tiles, splits, kv_heads), device, scalars, **options)
-            yield launch, READ + IDS + OUT + SCRATCH + STEP + SCALES
-        if hands_over:
-            chunk = configs.chunk_for(gatherers, len(some), max_blocks)
-            scalars = (*reads, *step, max_blocks, cuts.lists_at, chunk, tile)
-            options = {"PER_PAGE": requests.entries_per_page, "SM90": sm90, "num_stages": 1, **reading}
-            kernel = by_block.in_gluon if sm90 else by_block.in_triton
-            launch = Launch(kernel, (gatherers, 1, kv_heads), device, scalars, **options)
-            yield launch, READ + SCRATCH + STEP + SCALES
-        if room.slots:
-            heads = min(width, configs.MERGED_HEADS)
-            shares = triton.cdiv(group, heads)
-            programs = max(
-                configs.MERGES_PER_SM * gpu.num_sms // (shares * kv_heads),
-                triton.cdiv(len(some), LANES.value),
-            )
-            grid, options = (
-                (min(len(some), programs), shares, kv_heads),
-                {"num_warps": 1, **every},
-            )
-            yield Launch(_attend_merge, grid, device, results, HEADS=heads, **options), OUT + SCRATCH
-
-    one_pass = pass_by_token if by_token else pass_by_tile
-    launches = [
-        (launch, operator.itemgetter(*places))
-        for first in range(0, tokens, at_a_time)
-        for launch, places in one_pass(range(first, min(first + at_a_time, tokens)))
-    ]
-
-    def run(
-        tensors: tuple[torch.Tensor, ...],
-        ids: torch.Tensor,
-        out: torch.Tensor,
-        requests: Requests,
-        scales: Scales,
-        scratch: torch.Tensor,
-    ) -> None:
-        table, lengths, starts, rows = requests[:4]
-        qk_scale, v_scale = float(scales.scale * scales.k_scale) * LOG2_E, float(scales.v_scale)
-        values = (*tensors, ids, out, scratch, starts, lengths, table, rows, qk_scale, v_scale)
-        for launch, pick in launches:
-            launch(*pick(values))
-
-    return run, cuts.end
+    per_pass = triton.cdiv(tokens, triton.cdiv(tokens, fit))
+    offsets, launches = layout.offsets(per_pass * kv_heads), list[Launch]()
+    for first in range(0, tokens, per_pass):
+        some = range(first, min(first + per_pass, tokens))
+        launches += _Pass(
+            schedule, requests, some, offsets, query, key_pages, value_pages, blocks, out
+        ).launches()
+    return launches, offsets.end
 
 
-def _takes_sm90(gpu: Gpu, *caches: torch.Tensor) -> bool:
-    """It copies 16 bytes at a time, where Triton can tell from the arguments that they are aligned."""
-    return gpu.has_wgmma and all(
-        pages.stride(3) == 1 and not any(each % 16 for each in (pages.data_ptr(), *pages.stride()[:3]))
-        for pages in caches
-    )
+@dataclass
+class _Pass:
+    """The launches for one range of tokens. Each `_*_arguments` method serves several kernels."""
+
+    schedule: Schedule
+    requests: Requests
+    tokens: range
+    offsets: Offsets
+    query: torch.Tensor
+    key_pages: torch.Tensor
+    value_pages: torch.Tensor
+    blocks: torch.Tensor
+    out: torch.Tensor
+
+    def launches(self) -> list[Launch]:
+        schedule = self.schedule
+        if schedule.split_kv:
+            return [self._split_kv(), self._merge_splits()] if schedule.num_partials else [self._split_kv()]
+        launches = [self._plan_tiles(), self._q_major_sm90()] if schedule.sm90 else [self._q_major()]
+        if schedule.can_overflow:
+            launches.append(self._kv_major())
+        if schedule.num_partials:
+            launches.append(self._merge())
+        return launches
+
+    def _split_kv(self) -> Launch:
+        from .split_kv_sm90 import _attend_split_kv_sm90
+
+        return self._launch(
+            _attend_split_kv_sm90,
+            (len(self.tokens), self.schedule.splits),
+            (*INPUTS, "blocks", "out", *REQUEST_TENSORS),
+            **self._input_arguments(),
+            **self._request_arguments(),
+            **self._blocks_arguments(),
+            **self._out_arguments(),
+        )
+
+    def _q_major(self) -> Launch:
+        config = self.schedule.config
+        return self._launch(
+            _attend_q_major,
+            (self._num_tiles(), self.schedule.splits),
+            (*INPUTS, "blocks", "out", *REQUEST_TENSORS),
+            **self._input_arguments(),
+            **self._tile_arguments(),
+            GROUP_PAD=self.schedule.group_pad,
+            BLOCK_N=config.block_n,
+            DECODE=config.decode,
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+        )
+
+    def _plan_tiles(self) -> Launch:
+        return self._launch(
+            _attend_plan_tiles,
+            (self._num_tiles(), 1),
+            ("blocks", "out", *REQUEST_TENSORS),
+            **self._tile_arguments(),
+            records_offset=self.offsets.records,
+            splits=self.schedule.splits,
+            num_warps=max(1, self.schedule.block_q * self.schedule.top_k_pad // 64),
+        )
+
+    def _q_major_sm90(self) -> Launch:
+        from .q_major_sm90 import _attend_q_major_sm90
+
+        schedule, tiles = self.schedule, self._num_tiles()
+        return self._launch(
+            _attend_q_major_sm90,
+            (min(tiles * schedule.splits, max(1, schedule.gpu.num_sms // schedule.kv_heads)), 1),
+            (*INPUTS, "out"),
+            **self._input_arguments(),
+            **self._out_arguments(),
+            **self._token_arguments(),
+            records_offset=self.offsets.records,
+            tiles=tiles,
+            splits=schedule.splits,
+            GROUP_PAD=schedule.group_pad,
+            BLOCK_Q=schedule.block_q,
+            **register_limit(resident_warps=12),
+        )
+
+    def _kv_major(self) -> Launch:
+        schedule, max_blocks = self.schedule, self.requests.max_blocks
+        kernel, helpers = kv_major.KERNEL, kv_major.HELPERS
+        if schedule.sm90:
+            from . import kv_major_sm90
+
+            kernel, helpers = kv_major_sm90.KERNEL, kv_major_sm90.HELPERS
+        return self._launch(
+            kernel,
+            (schedule.kv_major_programs, 1),
+            (*INPUTS, *REQUEST_TENSORS),
+            **self._input_arguments(),
+            **self._request_arguments(),
+            **self._overflow_arguments(),
+            **helpers,
+            token_lists_offset=self.offsets.token_lists,
+            chunk=configs.chunk_for(schedule.kv_major_programs, len(self.tokens), max_blocks),
+            block_q=schedule.block_q,
+            GROUP_PAD=schedule.group_pad,
+            num_stages=1,
+        )
+
+    def _merge(self) -> Launch:
+        schedule, tokens = self.schedule, len(self.tokens)
+        block_h = min(schedule.group_pad, configs.MERGE_BLOCK_H)
+        head_blocks = triton.cdiv(schedule.group, block_h)
+        to_fill_gpu = (
+            configs.MERGE_PROGRAMS_PER_SM * schedule.gpu.num_sms // (head_blocks * schedule.kv_heads)
+        )
+        programs = min(tokens, max(to_fill_gpu, triton.cdiv(tokens, LANES.value)))
+        arguments = self._out_arguments() | self._token_arguments()
+        return self._launch(
+            _attend_merge, (programs, head_blocks), ("out",), **arguments, BLOCK_H=block_h, num_warps=1
+        )
+
+    def _merge_splits(self) -> Launch:
+        grid = (len(self.tokens), self.schedule.group)
+        arguments = self._out_arguments() | self._token_arguments()
+        return self._launch(
+            _attend_merge_splits, grid, ("out",), **arguments, MAX_SPLITS=configs.MAX_SPLITS, num_warps=2
+        )
+
+    def _num_tiles(self) -> int:
+        """One for each request if each fits in a tile. Otherwise, enough for any way to divide the tokens."""
+        schedule, num_requests = self.schedule, len(self.requests.seq_lens)
+        if schedule.config.decode and schedule.max_query_len <= schedule.block_q and num_requests:
+            return num_requests
+        return len(self.tokens) // schedule.block_q + num_requests + 1
+
+    def _launch(self, kernel: Any, grid: tuple[int, int], per_call: tuple[str, ...], **fixed: Any) -> Launch:
+        """Adds what every kernel has: the workspace, and the KV heads on the last axis of the grid."""
+        return Launch(
+            kernel,
+            (*grid, self.schedule.kv_heads),
+            self.query.device,
+            (*per_call, "scratch"),
+            lse_offset=self.offsets.lse,
+            partials_offset=self.offsets.partials,
+            num_partials=self.schedule.num_partials,
+            GROUP=self.schedule.group,
+            enable_fp_fusion=True,
+            **self.schedule.gpu.pdl_options,
+            **fixed,
+        )
+
+    def _input_arguments(self) -> dict[str, Any]:
+        keys, values = self.key_pages.stride(), self.value_pages.stride()
+        return {
+            **_strides("q", self.query, "token", "head", "dim"),
+            **_strides("k", self.key_pages, "page", "head"),
+            **_strides("v", self.value_pages, "page", "head"),
+            "PAGE_STRIDES": (*keys[2:], *values[2:]),
+        }
+
+    def _out_arguments(self) -> dict[str, Any]:
+        return _strides("out", self.out, "token", "head", "dim")
+
+    def _token_arguments(self) -> dict[str, Any]:
+        return {"first_token": self.tokens.start, "end_token": self.tokens.stop}
+
+    def _request_arguments(self) -> dict[str, Any]:
+        return {
+            **batch_arguments(self.requests, self.tokens),
+            **table_arguments(self.requests),
+            "num_pages": len(self.key_pages),
+            "max_blocks": self.requests.max_blocks,
+            "ENTRIES_PER_PAGE": self.requests.entries_per_page,
+        }
+
+    def _blocks_arguments(self) -> dict[str, Any]:
+        strides = _strides("blocks", self.blocks, "token", "head", "slot")
+        return {**strides, "top_k": self.schedule.top_k, "TOP_K_PAD": self.schedule.top_k_pad}
+
+    def _overflow_arguments(self) -> dict[str, Any]:
+        return {
+            "flags_offset": self.offsets.flags,
+            "overflow_offset": self.offsets.overflow,
+            "stride_overflow": self.schedule.workspace(self.requests).overflow_bytes,
+        }
+
+    def _tile_arguments(self) -> dict[str, Any]:
+        """For the two kernels that build the tiles' KV block lists."""
+        return {
+            **self._request_arguments(),
+            **self._blocks_arguments(),
+            **self._out_arguments(),
+            **self._overflow_arguments(),
+            "max_list_len": configs.OVERFLOW_LIST_LEN if self.schedule.can_overflow else 2**30,
+            "BLOCK_Q": self.schedule.block_q,
+        }
+
+
+def _strides(name: str, tensor: torch.Tensor, *axes: str) -> dict[str, Any]:
+    """`stride_{name}_{axis}` for the tensor's first axes."""
+    return {f"stride_{name}_{axis}": stride for axis, stride in zip(axes, tensor.stride(), strict=False)}

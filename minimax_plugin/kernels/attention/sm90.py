@@ -1,4 +1,4 @@
-"""What the kernels for Hopper share: a warp group's 64 rows, their product, and packed loads."""
+"""What the kernels for Hopper share: layouts, the warp-group MMA, and packed loads."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from .tensors import DIM, Cache
 
-ROWS = tl.constexpr(64)
 MMA = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 OPERAND = tl.constexpr(gl.DotOperandLayout(0, MMA.value, 2))
 ROW = tl.constexpr(gl.SliceLayout(1, MMA.value))
@@ -27,13 +26,13 @@ _WIDEN = tl.constexpr(
 
 
 @gluon.jit
-def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor, ADD: tl.constexpr) -> tl.tensor:
+def mma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, ADD: tl.constexpr) -> tl.tensor:
     return hopper.warpgroup_mma_wait(0, deps=[hopper.warpgroup_mma(a, b, acc, use_acc=ADD, is_async=True)])
 
 
 @gluon.jit
 def as_words(cache: Cache) -> Cache:
-    """Loaded so, values stay packed until they are used. One by one, they would take a register each."""
+    """The cache as int32 words. Packed values share a register until they are used."""
     EACH: tl.constexpr = 32 // cache.ptr.dtype.element_ty.primitive_bitwidth
     return Cache(
         cache.ptr.to(tl.pointer_type(tl.int32)), cache.stride_page // EACH, cache.stride_slot // EACH, 1
@@ -47,7 +46,7 @@ def _rows_of(shape: list[int]) -> list[int]:
 
 @gluon.jit
 def widened(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The values of `DTYPE` that these words hold, in 16 bits."""
+    """Unpack words of `DTYPE` values. fp8 is widened to fp16."""
     if DTYPE.primitive_bitwidth == 8:
         a, b, c, d = gl.inline_asm_elementwise(
             _WIDEN,

@@ -1,19 +1,20 @@
-"""The running softmax of a tile's rows, and where its result goes. Triton and Gluon both call these."""
+"""The online softmax and the store of its result, shared by the Triton and Gluon kernels."""
 
 import triton
 import triton.language as tl
 
 from ..common.device import widen
-from .tensors import Heads, Scratch, head_ptrs, partial_rows
+from .tensors import Heads, Partials, head_ptrs, partial_rows
 
-LOWEST = tl.constexpr(-3e38)
+M_INIT = tl.constexpr(-3e38)
+"""The running maximum starts finite, so that a row without keys gets no NaN from `-inf - -inf`."""
 
 
 @triton.jit
 def to_fp16(q: tl.tensor) -> tl.tuple:
-    """fp8 widens fastest to fp16. A bf16 query fits there too, once a power of two brings it into range.
+    """Scale each row of a bf16 query by a power of two, so that it fits fp16 exactly.
 
-    Returns it so, and each row's inverse of that power.
+    fp8 keys convert fastest to fp16, so the query must match. Returns it, and each row's inverse scale.
     """
     exponent = tl.max(widen(q).to(tl.int32, bitcast=True) & 0x7F800000, axis=1) >> 23
     shift = tl.minimum(tl.maximum(127 + 14 - exponent, -100), 40)
@@ -22,31 +23,34 @@ def to_fp16(q: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def weigh(qk: tl.tensor, scale: tl.tensor, chose: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """One more run of keys: their weights, what the earlier ones shrink by, and the new top and total.
+def online_softmax(
+    qk: tl.tensor, scale: tl.tensor, chose: tl.tensor, m_i: tl.tensor, l_i: tl.tensor
+) -> tl.tuple:
+    """One step of the online softmax. Returns the weights `p`, the rescale `alpha`, and the new `m_i` and
+    `l_i`.
 
-    `scale` turns a row's products into powers of two. A row that did not choose the keys gives them 0.
+    `scale` includes log2(e). Rows where `chose` is false did not select these keys, and get weights of 0.
     """
-    new_top = tl.where(chose, tl.maximum(top, tl.max(qk, axis=1) * scale), top)
-    weights = tl.exp2(qk * scale[:, None] - tl.where(chose, new_top, float("inf"))[:, None])
-    shrink = tl.exp2(top - new_top)
-    return weights, shrink, new_top, total * shrink + tl.sum(weights, axis=1)
+    m_new = tl.where(chose, tl.maximum(m_i, tl.max(qk, axis=1) * scale), m_i)
+    p = tl.exp2(qk * scale[:, None] - tl.where(chose, m_new, float("inf"))[:, None])
+    alpha = tl.exp2(m_i - m_new)
+    return p, alpha, m_new, l_i * alpha + tl.sum(p, axis=1)
 
 
 @triton.jit
 def store_result(
     result: tl.tensor,
     out: Heads,
-    scratch: Scratch,
+    partials: Partials,
     split: tl.tensor,
     place: tl.tuple,
-    ours: tl.tensor,
+    store_mask: tl.tensor,
     GROUP: tl.constexpr,
 ) -> None:
-    """A tile's first split writes to `out`, and the others to their slots."""
+    """Split 0 writes its result to `out`, so it needs no workspace. Split `n` writes to slot `n - 1`."""
     token, head, dim = place
     if split > 0:
-        partials = partial_rows(scratch, token, split - 1, head, GROUP)
-        tl.store(partials[:, None] + dim[None, :], result, mask=ours[:, None])
+        partial_values = partial_rows(partials, token, split - 1, head, GROUP)
+        tl.store(partial_values[:, None] + dim[None, :], result, mask=store_mask[:, None])
     else:
-        tl.store(head_ptrs(out, token, head, dim, GROUP), result, mask=ours[:, None])
+        tl.store(head_ptrs(out, token, head, dim, GROUP), result, mask=store_mask[:, None])

@@ -1,4 +1,4 @@
-"""How the attention's kernels address the queries, the caches and their scratch memory."""
+"""How the attention's kernels address the queries, the caches and the workspace."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,26 @@ from ...common import limits
 from ..common.device import INTERPRETED, widen
 
 DIM = tl.constexpr(limits.HEAD_DIM)
+ROWS = tl.constexpr(64)
+"""The query rows of one warp group's MMA. A row is one head of one token."""
 UNSPECIALIZED = (
-    *("table_ptr", "table_rows_ptr", "stride_table_row", "stride_table_block", "stride_rows", "table_height"),
-    *("query_start_ptr", "seq_lens_ptr", "stride_start", "stride_len", "requests", "first_token"),
-    *("end_token", "pages", "slots", "stride_handed"),
+    *(
+        "block_table_ptr",
+        "table_rows_ptr",
+        "stride_table_row",
+        "stride_table_block",
+        "stride_table_rows",
+        "table_height",
+    ),
+    *(
+        "query_start_ptr",
+        "seq_lens_ptr",
+        "stride_query_start",
+        "stride_seq_lens",
+        "num_requests",
+        "first_token",
+    ),
+    *("end_token", "num_pages", "num_partials", "stride_overflow"),
 )
 
 
@@ -34,61 +50,70 @@ class Cache(NamedTuple):
     stride_dim: tl.tensor
 
 
-class Scratch(NamedTuple):
-    """A token has up to `slots` partial results beside the one in `out`, each with its log-sum-exp."""
+class Partials(NamedTuple):
+    """The partial results in the workspace. A token has `num_partials` slots beside its result in `out`."""
 
-    parts_ptr: tl.tensor  # For each token, a bit for each slot that is in use.
+    used_ptr: tl.tensor  # For each token, a bit for each slot that holds a result.
     lse_ptr: tl.tensor
-    partial_ptr: tl.tensor
-    slots: tl.tensor
-    origin: tl.tensor  # Added to a token's index, it gives the token's place for this program's KV head.
+    values_ptr: tl.tensor
+    num_partials: tl.tensor
+    origin: tl.tensor  # Add it to a token's index to get its place in the workspace for this KV head.
 
 
-class Handed(NamedTuple):
-    """The choices that tiles leave to `by_block`."""
+class Overflow(NamedTuple):
+    """The blocks that the q-major kernel leaves to the kv-major kernel."""
 
-    flags_ptr: tl.tensor  # For each token, whether its tile handed any over.
-    table_ptr: tl.tensor  # For each such tile, `[block, token]`: 1 plus the slot of that choice, or 0.
+    flags_ptr: tl.tensor  # For each token, whether its tile overflowed.
+    map_ptr: (
+        tl.tensor
+    )  # For each such tile, `[block, token]`: 1 plus the block's slot in the token's ids, or 0.
     stride_token: tl.tensor
 
 
 @triton.jit
-def cut_handed(ptr: tl.tensor, flags_at: tl.tensor, table_at: tl.tensor, stride_token: tl.tensor) -> Handed:
-    return Handed(
-        (ptr + flags_at).to(tl.pointer_type(tl.int8)),
-        (ptr + table_at).to(tl.pointer_type(tl.int8)),
+def overflow_view(
+    ptr: tl.tensor, flags_offset: tl.tensor, map_offset: tl.tensor, stride_token: tl.tensor
+) -> Overflow:
+    return Overflow(
+        (ptr + flags_offset).to(tl.pointer_type(tl.int8)),
+        (ptr + map_offset).to(tl.pointer_type(tl.int8)),
         stride_token,
     )
 
 
 @triton.jit
-def cut_scratch(
+def partials_view(
     ptr: tl.tensor,
-    lse_at: tl.tensor,
-    partial_at: tl.tensor,
-    slots: tl.tensor,
+    lse_offset: tl.tensor,
+    partials_offset: tl.tensor,
+    num_partials: tl.tensor,
     tokens: tl.tuple,
     dtype: tl.constexpr,
-) -> Scratch:
-    """Every kernel has the KV heads on the last axis of its grid."""
+) -> Partials:
+    """The view for this program's KV head, which is the last axis of every kernel's grid."""
     origin = tl.program_id(2) * (tokens[1] - tokens[0]) - tokens[0]
-    partials = (ptr + partial_at).to(tl.pointer_type(dtype))
-    return Scratch(ptr.to(tl.pointer_type(tl.int64)), ptr + lse_at, partials, slots, origin)
+    partial_values = (ptr + partials_offset).to(tl.pointer_type(dtype))
+    return Partials(ptr.to(tl.pointer_type(tl.int64)), ptr + lse_offset, partial_values, num_partials, origin)
 
 
 @triton.jit
 def lse_ptrs(
-    scratch: Scratch, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
+    partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """Slot -1 is the result in `out`."""
-    return scratch.lse_ptr + ((scratch.origin + token) * (scratch.slots + 1) + slot + 1) * GROUP + head
+    """Pointers to the log-sum-exp, in base 2. Slot -1 is that of the result in `out`."""
+    return (
+        partials.lse_ptr + ((partials.origin + token) * (partials.num_partials + 1) + slot + 1) * GROUP + head
+    )
 
 
 @triton.jit
 def partial_rows(
-    scratch: Scratch, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
+    partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
-    return scratch.partial_ptr + (((scratch.origin + token) * scratch.slots + slot) * GROUP + head) * DIM
+    return (
+        partials.values_ptr
+        + (((partials.origin + token) * partials.num_partials + slot) * GROUP + head) * DIM
+    )
 
 
 @triton.jit
@@ -114,7 +139,7 @@ def slot_ptrs(cache: Cache, page: tl.tensor, first: tl.tensor, slot: tl.tensor, 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """In the dtype of `a`. The interpreter multiplies neither bf16 nor fp8."""
+    """`a @ b + acc` in the dtype of `a`. The interpreter can multiply neither bf16 nor fp8."""
     if INTERPRETED:
         return tl.dot(widen(a), widen(b), acc)
     else:
@@ -123,7 +148,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rounded to the nearest. The interpreter's own conversion to bf16 cuts off."""
+    """`x` rounded to the nearest `dtype`. The interpreter's own conversion to bf16 truncates."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)

@@ -14,7 +14,7 @@ from ...common.batch import Requests
 
 BLOCK = tl.constexpr(limits.BLOCK_SIZE)
 LANES = tl.constexpr(32)
-"""Things are counted a warp's width at a time, which needs no barrier."""
+"""Scans take a warp's width at a time, which needs no barrier."""
 
 
 class Batch(NamedTuple):
@@ -106,7 +106,7 @@ def find_token(batch: Batch, token: tl.tensor, lane: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def table_row(table: BlockTable, request: tl.tensor, real: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
-    """A request's row. A padding request's may be garbage, so it is held within the table."""
+    """A request's row of the block table. A padding request's may be garbage, so it is clamped."""
     if table.rows_ptr is None:
         return request
     else:

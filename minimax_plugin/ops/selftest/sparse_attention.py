@@ -1,28 +1,33 @@
 """The attention's self-test, on pages of its own that are laid out as the engine's are."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from ... import reference
+from ...common.batch import Requests
 from ...common.layout import BlockIds, Layout
 from ...common.limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM, MAX_TOP_K
 from ...reference.order import ascending, choose
-from ..sparse_attention import FP8, SparseAttentionPlan, warm_sparse_attention
+from ...runtime.op import signature
+from ..sparse_attention import FP8, SparseAttentionPlan
 from . import steps
-from .base import Draw, Pair, SelfTest, name_of
+from .base import Case, Draw, Expected, SelfTest, name_of
 
 ROUNDINGS = 2
 """The error allowed, in units of the last place. A lost or wrong block gives ten times as much."""
 GPU_COPIES = 32
-"""Of a prefill, so that no tile is split and each program takes several."""
+"""The copies of a prefill that make it large enough for each program to take several unsplit tiles."""
 WIDEST_STRIDE = 2**21
-"""A cache can put all layers in a page, or all pages under a head. Such gaps are closed."""
+"""An engine may interleave all layers' pages, with huge strides. The test's own pages close such gaps."""
 
 Strides = tuple[int, ...]
+_WARMED = set[Hashable]()
+"""Every layer asks for the warm-up, and most have the same pages."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class SparseAttention(SelfTest):
     value_strides: Strides
     layout: Layout = Layout.TOKEN_MAJOR
     length_dtypes: tuple[torch.dtype, ...] = (torch.int32,)
-    """A decode's."""
+    """The dtypes of `seq_lens` in a decode. A prefill's is int32."""
     slot_table: bool = False
     scratch: int = ATTENTION_SCRATCH_BYTES
 
@@ -52,58 +57,63 @@ class SparseAttention(SelfTest):
         dtypes = f"{name_of(self.query)} queries, {name_of(self.cache)} cache"
         return f"{self.heads} heads on {self.kv_heads}, {dtypes}"
 
-    def warm(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """An engine's pages may be given: every request has length 0."""
-        warm_sparse_attention(
-            keys.new_zeros((1, self.heads, HEAD_DIM), dtype=self.query),
-            keys,
-            values,
-            self.top_k,
-            self.length_dtypes,
-            slot_table=self.slot_table,
-            scratch=self.scratch,
-        )
+    def warm(self, *pages: torch.Tensor) -> None:
+        """Compile for an engine's key and value pages, whose strides may pick other variants than ours."""
+        if self.on_gpu and (key := (self, *map(signature, pages))) not in _WARMED:
+            with torch.device("cpu"), torch.no_grad():
+                for case in self.cases(Draw(), pages):
+                    case.run()
+            _WARMED.add(key)
 
-    def pairs(self, draw: Draw) -> Iterator[Pair]:
+    def cases(self, draw: Draw, engines_pages: Sequence[torch.Tensor] = ()) -> Iterator[Case]:
+        """With an engine's pages, every request has length 0, so that nothing reads them."""
         shape = (steps.PAGES, self.kv_heads, BLOCK_SIZE, HEAD_DIM)
         keys, values = (steps.pages(draw.around_zero(4, *shape) / 2) for _ in range(2))
-        caches = (self._laid_out(keys, self.key_strides), self._laid_out(values, self.value_strides))
-        self.warm(*caches)
-        scales: dict[str, Any] = {"k_scale": 0.5, "v_scale": 2.0} if self.cache == FP8 else {}
+        caches = engines_pages or (
+            self._laid_out(keys, self.key_strides),
+            self._laid_out(values, self.value_strides),
+        )
         for phase, step, runs in self._steps(draw):
+            if engines_pages:
+                step = step._replace(lengths=step.lengths * 0)
             query, ids = draw.around_zero(4, step.tokens, self.heads, HEAD_DIM) / 2, self._choose(draw, step)
-            expected = reference.sparse_attention(
-                query, keys, values, BlockIds(ids, Layout.TOKEN_MAJOR), **step.requests()._asdict(), **scales
-            )
+            expected = cache(partial(self._expected, phase, step, query, keys, values, ids))
             for copies, dtype in runs:
                 requests = step.requests(self.device, copies, dtype, self.slot_table)
                 requests = requests._replace(max_query_len=None if phase == "prefill" else step.each)
-                queries = query.repeat(copies, 1, 1).to(self.query)
-                blocks = BlockIds(ids.repeat(copies, 1, 1), Layout.TOKEN_MAJOR).view(self.layout).contiguous()
-                result = SparseAttentionPlan(requests).run(
-                    queries.to(self.device),
-                    *caches,
-                    BlockIds(blocks.to(self.device), self.layout),
-                    out=torch.full_like(queries, torch.nan).to(self.device),
-                    scratch=self.scratch,
-                    **scales,
-                )
-                yield Pair(
-                    f"the results of {phase}", result, expected, ROUNDINGS * torch.finfo(self.query).eps
-                )
+                inputs = (query.repeat(copies, 1, 1).to(self.query), ids.repeat(copies, 1, 1))
+                yield Case(partial(self._attend, requests, caches, *inputs), expected)
+
+    @property
+    def _scales(self) -> dict[str, Any]:
+        return {"k_scale": 0.5, "v_scale": 2.0} if self.cache == FP8 else {}
+
+    def _attend(
+        self, requests: Requests, caches: Sequence[torch.Tensor], query: torch.Tensor, ids: torch.Tensor
+    ) -> list[torch.Tensor]:
+        ids = BlockIds(ids, Layout.TOKEN_MAJOR).view(self.layout).contiguous().to(self.device)
+        out, (keys, values) = torch.full_like(query, torch.nan).to(self.device), caches
+        inputs = (query.to(self.device), keys, values, BlockIds(ids, self.layout))
+        return [SparseAttentionPlan(requests).run(*inputs, out=out, scratch=self.scratch, **self._scales)]
+
+    def _expected(self, phase: str, step: steps.Step, *tensors: torch.Tensor) -> list[Expected]:
+        query, keys, values, ids = tensors
+        blocks, requests = BlockIds(ids, Layout.TOKEN_MAJOR), step.requests()._asdict()
+        result = reference.sparse_attention(query, keys, values, blocks, **requests, **self._scales)
+        return [Expected(f"the results of {phase}", result, ROUNDINGS * torch.finfo(self.query).eps)]
 
     def _steps(self, draw: Draw) -> Iterator[tuple[str, steps.Step, list[tuple[int, torch.dtype]]]]:
-        """Each with its runs: how many copies, and the lengths' dtype."""
-        from ...kernels.attention.configs import FEW_TOKENS, LONGEST_DRAFT
+        """Each step with its runs: how many copies of it, and the dtype of the lengths."""
+        from ...kernels.attention.configs import MAX_DRAFT_LEN, MAX_SPLIT_KV_DRAFTS
 
         width, on_gpu = 2 * MAX_TOP_K, self.on_gpu
         for phase, each in (("decode", 1), ("verification", 2)):
             step = steps.Step.draw(draw, (self.top_k + 4, 0, 2), each, width)
-            sizes = (1, FEW_TOKENS // step.tokens + 1) if on_gpu and each > 1 else (1,)
+            sizes = (1, MAX_SPLIT_KV_DRAFTS // step.tokens + 1) if on_gpu and each > 1 else (1,)
             yield phase, step, list(itertools.product(sizes, self.length_dtypes))
-        # A long request's choices are scattered, and a short one's are all alike.
+        # The long request's choices scatter, so its tiles overflow. The short one's are all alike.
         step = steps.Step.draw(
-            draw, (width - 32 if on_gpu else self.top_k + 4, 0, 3), LONGEST_DRAFT + 3, width
+            draw, (width - 32 if on_gpu else self.top_k + 4, 0, 3), MAX_DRAFT_LEN + 3, width
         )
         yield "prefill", step, [(copies, torch.int32) for copies in (1, GPU_COPIES)[: 1 + on_gpu]]
 

@@ -1,0 +1,214 @@
+"""Q-major attention: a tile of neighbouring tokens, with all their heads, loops over its KV block list.
+
+Neighbours choose nearly the same blocks, so little work is wasted and each block is read once for the tile. A
+token that did not choose a block gives it a weight of 0. But 0 times NaN is NaN, so if a tile's result holds
+a NaN, the tile is computed again, one token at a time.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.device import wait_for_inputs
+from ..common.paging import BLOCK, Batch, BlockTable
+from .block_list import SelectedBlocks, Tile, list_entry, pack_list
+from .softmax import M_INIT, online_softmax, store_result, to_fp16
+from .tensors import (
+    DIM,
+    Cache,
+    Heads,
+    dot,
+    head_ptrs,
+    lse_ptrs,
+    narrow,
+    overflow_view,
+    partials_view,
+    slot_ptrs,
+)
+from .tiles import (
+    TILE_UNSPECIALIZED,
+    TileInputs,
+    build_block_list,
+    find_tile,
+    request_token_range,
+    zero_padding,
+)
+
+
+class Rows(NamedTuple):
+    """For each row of the tile: its query, its softmax scale in base 2, and its token within the tile."""
+
+    q: tl.tensor
+    scale: tl.tensor
+    tile_token: tl.tensor
+
+
+@triton.jit
+def _attend_blocks(
+    rows: Rows,
+    tile: Tile,
+    keys: Cache,
+    values: Cache,
+    block_list: tl.tuple,
+    list_range: tl.tuple,
+    only_token: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tl.tuple:
+    """Each row's `acc`, `m_i` and `l_i`. Unless `only_token` is -1, only that token's keys are loaded."""
+    ROWS: tl.constexpr = rows.q.shape[0]
+    STEPS: tl.constexpr = BLOCK // BLOCK_N
+    wanted = tl.where(only_token < 0, -1, 1 << tl.maximum(only_token, 0))
+    length = tile.position + tl.where(only_token < 0, tile.count, only_token + 1)
+    key = tl.arange(0, BLOCK_N)
+    acc = tl.zeros([ROWS, DIM], tl.float32)
+    m_i, l_i = tl.full([ROWS], M_INIT, tl.float32), tl.zeros([ROWS], tl.float32)
+    for n in range(list_range[0] * STEPS, list_range[1] * STEPS):
+        index, offset = tl.cast(n, tl.int32) // STEPS, tl.cast(n, tl.int32) % STEPS * BLOCK_N
+        start, page, token_mask = (
+            list_entry(block_list, index, 1) * BLOCK + offset,
+            list_entry(block_list, index, 2),
+            list_entry(block_list, index, 3),
+        )
+        readable = (key < tl.where((token_mask & wanted) != 0, length - start, 0))[:, None]
+        k = tl.load(slot_ptrs(keys, page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
+        v = tl.load(slot_ptrs(values, page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
+        qk = dot(rows.q, k.T, tl.zeros([ROWS, BLOCK_N], tl.float32))
+        if start + BLOCK_N > tile.position:
+            qk = tl.where(
+                key[None, :] <= (tile.position - start + rows.tile_token)[:, None], qk, float("-inf")
+            )
+        p, alpha, m_i, l_i = online_softmax(
+            qk, rows.scale, (token_mask >> rows.tile_token & 1) != 0, m_i, l_i
+        )
+        acc = dot(narrow(p, rows.q.dtype), v, acc * alpha[:, None])
+    return acc, m_i, l_i
+
+
+@triton.jit(do_not_specialize=TILE_UNSPECIALIZED)
+def _attend_q_major(
+    query_ptr: tl.tensor,
+    key_pages_ptr: tl.tensor,
+    value_pages_ptr: tl.tensor,
+    blocks_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    query_start_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
+    block_table_ptr: tl.tensor,
+    table_rows_ptr: tl.tensor,
+    qk_scale: tl.tensor,
+    v_scale: tl.tensor,
+    stride_q_token: tl.tensor,
+    stride_q_head: tl.tensor,
+    stride_q_dim: tl.tensor,
+    stride_k_page: tl.tensor,
+    stride_k_head: tl.tensor,
+    stride_v_page: tl.tensor,
+    stride_v_head: tl.tensor,
+    num_pages: tl.tensor,
+    stride_query_start: tl.tensor,
+    stride_seq_lens: tl.tensor,
+    num_requests: tl.tensor,
+    first_token: tl.tensor,
+    end_token: tl.tensor,
+    stride_table_row: tl.tensor,
+    stride_table_block: tl.tensor,
+    stride_table_rows: tl.tensor,
+    table_height: tl.tensor,
+    lse_offset: tl.tensor,
+    partials_offset: tl.tensor,
+    num_partials: tl.tensor,
+    flags_offset: tl.tensor,
+    overflow_offset: tl.tensor,
+    stride_overflow: tl.tensor,
+    stride_blocks_token: tl.tensor,
+    stride_blocks_head: tl.tensor,
+    stride_blocks_slot: tl.tensor,
+    stride_out_token: tl.tensor,
+    stride_out_head: tl.tensor,
+    stride_out_dim: tl.tensor,
+    top_k: tl.tensor,
+    max_blocks: tl.tensor,
+    max_list_len: tl.tensor,
+    GROUP: tl.constexpr,
+    GROUP_PAD: tl.constexpr,
+    PAGE_STRIDES: tl.constexpr,
+    ENTRIES_PER_PAGE: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    TOP_K_PAD: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    DECODE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """The grid is (tiles, splits of the list, KV heads). `GROUP_PAD` is `GROUP` padded to a power of 2."""
+    batch = Batch(
+        query_start_ptr,
+        seq_lens_ptr,
+        stride_query_start,
+        stride_seq_lens,
+        num_requests,
+        first_token,
+        end_token,
+    )
+    table = BlockTable(
+        block_table_ptr,
+        table_rows_ptr,
+        stride_table_row,
+        stride_table_block,
+        stride_table_rows,
+        table_height,
+        ENTRIES_PER_PAGE,
+    )
+    kv_head = tl.program_id(2).to(tl.int64)
+    out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
+    partials = partials_view(
+        scratch_ptr,
+        lse_offset,
+        partials_offset,
+        num_partials,
+        (first_token, end_token),
+        out_ptr.dtype.element_ty,
+    )
+    selected = SelectedBlocks(
+        blocks_ptr + kv_head * stride_blocks_head, stride_blocks_token, stride_blocks_slot, top_k, max_blocks
+    )
+    overflow = overflow_view(scratch_ptr, flags_offset, overflow_offset, stride_overflow)
+    inputs = TileInputs(batch, table, num_pages, selected, partials, overflow, max_list_len)
+    queries = Heads(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
+    keys = Cache(key_pages_ptr + kv_head * stride_k_head, stride_k_page, PAGE_STRIDES[0], PAGE_STRIDES[1])
+    values = Cache(value_pages_ptr + kv_head * stride_v_head, stride_v_page, PAGE_STRIDES[2], PAGE_STRIDES[3])
+    split = tl.program_id(1)
+    wait_for_inputs(USE_PDL)
+    token_range = request_token_range(batch)
+    tile, row_index = find_tile(inputs, BLOCK_Q, DECODE)
+    if tile.count > 0:
+        row, dim = tl.arange(0, max(16, BLOCK_Q * GROUP_PAD)), tl.arange(0, DIM)
+        tile_token, head = row // GROUP_PAD, row % GROUP_PAD
+        token, live = tile.first + tile_token, (tile_token < tile.count) & (head < GROUP)
+        q = tl.load(head_ptrs(queries, token, head, dim, GROUP), mask=live[:, None], other=0.0)
+        entries, count, splits = build_block_list(
+            inputs, tile, row_index, tl.num_programs(1), BLOCK_Q, TOP_K_PAD, DECODE
+        )
+        block_list, list_range = pack_list(entries), (split * count // splits, (split + 1) * count // splits)
+
+        scale = tl.zeros(row.shape, tl.float32) + qk_scale
+        if key_pages_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+            in_range, inverse = to_fp16(q)
+            rows = Rows(in_range, scale * inverse, tile_token)
+        else:
+            rows = Rows(q, scale, tile_token)
+        only_token, retry_tokens = tl.where(split < splits, -1, 0), tl.cast(0, tl.int32)
+        while only_token < retry_tokens:
+            acc, m_i, l_i = _attend_blocks(
+                rows, tile, keys, values, block_list, list_range, only_token, BLOCK_N
+            )
+            store_mask = live & (tile_token == tl.where(only_token < 0, tile_token, only_token))
+            result = narrow(acc * tl.where(l_i == 0, 0.0, v_scale / l_i)[:, None], q.dtype)
+            store_result(result, out, partials, split, (token, head, dim), store_mask, GROUP)
+            tl.store(lse_ptrs(partials, token, split - 1, head, GROUP), m_i + tl.log2(l_i), mask=store_mask)
+            if BLOCK_Q > 1:
+                nan_probe = tl.sum(acc * 0.0)
+                retry_tokens = tl.where(nan_probe == nan_probe, retry_tokens, tile.count)
+            only_token += 1
+    zero_padding(inputs, token_range, out, GROUP)

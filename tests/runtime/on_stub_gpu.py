@@ -1,0 +1,131 @@
+"""The checks of `test_launch.py` that need Triton's real launcher. Run it without TRITON_INTERPRET."""
+
+import logging
+import sys
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+from minimax_plugin.common.batch import Requests
+from minimax_plugin.ops.sparse_attention import scale_arguments, step_plan
+from minimax_plugin.runtime import launch as launching
+from minimax_plugin.runtime.launch import Launch, tritons_launcher
+
+from ..attention_inputs import make_attention
+from .stub_gpu import StubGpu
+
+X, Y = torch.zeros(16), torch.zeros(16)
+
+
+@triton.jit
+def _fill(out_ptr, unused_ptr, value, one, size, BLOCK: tl.constexpr):
+    index = tl.arange(0, BLOCK)
+    tl.store(out_ptr + index * one, value, mask=index < size)
+
+
+def fill_on(device):
+    fixed = {"BLOCK": 16, "size": 7, "one": 1, "num_warps": 2, "launch_pdl": True}
+    launch = Launch(
+        _fill, (3, 2), torch.device(device), ("value", "unused", "out"), enable_fp_fusion=False, **fixed
+    )
+    return lambda out, value: launch({"out": out, "unused": None, "value": value})
+
+
+def without_tritons_launcher():
+    return mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("not direct"))
+
+
+def a_direct_launch_is_tritons_with_the_new_values(gpu):
+    fill = fill_on("cuda:0")
+    fill(X, 1.5)
+    gpu.streams[0] = 80
+    with without_tritons_launcher():
+        fill(Y, 2.5)
+    with tritons_launcher():
+        fill(Y, 2.5)
+    first, direct, tritons = gpu.take()
+    gpu.streams[0] = 70
+    assert direct == tritons
+    assert (first.stream, first.parameters[:3]) == (70, [X.data_ptr(), 1.5, 7])
+    assert (direct.stream, direct.parameters[:3]) == (80, [Y.data_ptr(), 2.5, 7])
+    assert (direct.grid, direct.block, direct.num_attributes) == ((3, 2, 1), (64, 1, 1), 1)
+
+
+def a_launch_runs_on_its_own_device_whichever_is_current(gpu):
+    fill = fill_on("cuda:1")
+    for _ in range(2):
+        fill(X, 1.0)
+    with torch.cuda.device(1), without_tritons_launcher():
+        fill(X, 1.0)
+    assert [(each.device, each.stream) for each in gpu.take()] == [(1, 71)] * 3
+    assert gpu.device == 0
+
+
+def a_profilers_hook_sees_every_launch(gpu):
+    fill, seen, hooks = fill_on("cuda:0"), [], triton.knobs.runtime.launch_enter_hook
+    fill(X, 1.0)
+    hooks.add(seen.append)
+    fill(X, 1.0)
+    hooks.remove(seen.append)
+    assert (len(seen), len(gpu.take())) == (1, 2)
+
+
+def a_steps_later_layers_launch_what_triton_would(gpu):
+    """Two phases, with each layer's own tensors and scales."""
+    step = make_attention([(1, 300), (1, 200), (1, 100)], "cpu", top_k=2)
+    phases = [
+        (Requests(step.block_table[rows], step.seq_lens[rows], step.query_start, max_query_len=1), rows)
+        for rows in (slice(0, 1), slice(1, 3))
+    ]
+    phases = [
+        (each._replace(query_start=each.query_start[: len(each.seq_lens) + 1]), rows) for each, rows in phases
+    ]
+    with mock.patch("minimax_plugin.ops.sparse_attention.runs_kernels", return_value=True):
+        plan = step_plan(phases, step.ids, torch.empty(2**20, dtype=torch.uint8))
+        for number in range(3):
+            layer = {name: getattr(step, name).clone() for name in ("query", "key_pages", "value_pages")}
+            arguments = (
+                {**layer, "out": torch.empty_like(step.query)},
+                scale_arguments(0.1, 1 + number, 2 + number),
+            )
+            with tritons_launcher():
+                plan.run(*arguments)
+            expected = gpu.take()
+            with without_tritons_launcher():
+                plan.run(*arguments)
+            assert gpu.take() == expected
+            assert [each.kernel for each in expected] == ["_attend_split_kv_sm90", "_attend_merge_splits"] * 2
+            assert expected[2].parameters[0] == layer["query"][1:].data_ptr()
+
+
+def a_failed_direct_launch_falls_back_and_says_so_once(gpu):
+    """As if Triton's private call took other arguments. Only its own launcher passes tensors."""
+    launcher = triton.runtime.driver.active.launcher_cls
+    call = launcher.__call__
+
+    def changed(self, *arguments):
+        if not any(isinstance(each, torch.Tensor) for each in arguments):
+            raise TypeError("takes 14 arguments")
+        call(self, *arguments)
+
+    with (
+        mock.patch.object(launcher, "__call__", changed),
+        mock.patch.object(logging.getLogger("minimax_plugin"), "warning") as warning,
+        mock.patch.object(launching, "_state", launching._State()),
+    ):
+        for fill in (fill_on("cuda:0"), fill_on("cuda:0")):
+            for value in (1.0, 2.0, 3.0):
+                fill(X, value)
+    assert [each.parameters[1] for each in gpu.take()] == [1.0, 2.0, 3.0] * 2
+    assert [each.args[1] for each in warning.call_args_list] == ["TypeError: takes 14 arguments"]
+
+
+if __name__ == "__main__":
+    stub = StubGpu(sys.argv[1])
+    a_direct_launch_is_tritons_with_the_new_values(stub)
+    a_launch_runs_on_its_own_device_whichever_is_current(stub)
+    a_profilers_hook_sees_every_launch(stub)
+    a_steps_later_layers_launch_what_triton_would(stub)
+    a_failed_direct_launch_falls_back_and_says_so_once(stub)
