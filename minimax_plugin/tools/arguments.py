@@ -2,9 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
-
-from .errors import CannotRun, require
 
 ENGINES = ("vllm", "sglang", "transformers")
 ANSWER_SECONDS = 180
@@ -31,12 +28,3 @@ def add_answer_timeout(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for each reply; default: {ANSWER_SECONDS}",
     )
-
-
-def require_room_for_plot(file: Path) -> None:
-    """Before minutes of timing, not after."""
-    require("matplotlib", "plot")
-    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise CannotRun(f"--plot takes a .png, .svg or .pdf file, got {file}")
-    if file.exists() or not file.parent.is_dir():
-        raise CannotRun(f"{file} exists; name a new file" if file.exists() else f"{file.parent} is no folder")

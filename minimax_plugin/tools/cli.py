@@ -12,9 +12,10 @@ from typing import NoReturn
 
 from ..checkpoint.config_file import ConfigError
 from . import check, secrets, selftest, signals
-from .arguments import at_least, require_room_for_plot
+from .arguments import at_least
 from .compare import command as compare
 from .errors import CannotRun, reason
+from .plots import require_room_for_plot
 from .smoke import command as smoke
 from .terminal import one_line
 

@@ -1,7 +1,6 @@
 """An OpenAI server, reached through the official client, with a limit on each reply's time and size."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
@@ -13,11 +12,14 @@ import openai
 from .arguments import ANSWER_SECONDS
 from .deadline import within
 from .errors import CannotRun, first_line
+from .keys import KEY_FLAG, Key
+from .replies import Incomplete, require_complete
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+SENT_HEADERS = ("host", "accept", "content-", "connection", "user-agent", "x-stainless-")
+"""Prefixes. Other headers are dropped: the `openai` client fills them from variables meant for OpenAI."""
 REPLY_MIB = 4
 REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
 KEY_REFUSALS = (openai.AuthenticationError, openai.PermissionDeniedError)
@@ -37,12 +39,8 @@ class TooLarge(Exception):
     """A reply passed its limit."""
 
 
-def users_key() -> str | None:
-    return os.environ.get(KEY_VARIABLE, "").strip() or None
-
-
 def connect(
-    url: str, seconds: float = ANSWER_SECONDS, key: str | None = None, reply_mib: int = REPLY_MIB
+    url: str, seconds: float = ANSWER_SECONDS, key: Key | None = None, reply_mib: int = REPLY_MIB
 ) -> openai.OpenAI:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
@@ -50,22 +48,32 @@ def connect(
     except ValueError:
         usable = False
     if not usable or parts.username or parts.query:
-        raise CannotRun(f"the URL must look like http://HOST:PORT; a key goes in {KEY_VARIABLE}")
-    if key and not (key.isascii() and key.isprintable()):
-        raise CannotRun(f"{KEY_VARIABLE} holds characters that no key has")
+        raise CannotRun(f"the URL must look like http://HOST:PORT; for a key, use {KEY_FLAG}")
     through_proxies = parts.hostname not in ("127.0.0.1", "localhost", "::1")
-    hooks = {"response": [lambda response: _limit(response, reply_mib)]}
+    hooks = {
+        "request": [lambda request: _set_headers(request, key)],
+        "response": [lambda response: _limit(response, reply_mib)],
+    }
     try:
         return openai.OpenAI(
             base_url=parts._replace(path=parts.path.rstrip("/") or "/v1").geturl(),
-            api_key=key or "none",
+            api_key="unused",
             timeout=seconds,
             max_retries=0,
             default_headers={"Connection": "close"},  # A server may close an idle one just as it is reused.
-            http_client=openai.DefaultHttpxClient(trust_env=through_proxies, event_hooks=hooks),
+            http_client=openai.DefaultHttpxClient(
+                trust_env=through_proxies, follow_redirects=False, event_hooks=hooks
+            ),
         )
     except Exception as error:  # Its HTTP library, and so these errors, differ with the client's version.
         raise CannotRun(f"the URL or a proxy variable cannot be used ({first_line(error)})") from None
+
+
+def _set_headers(request: Any, key: Key | None) -> None:
+    for name in [name for name in request.headers if not name.lower().startswith(SENT_HEADERS)]:
+        del request.headers[name]
+    if key:
+        request.headers["Authorization"] = f"Bearer {key.value}"
 
 
 def _limit(response: Any, mib: int) -> None:
@@ -92,9 +100,33 @@ def reply(seconds: float, request: Callable[[], T]) -> T:
         raise
 
 
+def unbroken(stream: Iterable[T]) -> Iterator[T]:
+    """The items of a stream. If its connection fails on the way, that is raised as `Incomplete`."""
+    try:
+        yield from stream
+    except TooLarge:
+        raise
+    except Exception as error:
+        if "Timeout" in type(error).__name__:
+            raise TimeoutError from None
+        # The client lets its HTTP library's errors through, which differ by version.
+        raise Incomplete(f"the stream broke off with {first_line(error)}") from None
+
+
+def metrics_page(client: openai.OpenAI, seconds: float) -> str:
+    """The server's Prometheus page, or nothing if it has none to give."""
+    url = str(client.base_url).rstrip("/").removesuffix("/v1") + "/metrics"
+    try:
+        return str(reply(seconds, lambda: client.get(url, cast_to=str)))
+    except (openai.APIError, TimeoutError, TooLarge, *MALFORMED):
+        return ""
+
+
 def complaint(error: openai.APIError) -> str:
     """In the server's own words, which the client's message has only if they are in OpenAI's format."""
     if isinstance(error, openai.APIStatusError):
+        if error.response.is_redirect:
+            return f"HTTP {error.status_code}: it redirects to {error.response.headers.get('location')}"
         return f"HTTP {error.status_code}: {str(error.body or '')[:300]}"
     return error.message[:300]
 
@@ -110,9 +142,10 @@ def reaching(client: openai.OpenAI, seconds: float) -> Iterator[None]:
     """Says why a server that someone else started cannot be asked."""
     try:
         yield
-    except KEY_REFUSALS:
-        what = f"refused the key in {KEY_VARIABLE}" if users_key() else f"wants a key: set {KEY_VARIABLE}"
-        raise CannotRun(f"{client.base_url} {what}") from None
+    except KEY_REFUSALS as error:
+        what = "refused the key" if "Authorization" in error.request.headers else "wants a key"
+        how = f"put its key in a variable, and name that variable with {KEY_FLAG} NAME"
+        raise CannotRun(f"{client.base_url} {what} (HTTP {error.status_code}): {how}") from None
     except SILENCES as error:
         raise CannotRun(f"{client.base_url} {silence(error, seconds)}") from None
     except TooLarge as error:
@@ -127,6 +160,10 @@ def listed_models(client: openai.OpenAI, seconds: float) -> tuple[dict[str, dict
     except KEY_REFUSALS:
         raise
     except openai.APIStatusError as error:
+        if error.response.is_redirect:
+            raise CannotRun(
+                f"{client.base_url} answers {complaint(error)}; give the server's own URL"
+            ) from None
         doubt = "is the URL right" if error.status_code in (404, 405) else "is it ready"
         return {}, f"answers HTTP {error.status_code} for its list of models: {doubt}? If so"
     except MALFORMED:
@@ -150,7 +187,9 @@ class Endpoint:
     def complete(self, prompt: str | list[int], **fields: Any) -> Any:
         """As plain JSON. The client's types would take longer over 128K tokens than the server does."""
         body = {"model": self.model, "prompt": prompt, **fields}
-        return reply(self.seconds, lambda: self.client.post("/completions", body=body, cast_to=object))
+        said: Any = reply(self.seconds, lambda: self.client.post("/completions", body=body, cast_to=object))
+        require_complete(body, [said])
+        return said
 
     def stream(self, read: Callable[[Iterator[str]], T], prompt: str, **fields: Any) -> T:
         """Hands `read` the lines of a streamed completion as they come."""
@@ -158,7 +197,7 @@ class Endpoint:
         def request() -> T:
             create = self.client.completions.with_streaming_response.create
             with create(model=self.model, prompt=prompt, stream=True, extra_body=fields) as response:
-                return read(response.iter_lines())
+                return read(unbroken(response.iter_lines()))
 
         return reply(self.seconds, request)
 
@@ -180,13 +219,13 @@ def find_model(client: openai.OpenAI, name: str | None, seconds: float) -> tuple
         Endpoint(client, name, seconds).complete("Hello", max_tokens=1, temperature=0)
     except KEY_REFUSALS:
         raise
-    except (openai.InternalServerError, openai.BadRequestError, *MALFORMED):
+    except (openai.InternalServerError, openai.BadRequestError, Incomplete, *MALFORMED):
         pass  # What comes next reports it.
     except openai.APIStatusError as error:
         where = client.base_url
         if error.status_code == 404 and models and name not in models:
             raise CannotRun(f"{where} has no model {name!r}; it {listing}") from None
-        raise CannotRun(f"{where}completions answers HTTP {error.status_code} for {name!r}") from None
+        raise CannotRun(f"{where}completions for {name!r} answers {complaint(error)}") from None
     return name, models.get(name, {})
 
 

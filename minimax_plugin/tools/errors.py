@@ -15,7 +15,7 @@ class CannotRun(Exception):
         super().__init__("\n    | ".join(map(one_line, [message, *quoted])))
 
 
-def reason(error: Exception) -> str:
+def reason(error: BaseException) -> str:
     return str(error) if isinstance(error, CannotRun) else one_line(str(error))
 
 
@@ -25,7 +25,8 @@ def require(package: str, extra: str) -> None:
         listed = (line.partition(";") for line in importlib.metadata.requires("minimax-plugin") or ())
         wanted = [name.strip() for name, _, when in listed if f'extra == "{extra}"' in when]
         raise CannotRun(
-            f"{package} is not installed here; run: pip install {shlex.join(wanted or [package])}"
+            f"{package} is not installed here. It comes with minimax-plugin's {extra} extra; "
+            f"run: pip install {shlex.join(wanted or [package])}"
         )
 
 

@@ -4,8 +4,10 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from .replies import Incomplete, generated_tokens, require_complete
 
 T = TypeVar("T")
 
@@ -17,21 +19,25 @@ class Timing(NamedTuple):
     tpot: float
 
 
-def timed(lines: Iterable[str], start: float, tokens: int) -> list[tuple[str, Timing]]:
-    """Each prompt's text and timing, from a stream of `tokens` each that was asked for at `start`."""
+def timed(lines: Iterable[str], start: float, request: Mapping[str, Any]) -> list[tuple[str, Timing]]:
+    """Each prompt's text and timing, from the lines of the stream that `request` asked for at `start`."""
     arrivals: dict[int, list[float]] = defaultdict(list)
     texts: dict[int, str] = defaultdict(str)
+    events, all_ran_to_the_limit = [], True
     for line in lines:
         now = 1000 * (time.perf_counter() - start)
         if line.startswith("data:") and "{" in line:
-            event = json.loads(line.removeprefix("data:"))
-            if event.get("error"):
-                raise ValueError(f"the stream ended with {event['error']}")
+            events.append(event := json.loads(line.removeprefix("data:")))
             for choice in event.get("choices") or ():
                 arrivals[choice["index"]].append(now)
                 texts[choice["index"]] += choice["text"]
-            if event.get("usage") and len(arrivals) == 1:  # The model may have stopped early.
-                tokens = event["usage"]["completion_tokens"]
+                all_ran_to_the_limit &= choice.get("finish_reason") in (None, "length")
+    require_complete(request, events)
+    tokens = request["max_tokens"]
+    if not all_ran_to_the_limit and not request.get("ignore_eos"):  # The model ended its answer itself.
+        tokens = generated_tokens(events) if len(arrivals) == 1 else None
+        if tokens is None:
+            raise Incomplete("the model stopped early, and the server does not say after how many tokens")
     return [
         (texts[index], Timing(times[0], (times[-1] - times[0]) / max(tokens - 1, 1)))
         for index, times in sorted(arrivals.items())

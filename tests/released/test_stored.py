@@ -13,7 +13,7 @@ from minimax_plugin.tools.bench import stored
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.smoke.recipe import load_recipe
 
-from ..tools.fake_server import Fake
+from ..tools.fake_server import Fake, gauges
 
 HERE = Path(__file__).parent
 STATUS_FILES = ("status-1.json", "status-2.json")
@@ -28,6 +28,8 @@ def test_a_stored_status_file(name, tmp_path, capsys):
     shutil.copy(HERE / name, tmp_path)
     assert living_workers(tmp_path) == [sample(name)]
     with Fake(0, "none") as server:
+        process = sample(name)["process"]
+        server.metrics = gauges(**{f"{process['machine'].split()[0]}-{process['pid']}": 1})
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         main(["smoke", "--url", server.url, "--status-dir", str(tmp_path), "--json"])
         server.shutdown()

@@ -3,10 +3,9 @@
 Each value is a true one, plus rounding of the server's and the phase's own, plus a planted fault.
 """
 
-import json
 import random
 
-from .fake_server import Fake, Handler
+from .fake_server import Fake, Handler, events
 
 ROUNDING = {False: 0.02, True: 0.1}
 """By whether the token is past 2,048."""
@@ -18,10 +17,12 @@ class Scorer(Fake):
         self.RequestHandlerClass, self.requests = ScoringHandler, []
 
     def logprob(self, tokens, at, phase):
+        if self.fault.startswith("always:"):
+            return float(self.fault.removeprefix("always:"))
         far, seed = at >= 2048, f"{at} {tokens[at - 1]} {tokens[at]}"
         rounding = {"exact": 0, "unsteady": 1}.get(self.fault, ROUNDING[far])
         faulty = {"activation": True, "blocks": far, "decode_blocks": far and phase == "decode"}
-        size = 1.2 if faulty.get(self.fault) else rounding
+        size = 1.2 if faulty.get(self.fault.partition("+")[0]) else rounding
         return -3 - random.Random(seed).random() + random.Random(f"{seed} {phase} {self.url}").gauss(0, size)
 
 
@@ -37,14 +38,13 @@ class ScoringHandler(Handler):
         if fault == "refuses" and {"logprobs", "ignore_eos"} & set(request):
             return self.reply({"detail": "unknown field"}, 422)
         if request.get("stream"):
-            texts = ["a" * count] if fault == "one_piece" else "a" * count
-            events = [{"choices": [{"index": 0, "text": text}]} for text in texts]
-            events += [{"error": {"message": "out of memory"}}] if fault == "stream_error" else []
-            return self.reply(
-                "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
-            )
+            return self.stream(count, fault.rpartition("+")[2])
+        if fault == f"nan_400_{'prefill' if request.get('echo') else 'decode'}" and request.get("logprobs"):
+            return self.reply({"error": {"message": "Out of range float values are not JSON compliant"}}, 400)
+        if fault == "short_samples" and count > 8:
+            count = 8
         tokens = ids + random.Random(f"{len(ids)} {self.server.url}").choices(range(99), k=count)
-        choice = {"index": 0, "text": "a" * count, "logprobs": None}
+        choice = {"index": 0, "text": "a" * count, "logprobs": None, "finish_reason": "length"}
         if request.get("return_token_ids"):
             choice |= {"prompt_token_ids": ids, "token_ids": tokens[len(ids) :]}
         if request.get("logprobs") and fault != "ignores":
@@ -60,3 +60,16 @@ class ScoringHandler(Handler):
                 "token_logprobs": [None, *[-1.0] * (first - 1), *values] if echo else values
             }
         return self.reply({"choices": [choice], "usage": {"prompt_tokens": len(ids)}})
+
+    def stream(self, count, fault):
+        """A fault `after_8:END` stops after 8 tokens, and ends the stream in that way."""
+        early, _, end = fault.partition("after_8:")
+        count, end = (8, end) if end and not early else (count, "length")
+        texts = ["a" * count] if fault == "one_piece" else "a" * count
+        chunks = [{"choices": [{"index": 0, "text": text}]} for text in texts]
+        if end in ("length", "stop", "abort", "uncounted"):
+            chunks[-1]["choices"][0]["finish_reason"] = "stop" if end == "uncounted" else end
+        if end in ("length", "stop", "abort"):
+            chunks.append({"choices": [], "usage": {"completion_tokens": count}})
+        chunks += [{"error": {"message": "out of memory"}}] if fault == "stream_error" else []
+        self.reply(events(chunks, done=end not in ("silence", "reset")), cut=end == "reset")

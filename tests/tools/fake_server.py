@@ -4,6 +4,7 @@ As `fake_server.py FAULT --port N` it also starts a daemon, as engines do, and w
 """
 
 import contextlib
+import copy
 import gzip
 import hashlib
 import itertools
@@ -40,6 +41,25 @@ STREAMED_CALLS = {
     "markup_in_call": [_OPENING, {"index": 0, "function": {"arguments": '"Paris</parameter>"}'}}],
     "no_streamed_call": [],
 }
+PARSERS = {
+    "casts_digits": lambda value: int(value) if value == "3" else value,
+    "casts_none": lambda value: None if value == "none" else value,
+    "empties_lists": lambda value: "" if value == [] else value,
+    "strips": lambda value: value.strip() if isinstance(value, str) else value,
+    "keeps_text": lambda value: value if isinstance(value, str) else json.dumps(value),
+    "zero_for_false": lambda value: 0 if value is False else value,
+}
+"""What careless tool-call parsers do to a value. With `_streamed` after its name, only in streams."""
+
+
+def gauges(**workers):
+    """A page of metrics, in which each worker runs the router or leaves it."""
+    line = 'minimax_plugin_part{{part="router",rank="0",role="target",worker="{}"}} {:.1f}\n'
+    return "".join(line.format(*each) for each in workers.items())
+
+
+def events(chunks, done=True):
+    return "".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n" * done
 
 
 def words(seed, count=12):
@@ -48,12 +68,14 @@ def words(seed, count=12):
 
 class Fake(ThreadingHTTPServer):
     request_queue_size = 128
+    metrics, listed = "", None
 
     def __init__(self, port, fault, key=None):
         super().__init__(("127.0.0.1", port), Handler)
         self.fault, self.key, self.url = fault, key, f"http://127.0.0.1:{self.server_port}"
         self.count, self.cache, self.lock = itertools.count(), [], threading.Lock()
         self.batch, self.compiled = [], set()
+        self.headers = []
 
     def handle_error(self, *request):
         if not isinstance(sys.exception(), ConnectionError):  # A client that gave up is no news.
@@ -112,6 +134,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def refused(self):
+        self.server.headers.append(dict(self.headers))
         given = self.headers.get("Authorization", "")
         if refuse := self.server.key and given != f"Bearer {self.server.key}":
             self.reply({"error": {"message": f"wrong key: {given}"}}, 401)
@@ -122,6 +145,11 @@ class Handler(BaseHTTPRequestHandler):
         where, _, how = self.server.fault.partition(":")
         if where != self.path.rpartition("/")[2] + getattr(self, "suffix", ""):
             return False
+        if how.startswith("http:"):
+            self.send_response(307)
+            self.send_header("Location", how + self.path)
+            self.end_headers()
+            return True
         if how.isdecimal():
             self.reply({}, int(how))
             return True
@@ -146,9 +174,17 @@ class Handler(BaseHTTPRequestHandler):
             return
         if self.path == "/health":
             self.reply({}, 503 if self.server.fault == "never_ready" else 200)
+        elif self.path == "/metrics":
+            self.reply(self.server.metrics, 200 if self.server.metrics else 404)
         elif not self.refused():
             names = {"two_models": ["fake", "other"], "forges": [FORGERY]}.get(self.server.fault, ["fake"])
-            self.reply({"data": [{"id": name, "max_model_len": 20_480} for name in names]})
+            self.reply(
+                {
+                    "data": [
+                        {"id": name, "max_model_len": 20_480} | (self.server.listed or {}) for name in names
+                    ]
+                }
+            )
 
     def do_POST(self):
         fault = self.server.fault
@@ -165,7 +201,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({"error": {"message": self.headers["Authorization"]}}, 500)
         elif fault == "rate_limit":
             self.reply({}, 429)
-        elif request["model"] not in ("fake", FORGERY):
+        elif request["model"] not in ("fake", "renamed", FORGERY):
             self.reply({"error": {"message": "no such model"}}, 404)
         elif fault == "plain" and {"logprobs", "cache_salt", "tools"} & set(request):
             self.reply({"error": {"message": "unknown field"}}, 400)
@@ -188,25 +224,36 @@ class Handler(BaseHTTPRequestHandler):
             tokens = ["<mm:think>", "Hm.", "</mm:think>", *tokens]
         if chat and fault.startswith("says:"):
             tokens = [*tokens, *fault.removeprefix("says:")]
-        if request.get("stream") and request.get("tools"):
-            deltas = [{"tool_calls": [piece]} for piece in STREAMED_CALLS.get(fault, [_OPENING, _REST])]
-            deltas += [{"content": "</minimax:tool_call>"}] if fault == "markup_after_call" else []
-            self.reply("".join(f"data: {json.dumps({'choices': [{'delta': each}]})}\n\n" for each in deltas))
-            return
+        call, pieces = WEATHER, STREAMED_CALLS.get(fault, [_OPENING, _REST])
+        if request.get("tools") and (name := request["tools"][0]["function"]["name"]) != "get_weather":
+            parse = PARSERS.get(
+                fault.removesuffix("_streamed") if request.get("stream") else fault, copy.copy
+            )
+            given = {key: parse(value) for key, value in json.loads(prompt.splitlines()[-1]).items()}
+            call = {**WEATHER, "function": {"name": name, "arguments": json.dumps(given)}}
+            pieces = [{**call, "index": 0}]
+        end = {"finish_reason": "abort" if fault == "aborts" else "stop"}
         if request.get("stream"):
-            tokens = tokens[1:] if fault == "stream_drops" else tokens
-            events = [json.dumps({"choices": [{"text": t, "delta": {"content": t}}]}) for t in tokens]
-            events = events[:3] if fault == "cut" else [*events, "[DONE]"]
-            self.reply("".join(f"data: {event}\n\n" for event in events), cut=fault == "cut")
+            if request.get("tools"):
+                choices = [{"delta": {"tool_calls": [piece]}} for piece in pieces]
+                choices += [{"delta": {"content": "</minimax:tool_call>"}}] * (fault == "markup_after_call")
+            else:
+                tokens = tokens[1:] if fault == "stream_drops" else tokens
+                choices = [{"text": token, "delta": {"content": token}} for token in tokens]
+            choices += [{"text": "", "delta": {}, **end}] * (fault != "unfinished")
+            cut = fault == "cut"
+            self.reply(
+                events([{"choices": [each]} for each in choices[: 3 if cut else None]], not cut), cut=cut
+            )
             return
         text = "".join(tokens)
-        choice = {"index": 0, "text": text, "message": {"content": text}, "finish_reason": "stop"}
+        choice = {"index": 0, "text": text, "message": {"content": text}, **end}
         if request.get("logprobs"):
             rivals = [{" 0": -0.6, " 1": -0.8} if token in (" 0", " 1") else {token: 0.0} for token in tokens]
             choice["logprobs"] = {"tokens": tokens, "top_logprobs": rivals}
         if request.get("tools") and fault != "no_call":
             endless = fault == "endless_call"
-            choice["message"] = {"content": None, "tool_calls": [WEATHER] * (60 if endless else 1)}
+            choice["message"] = {"content": None, "tool_calls": [call] * (60 if endless else 1)}
             choice["finish_reason"] = "length" if endless else "tool_calls"
         usage = {"prompt_tokens": len(prompt.split())}
         if fault == "whole_hits_only" and cached < len(prompt):
@@ -216,13 +263,13 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"choices": [] if fault == "no_choices" else [choice], "usage": usage})
 
     def reply(self, body, status=200, cut=False):
-        events = isinstance(body, str)
+        text = isinstance(body, str)
         self.send_response(status)
-        self.send_header("Content-Type", "text/event-stream" if events else "application/json")
+        self.send_header("Content-Type", "text/event-stream" if text else "application/json")
         if cut:
             self.send_header("Content-Length", str(2 * len(body)))
         self.end_headers()
-        self.wfile.write((body if events else json.dumps(body)).encode())
+        self.wfile.write((body if text else json.dumps(body)).encode())
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from minimax_plugin.tools.cli import main
-from minimax_plugin.tools.smoke.accuracy import Score, verdicts
+from minimax_plugin.tools.errors import CannotRun
+from minimax_plugin.tools.smoke.accuracy import Score, evaluate, verdicts
+from minimax_plugin.tools.smoke.recipe import Accuracy
 
 TASK = """
 task: first_vowel
@@ -43,6 +46,20 @@ shots = 2
 def test_verdicts(off, on, published, expected):
     results = verdicts(Score(off, 0.0075), Score(on, 0.0075), published)
     assert [result.verdict for result in results] == expected
+
+
+def test_lm_eval_gets_nothing_that_is_set_for_another_service(tmp_path, monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "for-another-service")
+    (tmp_path / "lm_eval.py").write_text(
+        "import os; open('seen', 'w').write(str([v for k, v in os.environ.items() if 'OPEN' in k])); exit(1)"
+    )
+    monkeypatch.chdir(tmp_path)
+    server = SimpleNamespace(url="http://127.0.0.1:9", require_alive=lambda: None)
+    with pytest.raises(CannotRun, match="lm_eval exited with code 1"):
+        evaluate(Accuracy("task"), server, SimpleNamespace(model="m", seconds=1), tmp_path)
+    leaked = "for-another-service" in (tmp_path / "seen").read_text()
+    assert not leaked
 
 
 def test_lm_eval_scores_a_real_server_with_the_plugin_off_and_on(

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import re
+import resource
 from types import SimpleNamespace
 
 import pytest
@@ -17,20 +18,23 @@ from minimax_plugin.tools.compare.samples import Sample
 from minimax_plugin.tools.errors import CannotRun, require
 
 from .fake_scorer import Scorer
-from .fake_server import serving
+from .fake_server import events, gauges, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Of /v1/completions.
 ROWS = ["prefill below 2,048", "decode below 2,048", "prefill past 2,048", "decode past 2,048"]
 
 
 @pytest.fixture
-def compare(capsys, monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-
-    def run(stock, plugin, *flags):
+def compare(capsys):
+    def run(stock, plugin, *flags, **attributes):
+        """Each of `attributes` is a pair, with a value for each server."""
         with serving(stock, kind=Scorer) as first, serving(plugin, kind=Scorer) as second:
+            for name, values in attributes.items():
+                for server, value in zip((first, second), values, strict=True):
+                    setattr(server, name, value)
             code = main(["compare", first.url, second.url, "--rounds=2", "--concurrency=3", *map(str, flags)])
         run.requests = first.requests, second.requests
+        run.headers = first.headers, second.headers
         out, err = capsys.readouterr()
         return code, json.loads(out) if "--json" in flags else out, err
 
@@ -87,7 +91,7 @@ def test_without_a_yardstick_it_says_so_and_still_gives_the_timings(compare, sto
     code, printed, _ = compare(stock, plugin, "--longest", 3000)
     assert (code, printed.splitlines()[-1]) == (2, "No verdict.")
     assert re.search(words, printed)
-    assert re.search(r"TPOT, 3,000 tokens, concurrency 3 .*% to ", printed)
+    assert re.search(r"TPOT, 3,000 tokens, concurrency 3 .*(% to |too few rounds)", printed)
 
 
 def test_two_exact_servers_that_agree_pass(compare):
@@ -123,6 +127,119 @@ def test_it_cannot_run(compare, plugin, words):
     assert bool(found["samples"]) == (plugin == "stream_error")
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("after_8:done", "without a finish_reason"),
+        ("after_8:silence", "without a finish_reason"),
+        ("after_8:reset", "the stream broke off"),
+        ("after_8:abort", "its finish_reason is 'abort'"),
+        ("after_8:stop", "after 8 of 64 tokens"),
+        ("after_8:length", "after 8 of 64 tokens"),
+        ("after_8:uncounted", "despite ignore_eos"),
+        ("short_samples", "after 8 of 128 tokens"),
+    ],
+)
+def test_no_figure_or_verdict_rests_on_an_incomplete_reply(compare, fault, words):
+    code, found, printed = compare("none", fault, "--json", "--longest", 100)
+    assert (code, found["verdict"], found["timings"]) == (2, "unjudged", [])
+    assert re.fullmatch(f"minimax-plugin compare: the plugin server .*{words}.*", printed.splitlines()[-1])
+
+
+def test_a_failed_drift_stands_when_a_timing_then_errs(compare):
+    code, printed, errors = compare("none", "activation+stream_error", "--longest", 100)
+    assert (code, printed.splitlines()[-1][:7], "out of memory" in errors) == (1, "Failed:", True)
+
+
+@pytest.mark.parametrize("value", [-9999, 0, -1, 5])
+def test_placeholders_for_log_probabilities_get_no_verdict(compare, value):
+    code, found, _ = compare(f"always:{value}", f"always:{value}", "--json", "--longest", 100)
+    assert (code, found["verdict"]) == (2, "unjudged")
+
+
+def test_impossible_tokens_of_the_plugin_fail_even_if_stock_agrees_on_them():
+    decode, prefill, impossible = [-1.05] * 100, [-1.0] * 100, [-9999.0] * 100
+    assert (
+        drift.verdict(drift.rows([Sample(10, decode, prefill, prefill, impossible, impossible)])) == "failed"
+    )
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_nan_that_vllm_turns_into_http_400_is_judged_as_nan(compare, phase):
+    for faults, expected in ((("none", f"nan_400_{phase}"), 1), ((f"nan_400_{phase}", "none"), 2)):
+        code, printed, _ = compare(*faults, "--longest", 100)
+        assert (code, "gave NaN or infinity" in printed) == (expected, True)
+
+
+def test_the_checkpoints_sampling_defaults_do_not_apply(compare):
+    compare("none", "none", "--longest", 100)
+    scored = [each for side in compare.requests for each in side if each.get("logprobs")]
+    keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    assert {tuple(map(each.get, keys)) for each in scored} == {(1, 1, -1, 0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        (({}, {"id": "renamed"}), "different models: fake and renamed"),
+        (({"root": "/m2.5"}, {"root": "/m2.7"}), "different checkpoints: /m2.5 and /m2.7"),
+    ],
+)
+def test_different_models_are_named_in_the_result(compare, listed, words):
+    assert words in compare("none", "none", "--longest", 100, listed=listed)[1]
+    assert words in compare("none", "none", "--longest", 100, "--json", listed=listed)[1]["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "expected", "words"),
+    [
+        (("", gauges(a=1)), 0, "show that the plugin runs router"),
+        (("", ""), 0, "Nothing shows that the second server runs the plugin"),
+        (("", gauges(a=0)), 2, "the plugin runs no part there"),
+        (("sglang:cache_hit_rate 0\n",) * 2, 2, "the plugin runs no part there"),
+        ((gauges(a=1), "minimax_plugin_part{junk\n"), 0, "The first server is not stock"),
+    ],
+)
+def test_it_tells_two_stock_servers_where_their_metrics_can(compare, metrics, expected, words):
+    code, printed, _ = compare("none", "none", "--longest", 100, metrics=metrics)
+    assert (code, words in printed) == (expected, True)
+
+
+def test_an_interval_that_tells_nothing_is_not_shown(compare, monkeypatch):
+    times = itertools.cycle([10, 10, 10, 30, 10, 40])
+    monkeypatch.setattr(latency, "_time", lambda *_: timing.Timing(next(times), 5))
+    printed = compare("none", "none", "--longest", 100, "--concurrency=1")[1]
+    assert re.search(r"TTFT, .* too few rounds to tell\nTPOT, .* \+0.0% to \+0.0%", printed)
+
+
+def test_each_key_goes_only_to_the_server_that_it_is_named_for(compare, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
+    monkeypatch.setenv("CANARY", "for-the-canary")
+    flags = ("--longest", 100, "--plugin-api-key-env", "CANARY")
+    assert compare("none", "none", *flags, key=(None, "for-the-canary"))[0] == 0
+    assert "for-" not in str(compare.headers[0])
+    assert (
+        compare("none", "none", "--longest", 100, "--api-key-env=CANARY", key=["for-the-canary"] * 2)[0] == 0
+    )
+
+
+def test_a_plot_that_cannot_be_written_leaves_no_file(compare, tmp_path):
+    pytest.importorskip("matplotlib.figure")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))  # A write then fails as on a full disk.
+    try:
+        code, _, printed = compare("none", "none", "--longest", 100, "--plot", tmp_path / "a.svg")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (code, list(tmp_path.iterdir()), "a.svg" in printed.splitlines()[-1]) == (2, [], True)
+
+
+def test_a_line_of_a_txt_file_is_sent_as_it_stands(compare, tmp_path):
+    (tmp_path / "mine.txt").write_bytes(b"    def f(x):\r\n\tThe answer is \r\n")
+    compare("none", "none", "--prompts", tmp_path / "mine.txt")
+    assert [each["prompt"] for each in compare.requests[0][1:3]] == ["    def f(x):", "\tThe answer is "]
+
+
 def test_one_server_twice_is_refused(capsys):
     assert main(["compare", "127.0.0.1:9", "http://127.0.0.1:9/v1/"]) == 2
     assert "both URLs are" in capsys.readouterr().err
@@ -146,25 +263,32 @@ def test_advice_to_install_needs_no_checkout():
 
 def test_ttft_and_tpot_come_from_each_prompts_arrivals(monkeypatch):
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
-    lines = [f'data: {{"choices": [{{"index": {index}, "text": "{index}"}}]}}' for index in (1, 0, 0, 0, 1)]
-    assert timing.timed([": ping", *lines, "data: [DONE]"], 0, 3) == [
+    choices = [{"index": index, "text": str(index)} for index in (1, 0, 0, 0, 1)]
+    choices[3]["finish_reason"] = choices[4]["finish_reason"] = "length"
+    lines = events([{"choices": [choice]} for choice in choices], done=False).split("\n\n")[:-1]
+    assert timing.timed([": ping", *lines, "data: [DONE]"], 0, {"prompt": ["a", "b"], "max_tokens": 3}) == [
         ("000", (3000, 1000)),
         ("11", (2000, 2000)),
     ]
     usage = 'data: {"choices": [], "usage": {"completion_tokens": 2}}'
-    assert timing.timed([*lines[1:3], usage], 7, 64) == [("00", (1000, 1000))]
+    assert timing.timed([lines[1], lines[3].replace("length", "stop"), usage], 7, {"max_tokens": 64}) == [
+        ("00", (1000, 1000))
+    ]
 
 
 def test_bench_serve_times_its_requests_the_same_way(monkeypatch):
     prompt = [weights.WORDS[0]]
-    events = [{"choices": [{"index": 0, "text": text}]} for text in (side.continuation(prompt, 2), "")]
-    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    chunks = [{"choices": [{"index": 0, "text": text}]} for text in (side.continuation(prompt, 2), "")]
+    chunks[-1]["choices"][0]["finish_reason"] = "length"
+    stream = events(chunks, done=False).encode()
     server = SimpleNamespace(open=lambda *_: io.BytesIO(stream), failure=CannotRun)
     asked = side.Side(SimpleNamespace(model="m"), server, None)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
     monkeypatch.setattr(side, "time", SimpleNamespace(perf_counter=lambda: 0))
     assert asked.ask([prompt], 2) == (1000, 2000)
     with pytest.raises(CannotRun, match="which its weights do not give"):
+        asked.ask([[weights.WORDS[1]]], 2)
+    with pytest.raises(CannotRun, match="without a finish_reason"):
         asked.ask([prompt, prompt], 2)
 
 
@@ -204,7 +328,7 @@ def test_the_users_own_prompts(compare, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.JSONL"])
 @pytest.mark.parametrize(
-    ("mark", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r"), ("", " \n\n\t\n\ufeff")]
+    ("mark", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r"), ("", "\n \n\t\n\ufeff")]
 )
 def test_a_prompt_file_reads_alike_however_it_is_saved(tmp_path, name, mark, end):
     prompts = ["Où\u2028est?", 'Say "hi"']

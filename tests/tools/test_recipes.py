@@ -30,6 +30,19 @@ def test_each_recipe_says_what_it_is_and_whether_it_has_run(name):
     assert name.endswith(recipe.engine)
 
 
+@pytest.mark.parametrize("name", shipped())
+def test_no_recipe_runs_a_checkpoints_own_code(name):
+    assert "trust-remote-code" not in load_recipe(name).flags
+
+
+def test_the_recipes_for_drafts_and_expert_parallelism():
+    flags = load_recipe("m3-mxfp8-eagle3-vllm").flags
+    assert (flags["kv-cache-dtype"], flags["speculative-config"]["method"]) == ("fp8", "eagle3")
+    assert load_recipe("m2.7-fp8-ep-vllm").flags["enable-expert-parallel"]
+    flags = load_recipe("m2.7-fp8-ep-sglang").flags
+    assert flags["ep-size"] == flags["tp-size"]
+
+
 def test_list(capsys):
     assert main(["smoke", "--list"]) == 0
     assert "m3-nvfp4-sglang\n" in capsys.readouterr().out

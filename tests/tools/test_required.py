@@ -2,14 +2,16 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
+from minimax_plugin.engines.core.parts import DEFAULT_PARTS, held_back, inapplicable
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.smoke.answers import Wrong
 from minimax_plugin.tools.smoke.workers import Expected, plugin_ran
 
-from .fake_server import serving
+from .fake_server import gauges, serving
 
 BOTH = "router=plugin indexer=plugin"
 
@@ -71,7 +73,49 @@ def test_anything_else_fails(judge, tables, parts, workers, words):
 def test_the_flag(judge, tmp_path, typed, code):
     judge([(0, BOTH)], None)
     with serving("none") as server:
+        server.metrics = gauges(**{"elsewhere-0": 1})
         assert main(["smoke", "--url", server.url, "--status-dir", str(tmp_path), "--require", typed]) == code
+
+
+@pytest.mark.parametrize(
+    ("workers", "metrics", "flags", "verdict", "words"),
+    [
+        ("a-1", "", "--require=router", "failed", "is not shown to be this server's"),
+        ("a-1", "", "--workers=1", "failed", "PROMETHEUS_MULTIPROC_DIR"),
+        ("a-1", "", "", "skipped", "is not shown to be this server's"),
+        ("a-1", "sglang:cache_hit_rate 0\n", "", "failed", "is another server's"),
+        ("a-1", gauges(**{"b-1": 1}), "--require=router", "failed", "it lacks b-1"),
+        ("", gauges(**{"b-1": 1}), "--require=none", "failed", "it lacks b-1"),
+        ("", "", "--require=none", "passed", "is not shown to be this server's"),
+        ("a-1 a-2", gauges(**{"a-1": 1}), "--workers=2", "failed", "--workers is 2, but 1 reported"),
+        ("a-1 b-1", gauges(**{"a-1": 1}), "--workers=2", "passed", "1 on other nodes"),
+    ],
+)
+def test_the_folder_must_be_shown_to_be_this_servers(
+    tmp_path, capsys, workers, metrics, flags, verdict, words
+):
+    for name in workers.split():
+        host, pid = name.split("-")
+        process = {"machine": f"{host} pid:[1]", "pid": int(pid), "started": 0}
+        status = {"parts": [{"part": "router", "runs": "plugin", "detail": ""}], "process": process}
+        (tmp_path / f"{name}-0.json").write_text(json.dumps(status))
+    with serving("none") as server:
+        server.metrics = metrics
+        main(["smoke", "--url", server.url, "--status-dir", str(tmp_path), "--json", *flags.split()])
+    ran = json.loads(capsys.readouterr().out)["checks"][0]
+    assert (ran["verdict"], words in ran["detail"]) == (verdict, True), ran
+
+
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_the_manual_has_a_canary_line_for_each_model(family):
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    required = [set(parts.split(",")) for parts in re.findall(r"--require ([\w,]+)", manual)]
+    runs = {
+        name
+        for name in DEFAULT_PARTS
+        if not inapplicable(name, family) and not held_back(name, "vllm", family)
+    }
+    assert runs in required
 
 
 @pytest.mark.parametrize("typed", ["rooter", "", "none,router"])

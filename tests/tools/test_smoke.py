@@ -139,6 +139,15 @@ def test_a_taken_port_is_refused(tmp_path):
         server.Server([sys.executable], taken.getsockname()[1], tmp_path / "log", {})
 
 
+def test_a_missing_extra_is_named_in_one_line(capsys, monkeypatch):
+    """As beside vLLM, which installs transformers but not all that transformers' server needs."""
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    monkeypatch.setitem(launch.PROGRAMS, "transformers", ["-c", "raise ImportError('accelerate')"])
+    assert main(["smoke", "--engine", "transformers", "--model", "m2"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "transformers extra; run: pip install 'transformers[serving]" in line
+
+
 def test_a_missing_model_folder(capsys):
     assert main(["smoke", "--model", "m4"]) == 2
     assert "the model is m2, m3 or a checkpoint folder" in capsys.readouterr().err

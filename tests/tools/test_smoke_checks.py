@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from minimax_plugin.engines.core.status import write_status
+from minimax_plugin.engines.core.status import worker_name, write_status
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.client import connect
 from minimax_plugin.tools.smoke.answers import Answer, Wrong, _loop, sane
@@ -18,18 +18,18 @@ from minimax_plugin.tools.smoke.server import free_port
 from minimax_plugin.tools.smoke.trained import thinking_markers
 from minimax_plugin.tools.smoke.under_test import ServerUnderTest
 
-from .fake_server import serving
+from .fake_server import PARSERS, gauges, serving
 
 KEY = "sk-secret-" + "0123456789" * 5
 
 
 @pytest.fixture
-def smoke(capsys, monkeypatch):
+def smoke(capsys):
     """The exit code, the JSON with its checks by name, and all that was printed."""
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
-    def run(fault, *flags, key=None):
+    def run(fault, *flags, key=None, metrics=""):
         with serving(fault, key) as server:
+            server.metrics, run.headers = metrics, server.headers
             code = main(["smoke", "--url", server.url, "--json", *map(str, flags)])
         out, err = capsys.readouterr()
         found = json.loads(out)
@@ -66,6 +66,8 @@ def test_variants_for_token_counts_are_not_taken_for_late_batches():
         ("junk", "completions", "is not text"),
         ("deaf_chat", "chat", "same answer"),
         ("no_choices", "first token on time", "not in OpenAI's format"),
+        ("aborts", "completions", "its finish_reason is 'abort'"),
+        ("unfinished", "streaming", "without a finish_reason"),
         ("cut", "streaming", "the stream broke off"),
         ("deaf", "completions", "same answer"),
         ("no_choices", "completions", "not in OpenAI's format"),
@@ -119,6 +121,37 @@ def test_the_models_own_markup_in_content_fails(markup):
         thinking_markers(ServerUnderTest(connect(server.url), "fake", 60, None, trained=True))
 
 
+@pytest.mark.parametrize("fault", [*PARSERS, "strips_streamed"])
+def test_a_tool_parser_that_changes_a_value_fails(smoke, fault):
+    code, found, _ = smoke(fault)
+    assert (code, named(found, "failed")) == (1, ["tool call"])
+    assert "parser change values" in found["tool call"]["detail"]
+
+
+def test_nothing_that_is_set_for_another_service_is_sent(smoke, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "for-another-service")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: for-another-service")
+    assert smoke("none")[0] == 0
+    assert smoke.headers
+    assert "for-another-service" not in str(smoke.headers)
+    code, found, _ = smoke("none", key="for-another-service")
+    assert code == 2
+    assert re.search("wants a key .HTTP 401.* with --api-key-env NAME", found["error"])
+
+
+def test_a_key_given_in_place_of_its_variable_is_not_printed(smoke):
+    code, found, printed = smoke("none", "--api-key-env", KEY)
+    assert (code, "takes the name of a variable" in found["error"], "secret" in printed) == (2, True, False)
+
+
+@pytest.mark.parametrize("where", ["models", "completions"])
+def test_a_redirect_is_not_followed(smoke, where):
+    with serving("none") as other:
+        code, found, _ = smoke(f"{where}:{other.url}")
+    assert (code, other.headers, f"redirects to {other.url}" in found["error"]) == (2, [], True)
+
+
 def test_other_angle_brackets_pass():
     with serving("says: <b>7</b> < 91, I think> [1]<[2]") as server:
         assert thinking_markers(ServerUnderTest(connect(server.url), "fake", 60, None, trained=True))
@@ -164,7 +197,8 @@ def test_only_a_living_worker_shows_that_the_plugin_ran(smoke, tmp_path, monkeyp
     (tmp_path / "folder.json").mkdir()
     assert named(smoke("none")[1], "failed") == ["plugin ran"]
     write_status("new", status)
-    assert smoke("none", "--status-dir", tmp_path)[1]["plugin ran"]["detail"] == "router"
+    metrics = gauges(**{worker_name(): 1})
+    assert smoke("none", "--status-dir", tmp_path, metrics=metrics)[1]["plugin ran"]["detail"] == "router"
     write_status(
         "overridden", {"parts": [{"part": "probe", "runs": "wrong", "detail": "Some: beta is dropped"}]}
     )
@@ -176,8 +210,8 @@ def test_only_a_living_worker_shows_that_the_plugin_ran(smoke, tmp_path, monkeyp
     [("none", KEY, 0), ("none", "another", 2), ("quotes_key", None, 1), ("says_key", None, 0)],
 )
 def test_the_key_is_used_and_never_printed(smoke, monkeypatch, fault, wanted, code):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    got, _, printed = smoke(fault, key=wanted)
+    monkeypatch.setenv("ANY_NAME", KEY)
+    got, _, printed = smoke(fault, "--api-key-env", "ANY_NAME", key=wanted)
     assert got == code
     assert "secret" not in printed
 
@@ -214,7 +248,7 @@ def test_it_cannot_run(smoke, fault, flags, words):
         ("127.0.0.1:{port}", "does not answer"),
         ("ftp://127.0.0.1:{port}", "must look like"),
         ("http://127.0.0.1:port", "must look like"),
-        ("http://me:secret@127.0.0.1:{port}", "a key goes in OPENAI_API_KEY"),
+        ("http://me:secret@127.0.0.1:{port}", "for a key, use --api-key-env"),
     ],
 )
 def test_a_bad_url(capsys, url, words):

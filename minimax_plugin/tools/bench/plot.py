@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from ..plots import save_plot
 from .baselines import OURS
 from .table import HEADINGS
 
@@ -54,7 +55,7 @@ def plot(results: dict[str, Any], file: Path) -> None:
     last.set_xlim(min(every) / 1.2, max(every) * 1.2)
     last.set_xlabel(f"Their time over ours on one {results['card']}. In the shade, we are slower.")
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=len(STYLES), frameon=False)
-    figure.savefig(file, dpi=100)
+    save_plot(figure, file)
 
 
 def _ratios(times: dict[str, float]) -> dict[str, float]:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..arguments import add_answer_timeout, at_least
+from ..keys import KEY_FLAG
 
 MOST_TOKENS = 2**18
 """In a prompt. The log-probabilities of a longer one may not fit a reply."""
@@ -12,12 +13,15 @@ MOST_TOKENS = 2**18
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exits with 0 if the plugin's drift is within the limit, 1 if it is not, and 2 if there is no "
-        "verdict. The timings do not count. A key goes in OPENAI_API_KEY."
+        "verdict. The timings do not count."
     )
     add = parser.add_argument
     add("stock", metavar="STOCK_URL", help="a server without the plugin, such as http://127.0.0.1:8000")
     add("plugin", metavar="PLUGIN_URL", help="the same model and flags, with the plugin")
     add("--model", metavar="NAME", help="if a server lists several models, or none")
+    add(KEY_FLAG, metavar="NAME", help="the environment variable that holds both servers' key")
+    for side in ("stock", "plugin"):
+        add(f"--{side}-api-key-env", metavar="NAME", help=f"the same, for the {side} server alone")
     prompts = parser.add_mutually_exclusive_group().add_argument
     prompts("--prompts", type=Path, metavar="FILE", help="your own, one a line, in a .txt or .jsonl file")
     prompts(

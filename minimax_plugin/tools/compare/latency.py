@@ -13,6 +13,8 @@ from .prompts import Prompt, is_long
 from .sides import Side, Sides
 
 TIMED_TOKENS = 64
+WIDEST_INTERVAL = 4
+"""The ratio of an interval's two ends, past which it tells nothing: from half the time to twice the time."""
 
 
 class Workload(NamedTuple):
@@ -44,9 +46,7 @@ def shared_fields(sides: Sides) -> dict[str, Any]:
 
 def _time(side: Side, text: str, fields: dict[str, Any]) -> Timing:
     start = time.perf_counter()
-    found = side.stream(lambda lines: timed(lines, start, TIMED_TOKENS), text, **fields)
-    if not found:
-        raise ValueError("the stream holds no token")
+    found = side.stream(lambda lines: timed(lines, start, {**fields, "stream": True}), text, **fields)
     return found[0][1]
 
 
@@ -66,6 +66,9 @@ def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) 
         row = {"what": f"{metric.upper()}, {workload}", "unit": "ms", "rounds": rounds}
         if min(*stock, *plugin) > 0:
             medians = {"stock": statistics.median(stock), "plugin": statistics.median(plugin)}
-            yield {**row, **medians, **paired_change(stock, plugin)._asdict()}
+            change = paired_change(stock, plugin)
+            if 1 + change.high > WIDEST_INTERVAL * (1 + change.low):
+                row["detail"] = "too few rounds to tell"
+            yield {**row, **medians, **change._asdict()}
         else:
             yield {**row, "detail": "not measured: an answer came in one piece"}

@@ -6,12 +6,13 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from ..arguments import require_room_for_plot
 from ..errors import CannotRun, reason
+from ..keys import read_key
+from ..plots import require_room_for_plot
 from ..terminal import one_line
 from . import drift, latency, prompts, samples, text
 from .prompt_file import read_prompts
-from .sides import reach
+from .sides import Sides, reach
 
 EXIT_CODES = {"passed": 0, "failed": 1, "unjudged": 2}
 
@@ -20,18 +21,21 @@ def main(args: argparse.Namespace) -> int:
     results: dict[str, Any] = {
         "verdict": "unjudged",
         "error": None,
+        "notes": [],
         "drift": [],
         "timings": [],
         "samples": [],
     }
     try:
         _compare(args, results)
-    except (CannotRun, OSError) as error:
-        results["error"] = reason(error)
-        raise
-    except BaseException:
-        results["error"] = "it was stopped"
-        raise
+    except BaseException as error:
+        expected = isinstance(error, CannotRun | OSError)
+        results["error"] = reason(error) if expected else "it was stopped"
+        if results["verdict"] == "passed":  # A pass needs the whole run. A failure stands, whatever follows.
+            results["verdict"] = "unjudged"
+        if not expected or results["verdict"] != "failed":
+            raise
+        print(f"minimax-plugin compare: {results['error']}", file=sys.stderr)
     finally:  # What has been measured is shown, whatever came after.
         if shown := json.dumps(results, indent=2) if args.json else text.render(results):
             print(shown, flush=True)
@@ -46,7 +50,13 @@ def _compare(args: argparse.Namespace, results: dict[str, Any]) -> None:
     if args.plot:
         require_room_for_plot(args.plot)
     own = args.prompts and read_prompts(args.prompts)
-    sides = reach((args.stock, args.plugin), args.model, args.answer_timeout)
+    shared_key = read_key(args.api_key_env)
+    keys = [
+        read_key(args.stock_api_key_env, "--stock-api-key-env") or shared_key,
+        read_key(args.plugin_api_key_env, "--plugin-api-key-env") or shared_key,
+    ]
+    sides = reach((args.stock, args.plugin), keys, args.model, args.answer_timeout)
+    results["notes"] = list(map(one_line, sides.notes()))
     for side in sides:
         _say(f"Asking {side} for {side.model}")
     chosen = []
@@ -54,17 +64,9 @@ def _compare(args: argparse.Namespace, results: dict[str, Any]) -> None:
         chosen.append(prompt)
         _say(f"  {prompt.name}: {prompt.tokens:,} tokens")
 
-    taken: list[samples.Sample] = []
-    if lack := samples.lack(sides.stock) or samples.lack(sides.plugin):
-        rows = [drift.Row("all", "unjudged", one_line(lack))]
-        _say(f"Only the timings follow: {lack}")
-    else:
-        wanted = samples.enough(chosen)
-        _say(f"Comparing the log-probabilities of {len(wanted)} continuations")
-        for sample in samples.sample(sides, wanted, args.concurrency):
-            taken.append(sample)
-            _say(f"  [{len(taken)}/{len(wanted)}] after {sample.prompt_tokens:,} tokens")
-        rows = list(drift.rows(taken))
+    rows, taken = _measure_drift(sides, chosen, args.concurrency)
+    if evidence := sides.both_stock():
+        rows.append(drift.Row("plugin ran", "unjudged", one_line(evidence)))
     results["drift"], results["samples"] = [row._asdict() for row in rows], list(map(asdict, taken))
     results["verdict"] = drift.verdict(rows)
 
@@ -77,3 +79,22 @@ def _compare(args: argparse.Namespace, results: dict[str, Any]) -> None:
         from .plot import plot
 
         plot(results, args.plot)
+
+
+def _measure_drift(
+    sides: Sides, chosen: list[prompts.Prompt], concurrency: int
+) -> tuple[list[drift.Row], list[samples.Sample]]:
+    taken: list[samples.Sample] = []
+    try:
+        if lack := samples.lack(sides.stock) or samples.lack(sides.plugin):
+            _say(f"Only the timings follow: {lack}")
+            return [drift.Row("all", "unjudged", one_line(lack))], taken
+        wanted = samples.enough(chosen)
+        _say(f"Comparing the log-probabilities of {len(wanted)} continuations")
+        for sample in samples.sample(sides, wanted, concurrency):
+            taken.append(sample)
+            _say(f"  [{len(taken)}/{len(wanted)}] after {sample.prompt_tokens:,} tokens")
+    except samples.NotFinite as error:
+        verdict = "failed" if error.side is sides.plugin else "unjudged"
+        return [drift.Row("all", verdict, one_line(str(error)))], taken
+    return list(drift.rows(taken)), taken

@@ -5,6 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ..plots import save_plot
+
 MARKS = {
     "yardstick": ("stock against itself", "#999999", "s"),
     "limit": ("limit", "#d55e00", "|"),
@@ -25,15 +27,15 @@ def plot(results: dict[str, Any], file: Path) -> None:
     above.set_xlabel("Mean absolute drift of log-probabilities" + ("" if drifts else ": not measured"))
     above.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(MARKS), frameon=False)
     for height, row in enumerate(timings):
+        if "detail" in row:
+            below.annotate(row["detail"], (0.5, height), xycoords=("axes fraction", "data"), ha="center")
+            continue
         below.plot([100 * row["low"], 100 * row["high"]], [height, height], color="#0072b2")
         below.plot(100 * row["change"], height, "o", color="#0072b2")
     below.axvline(0, color="#999999")
-    reach = max([100, *(110 * row["change"] for row in timings)])  # A few noisy rounds give a vast interval.
-    below.set_xlim(right=min(below.get_xlim()[1], reach))
     below.set_xlabel("Change in time with the plugin, %, and its 95% interval. Left is faster.")
     for axes, rows in ((above, drifts), (below, timings)):
         axes.set_yticks(range(len(rows)), [row["what"] for row in rows])
         axes.set_ylim(max(len(rows), 1) - 0.5, -0.5)
         axes.grid(color="#dddddd", linewidth=0.5)
-    with file.open("xb") as output:
-        figure.savefig(output, format=file.suffix[1:].lower(), dpi=100)
+    save_plot(figure, file)

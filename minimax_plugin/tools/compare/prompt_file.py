@@ -26,9 +26,10 @@ def read_prompts(file: Path) -> dict[str, str]:
         raise CannotRun(f"{file}: it holds NUL bytes, as UTF-16 does; save it as UTF-8")
     prompts = {}
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().removeprefix("\ufeff"):  # Files that were joined keep their marks.
+        line = line.removeprefix("\ufeff")  # Files that were joined keep their byte order marks.
+        if line.strip():
             name = f"line {number} of {file}"
-            prompts[name] = _from_json(line, name) if kind == ".jsonl" else line
+            prompts[name] = _from_json(line.strip(), name) if kind == ".jsonl" else line
         if len(prompts) > MOST_PROMPTS:
             raise CannotRun(f"{file}: over {MOST_PROMPTS} prompts. For one with line breaks, use .jsonl")
     if not prompts:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import openai
+
 from ..client import MALFORMED, REFUSALS, complaint, together
 from ..errors import CannotRun
 from .prompts import NEW_TOKENS, Prompt, is_long
@@ -17,6 +19,11 @@ from .sides import Side, Sides
 
 FEWEST_SAMPLES = 4
 """Of short prompts and of long ones, so that no mean rests on a few tokens."""
+
+WHOLE_DISTRIBUTION = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+"""vLLM takes any of these that a request leaves out from the checkpoint's generation_config.json."""
+NOT_JSON = "Out of range float values"
+"""Python's JSON encoder says this of NaN and infinity, and vLLM passes it on as HTTP 400."""
 
 Logprobs = list[float | None]
 """`None` where a server gave no finite number."""
@@ -34,6 +41,14 @@ class Sample:
     """These two are of the tokens that the plugin's server drew."""
 
 
+class NotFinite(Exception):
+    """A server could not send its reply, because a log-probability in it was NaN or infinite."""
+
+    def __init__(self, side: Side) -> None:
+        super().__init__(f"{side} gave NaN or infinity")
+        self.side = side
+
+
 class _Drawn(NamedTuple):
     prompt: list[int]
     tokens: list[int]
@@ -47,17 +62,27 @@ def _logprobs(choice: Any, start: int, count: int) -> Logprobs:
     return [float(value) if value is not None and math.isfinite(value) else None for value in values]
 
 
+def _score(side: Side, prompt: str | list[int], **fields: Any) -> Any:
+    """The one choice of a completion with log-probabilities."""
+    try:
+        (choice,) = side.complete(prompt, logprobs=1, **WHOLE_DISTRIBUTION, **fields)["choices"]
+    except openai.APIStatusError as error:
+        if NOT_JSON in str(error.body):
+            raise NotFinite(side) from None
+        raise
+    return choice
+
+
 def _decode(side: Side, text: str, count: int = NEW_TOKENS) -> _Drawn:
     """Drawn from the whole distribution: a greedy token is often so sure that no fault would move it."""
-    how = {"temperature": 1, "top_p": 1, "ignore_eos": True, "return_token_ids": True}
-    (choice,) = side.complete(text, max_tokens=count, logprobs=1, **how)["choices"]
+    choice = _score(side, text, max_tokens=count, ignore_eos=True, return_token_ids=True)
     prompt, tokens = list(choice["prompt_token_ids"]), list(choice["token_ids"])
     return _Drawn(prompt, tokens, _logprobs(choice, 0, len(tokens)))
 
 
 def _prefill(side: Side, drawn: _Drawn) -> Logprobs:
-    said = side.complete(drawn.prompt + drawn.tokens, max_tokens=1, temperature=1, echo=True, logprobs=1)
-    return _logprobs(said["choices"][0], len(drawn.prompt), len(drawn.tokens))
+    choice = _score(side, drawn.prompt + drawn.tokens, max_tokens=1, echo=True)
+    return _logprobs(choice, len(drawn.prompt), len(drawn.tokens))
 
 
 def lack(side: Side) -> str | None:

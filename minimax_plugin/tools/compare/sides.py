@@ -1,7 +1,7 @@
 """The two servers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,11 +14,14 @@ from ..client import (
     complaint,
     connect,
     find_model,
+    metrics_page,
     reaching,
     stated_context,
-    users_key,
 )
 from ..errors import CannotRun, first_line
+from ..keys import Key
+from ..metrics import HOW_TO_SHOW, Gauges, read_gauges
+from ..replies import Incomplete
 
 REPLY_MIB = 128
 """vLLM takes about 260 bytes for each token of a prompt that it scores."""
@@ -28,6 +31,9 @@ REPLY_MIB = 128
 class Side(Endpoint):
     name: str
     context: int | None
+    checkpoint: str | None
+    """The path or name that the server loaded its model from, if it says."""
+    gauges: Gauges
 
     def __str__(self) -> str:
         return f"the {self.name} server at {self.client.base_url}"
@@ -40,6 +46,8 @@ class Side(Endpoint):
                 yield
             except (openai.APIConnectionError, *KEY_REFUSALS):
                 raise
+            except Incomplete as error:
+                raise CannotRun(f"{self} gave an incomplete reply to {what} ({error})") from None
             except MALFORMED as error:
                 raise CannotRun(f"{self} gave an unusable reply to {what} ({first_line(error)})") from None
             except openai.APIError as error:
@@ -50,14 +58,36 @@ class Sides(NamedTuple):
     stock: Side
     plugin: Side
 
+    def both_stock(self) -> str | None:
+        """The evidence that the second server does not run the plugin, if its gauges give any."""
+        if self.plugin.gauges.conclusive and not self.plugin.gauges.parts:
+            return f"the /metrics of {self.plugin} show that the plugin runs no part there"
+        return None
 
-def reach(urls: tuple[str, str], model: str | None, seconds: float) -> Sides:
-    clients = [connect(url, seconds, users_key(), REPLY_MIB) for url in urls]
+    def notes(self) -> Iterator[str]:
+        """What a reader must know about the two servers before trusting the verdict."""
+        stock, plugin = self
+        if plugin.gauges.parts:
+            yield f"The second server's /metrics show that the plugin runs {', '.join(plugin.gauges.parts)}."
+        elif not plugin.gauges.conclusive:
+            yield f"Nothing shows that the second server runs the plugin. To show it, {HOW_TO_SHOW}."
+        if stock.gauges.parts:
+            yield f"The first server is not stock: the plugin runs {', '.join(stock.gauges.parts)} there."
+        if stock.model != plugin.model:
+            yield f"The servers list different models: {stock.model} and {plugin.model}."
+        elif len({side.checkpoint for side in self} - {None}) > 1:
+            yield f"The servers list different checkpoints: {stock.checkpoint} and {plugin.checkpoint}."
+
+
+def reach(urls: Sequence[str], keys: Sequence[Key | None], model: str | None, seconds: float) -> Sides:
+    clients = [connect(url, seconds, key, REPLY_MIB) for url, key in zip(urls, keys, strict=True)]
     if clients[0].base_url == clients[1].base_url:
         raise CannotRun(f"both URLs are {clients[0].base_url}; give a stock server's, then the plugin's")
     sides = []
     for name, client in zip(Sides._fields, clients, strict=True):
         with reaching(client, seconds):
             served, stated = find_model(client, model, seconds)
-        sides.append(Side(client, served, seconds, name, stated_context(stated)))
+        checkpoint = str(stated["root"]) if stated.get("root") else None
+        gauges = read_gauges(metrics_page(client, seconds))
+        sides.append(Side(client, served, seconds, name, stated_context(stated), checkpoint, gauges))
     return Sides(*sides)

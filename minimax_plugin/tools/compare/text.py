@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 VERDICTS = {
-    "passed": "Passed: the plugin's server drifts from stock no further than rounding explains.",
+    "passed": "Passed: the second server drifts from the first no further than rounding explains.",
     "failed": "Failed: the servers differ by more than rounding.",
     "unjudged": "No verdict.",
 }
@@ -33,6 +33,8 @@ def _timing(row: dict[str, Any]) -> list[str]:
     if "change" not in row:
         return [row["what"], row["detail"]]
     times = (f"{row[side]:,.2f}" for side in ("stock", "plugin"))
+    if "detail" in row:
+        return [row["what"], *times, "-", row["detail"]]
     return [row["what"], *times, f"{row['change']:+.1%}", f"{row['low']:+.1%} to {row['high']:+.1%}"]
 
 
@@ -42,4 +44,8 @@ def render(results: dict[str, Any]) -> str:
         (("Milliseconds", "stock", "plugin", "change", "95% interval"), _timing, "timings"),
     )
     parts = [_table([heads, *map(cells, results[key])]) for heads, cells, key in tables if results[key]]
-    return "\n\n".join(parts if results["error"] else [*parts, VERDICTS[results["verdict"]]])
+    if parts and results.get("notes"):
+        parts.append("\n".join(results["notes"]))
+    if not results["error"] or results["verdict"] == "failed":
+        parts.append(VERDICTS[results["verdict"]])
+    return "\n\n".join(parts)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..client import KEY_VARIABLE
 from ..errors import CannotRun
 from .launch import arguments
 from .processes import finished
@@ -19,6 +18,8 @@ from .under_test import ServerUnderTest
 
 STANDARD_ERRORS = 2
 CONCURRENT_REQUESTS = 32
+LM_EVAL_ENVIRONMENT = {"OPENAI_API_KEY": "none", "OPENAI_ORG_ID": "", "OPENAI_PROJECT_ID": ""}
+"""The user's own values are for another service, and `lm_eval` would send the key to this server."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def evaluate(accuracy: Accuracy, server: Server, tested: ServerUnderTest, work: 
     start = time.monotonic()
     try:
         command = [sys.executable, "-m", "lm_eval", *arguments(flags)]
-        finished("lm_eval", command, work / "lm_eval.log", {KEY_VARIABLE: "none"})
+        finished("lm_eval", command, work / "lm_eval.log", LM_EVAL_ENVIRONMENT)
     finally:
         server.require_alive()  # Its log says more than lm_eval's.
     (file,) = (work / "scores").rglob("results*.json")

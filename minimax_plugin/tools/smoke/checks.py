@@ -8,6 +8,7 @@ from functools import partial
 import openai
 
 from ..client import KEY_REFUSALS, MALFORMED, SILENCES, TooLarge, complaint, together
+from ..replies import Incomplete
 from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
@@ -30,7 +31,7 @@ LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
 def plugin_ran(tested: ServerUnderTest) -> str:
-    return workers.plugin_ran(tested.status_folder, tested.expected)
+    return workers.plugin_ran(tested.status_folder, tested.expected, tested.gauges)
 
 
 def _distinct(answers: list[str]) -> str:
@@ -56,8 +57,8 @@ def streaming(tested: ServerUnderTest) -> str:
     def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
         prompt, question = PROMPTS[number], QUESTIONS[number]
         _chat_text(tested, question)  # Both of a pair find their prompt in the cache.
-        text = "".join(piece.text or "" for piece in tested.streamed(tested.ask(prompt, stream=True)))
-        deltas = [piece.delta for piece in tested.streamed(tested.chat(question, NEW_TOKENS, stream=True))]
+        text = "".join(piece.text or "" for piece in tested.stream_completion(prompt))
+        deltas = [piece.delta for piece in tested.stream_chat(question, NEW_TOKENS)]
         said = "".join(thoughts(delta) + (delta.content or "") for delta in deltas)
         # A reasoning parser may trim the space between the two fields.
         chats = [Answer("".join(each.split())) for each in (said, _chat_text(tested, question))]
@@ -146,6 +147,8 @@ def run_checks(
             verdict, detail = "skipped", str(reason)
         except (TooLarge, *SILENCES, *KEY_REFUSALS):
             raise
+        except Incomplete as error:
+            verdict, detail = "failed", f"the answer is incomplete: {error}"
         except MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"
         except openai.APIError as error:

@@ -5,6 +5,7 @@ import argparse
 from ...engines.core import options
 from ...engines.core.parts import PARTS
 from ..arguments import ENGINES, MOST, add_answer_timeout, at_least
+from ..keys import KEY_FLAG
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the command and start nothing")
     options.add_flag(parser)
     add = parser.add_argument_group("a server that is already up").add_argument
-    add("--url", help="such as http://127.0.0.1:8000; a key goes in OPENAI_API_KEY")
+    add("--url", help="such as http://127.0.0.1:8000")
+    add(KEY_FLAG, metavar="NAME", help="the environment variable that holds its key")
     add("--status-dir", metavar="DIR", help="where its workers wrote their status")
 
 

@@ -24,11 +24,13 @@ PROGRAMS = {
     "transformers": ["-m", "minimax_plugin.engines.transformers.serve"],
 }
 """Run in our own interpreter, because an engine on the PATH may be one that lacks the plugin."""
+TRANSFORMERS_SERVER_NEEDS = ("transformers", "accelerate", "fastapi", "uvicorn", "rich", "PIL", "requests")
+"""vLLM and SGLang install transformers, but not all that its own server imports."""
 MEETING_PORT = 29_500
 """Where the nodes of one server find the first."""
 PUBLISHED = {"m2": "m2.7-fp8", "m3": "m3-mxfp8"}
 """The recipes whose flags a real checkpoint gets, but for those that only its owner can choose."""
-OWNERS_FLAGS = ("tensor-parallel-size", "tp-size", "trust-remote-code")
+OWNERS_FLAGS = ("tensor-parallel-size", "tp-size")
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,8 @@ def _has_gpu() -> bool:
 
 
 def require_engine(recipe: Recipe) -> None:
-    require(recipe.engine, recipe.engine)
+    for package in TRANSFORMERS_SERVER_NEEDS if recipe.engine == "transformers" else [recipe.engine]:
+        require(package, recipe.engine)
     if recipe.engine != "transformers" and recipe.flags.get("device") != "cpu" and not _has_gpu():
         raise CannotRun(f"{recipe.engine} needs a CUDA GPU and none is visible; try --engine transformers")
 

@@ -9,6 +9,7 @@ from ...checkpoint.config_file import ConfigError
 from ...engines.core import options
 from ...engines.core.status import STATUS_VARIABLE
 from ..errors import CannotRun, reason
+from ..keys import KEY_FLAG, read_key
 from .launch import Placement, default_recipe, named_model
 from .recipe import SET_BY_SMOKE, Recipe, flag_name, load_recipe, shipped
 from .results import Results
@@ -72,6 +73,7 @@ def _check_url(args: argparse.Namespace, results: Results, expected: Expected) -
     smoke_url(
         args.url,
         results,
+        key=read_key(args.api_key_env),
         model=args.model,
         context=args.context,
         trained=False if args.untrained else None,
@@ -82,8 +84,9 @@ def _check_url(args: argparse.Namespace, results: Results, expected: Expected) -
 
 
 def _recipe(args: argparse.Namespace) -> tuple[Recipe, list[str]]:
-    if args.status_dir:
-        raise CannotRun("--status-dir goes with --url; a server that smoke starts needs none")
+    if args.status_dir or args.api_key_env:
+        flag = "--status-dir" if args.status_dir else KEY_FLAG
+        raise CannotRun(f"{flag} goes with --url; a server that smoke starts needs none")
     if args.recipe is None:
         recipe, why = default_recipe(args.engine, args.model and named_model(args.model))
         model = f"the tiny {recipe.model[-2:].upper()}" if recipe.model.startswith("tiny-") else recipe.model

@@ -13,12 +13,14 @@ from ..client import (
     connect,
     find_model,
     listed_models,
+    metrics_page,
     reaching,
     silence,
     stated_context,
-    users_key,
 )
 from ..errors import CannotRun, require
+from ..keys import Key
+from ..metrics import read_gauges
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
 from .launch import Placement, is_seeded, launch, require_engine, with_checkpoint
@@ -34,6 +36,7 @@ def smoke_url(
     url: str,
     results: Results,
     *,
+    key: Key | None,
     model: str | None,
     context: int | None,
     trained: bool | None,
@@ -44,13 +47,15 @@ def smoke_url(
     """Check a server that someone else started, and leave it running."""
     if status_folder is not None and not status_folder.is_dir():
         raise CannotRun(f"{status_folder} is not a folder, so it holds no worker's status")
-    client = connect(url, seconds, users_key())
+    client = connect(url, seconds, key)
     with reaching(client, seconds):
         model, stated = find_model(client, model, seconds)
         if trained is None:
             trained = not is_seeded(str(stated.get("root") or model))
         context = context or stated_context(stated)
         tested = ServerUnderTest(client, model, seconds, context, trained, status_folder, expected)
+        if status_folder:
+            tested.gauges = read_gauges(metrics_page(client, seconds))
         results.say(f"Checking {model} at {client.base_url}")
         results.add(run_checks(tested), len(CHECKS))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..client import REFUSALS
 from .answers import Skipped, Wrong, sane
+from .sample_tools import SNIPPET, WEATHER, Tool
 from .under_test import ServerUnderTest
 
 THINKING_TOKENS = 2048
@@ -23,14 +24,6 @@ MARKUP = re.compile(
 )
 """Of tool calls, and the tokens that frame a turn or an image."""
 MOST_CALLS = 3
-WEATHER = {
-    "type": "function",
-    "function": {
-        "name": "get_weather",
-        "description": "The weather in a city, now.",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
-    },
-}
 
 
 def _room(tested: ServerUnderTest) -> int:
@@ -52,7 +45,7 @@ def known_answers(tested: ServerUnderTest) -> str:
 def thinking_markers(tested: ServerUnderTest) -> str:
     room, question = _room(tested), "Is 91 a prime number? Answer in one sentence."
     whole = tested.chat(question, room).choices[0].message.content
-    pieces = tested.streamed(tested.chat(question, room, stream=True))
+    pieces = tested.stream_chat(question, room)
     streamed = "".join(piece.delta.content or "" for piece in pieces)
     for how, content in (("", whole), (" when streaming", streamed)):
         _require_plain(sane(content, trained=True), "content", how)
@@ -89,7 +82,7 @@ def _assembled(deltas: Iterable[Any]) -> list[_Call]:
     return list(calls.values())
 
 
-def _require_weather(calls: list[_Call], content: str, cut_short: bool, how: str) -> str:
+def _require_calls(tool: Tool, calls: list[_Call], content: str, cut_short: bool, how: str) -> None:
     if cut_short or len(calls) > MOST_CALLS:
         raise Wrong(f"the answer did not end{how}, after {len(calls)} calls")
     if not calls:
@@ -100,30 +93,38 @@ def _require_weather(calls: list[_Call], content: str, cut_short: bool, how: str
     for number, call in enumerate(calls, 1):
         which = f"call {number} of {len(calls)}"
         try:
-            city = str(json.loads(call.arguments)["city"])
-        except (ValueError, KeyError, TypeError):
-            city = ""
-        if call.name != "get_weather" or "paris" not in city.lower():
+            arguments = json.loads(call.arguments)
+        except ValueError:
+            arguments = None
+        if call.name != tool.name or not isinstance(arguments, dict):
             raise Wrong(f"{which}{how} is to {call.name[:50] or 'no name'} with {call.arguments[:50]!r}")
         _require_plain(call.arguments, which, how)
+        if mistake := tool.mistake(arguments):
+            raise Wrong(f"in {which}{how}, {mistake}")
         if not call.id:
             raise Wrong(f"{which} has no id{how}")
-    return f"{call.name}({city})"
 
 
-def tool_call(tested: ServerUnderTest) -> str:
-    room, question = _room(tested), "What is the weather in Paris now?"
+def _try_tool(tested: ServerUnderTest, tool: Tool) -> None:
+    room = _room(tested)
     try:
-        whole = tested.chat(question, room, tools=[WEATHER]).choices[0]
+        whole = tested.chat(tool.question, room, tools=[tool.definition]).choices[0]
     except REFUSALS as error:
+        if tool is not WEATHER:  # It has already taken that one.
+            raise
         raise Skipped(f"the server takes no tools ({error.message[:120]})") from None
     calls = [_Call().add(call) for call in whole.message.tool_calls or ()]
-    called = _require_weather(calls, whole.message.content or "", whole.finish_reason == "length", "")
-    pieces = tested.streamed(tested.chat(question, room, tools=[WEATHER], stream=True))
+    _require_calls(tool, calls, whole.message.content or "", whole.finish_reason == "length", "")
+    pieces = tested.stream_chat(tool.question, room, tools=[tool.definition])
     deltas = [piece.delta for piece in pieces if piece.delta]
     streamed, content = _assembled(deltas), "".join(delta.content or "" for delta in deltas)
     cut_short = any(piece.finish_reason == "length" for piece in pieces)
-    _require_weather(streamed, content, cut_short, " when streaming")
+    _require_calls(tool, streamed, content, cut_short, " when streaming")
     if len(streamed) > len(calls):
         raise Wrong(f"it made {len(streamed)} calls when streaming, and {len(calls)} when not")
-    return f"{called}, whole and streamed"
+
+
+def tool_call(tested: ServerUnderTest) -> str:
+    for tool in (WEATHER, SNIPPET):
+        _try_tool(tested, tool)
+    return "whole and streamed, with each argument's type and spaces kept"

@@ -1,13 +1,14 @@
 """The server under test, reached through the official `openai` client."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..client import Endpoint, TooLarge, connect as connect, reply
-from ..errors import first_line
+from ..client import Endpoint, connect as connect, reply, unbroken
+from ..metrics import Gauges
+from ..replies import require_complete
 from .answers import Answer, Wrong, sane
 from .workers import Expected
 
@@ -20,15 +21,20 @@ class ServerUnderTest(Endpoint):
     trained: bool
     status_folder: Path | None = None
     expected: Expected = field(default_factory=Expected)
+    gauges: Gauges | None = None
+    """What its `/metrics` showed. `None` if we started it, so that its status folder is its own for sure."""
 
     def ask(self, prompt: str, **options: Any) -> Any:
-        options = {"model": self.model, "max_tokens": NEW_TOKENS, "temperature": 0, **options}
-        return reply(self.seconds, lambda: self.client.completions.create(prompt=prompt, **options))
+        return self._whole(self.client.completions.create, {"prompt": prompt, **options})
 
     def chat(self, question: str, max_tokens: int, **options: Any) -> Any:
-        options = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, **options}
-        messages: Any = [{"role": "user", "content": question}]
-        return reply(self.seconds, lambda: self.client.chat.completions.create(messages=messages, **options))
+        return self._whole(self.client.chat.completions.create, _chat(question, max_tokens, options))
+
+    def stream_completion(self, prompt: str) -> list[Any]:
+        return self._streamed(self.client.completions.create, {"prompt": prompt})
+
+    def stream_chat(self, question: str, max_tokens: int, **options: Any) -> list[Any]:
+        return self._streamed(self.client.chat.completions.create, _chat(question, max_tokens, options))
 
     def answer(self, prompt: str, cache_salt: str | None = None) -> Answer:
         """A greedy completion that is neither empty nor a loop."""
@@ -45,18 +51,25 @@ class ServerUnderTest(Endpoint):
             rivals=(choice.logprobs and choice.logprobs.top_logprobs) or (),
         )
 
-    def streamed(self, stream: Iterable[Any]) -> list[Any]:
+    def _request(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"model": self.model, "max_tokens": NEW_TOKENS, "temperature": 0, **fields}
+
+    def _whole(self, create: Callable[..., Any], fields: dict[str, Any]) -> Any:
+        request = self._request(fields)
+        said = reply(self.seconds, lambda: create(**request))
+        require_complete(request, [said.to_dict(warnings=False)])
+        return said
+
+    def _streamed(self, create: Callable[..., Any], fields: dict[str, Any]) -> list[Any]:
         """The choice in each chunk of a stream, which must end in time."""
+        request = self._request({**fields, "stream": True})
+        stream = reply(self.seconds, lambda: create(**request))
         try:
-            return reply(
-                self.seconds, lambda: [each for chunk in stream for each in (chunk.choices or ())[:1]]
-            )
-        except TooLarge:
-            raise
+            chunks = reply(self.seconds, lambda: list(unbroken(stream)))
         except TimeoutError:
             raise Wrong(f"the stream had not ended after {self.seconds:g} s") from None
-        except Exception as error:  # Older clients let their HTTP library's errors through.
-            raise Wrong(f"the stream broke off ({first_line(error)})") from None
+        require_complete(request, [chunk.to_dict(warnings=False) for chunk in chunks])
+        return [choice for chunk in chunks for choice in (chunk.choices or ())[:1]]
 
     @cached_property
     def _takes_logprobs(self) -> bool:
@@ -65,6 +78,10 @@ class ServerUnderTest(Endpoint):
     @cached_property
     def _takes_salt(self) -> bool:
         return self.takes(cache_salt="smoke")
+
+
+def _chat(question: str, max_tokens: int, options: dict[str, Any]) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens, **options}
 
 
 def thoughts(message: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...replies import Incomplete
 from ...smoke.recipe import Recipe
 from ...smoke.server import Server
 from ...timing import Timing, median, timed
@@ -28,8 +29,8 @@ class Side:
         start = time.perf_counter()
         with self.server.open("/v1/completions", request) as stream:
             try:
-                answers = timed(map(bytes.decode, stream), start, tokens)
-            except ValueError as error:
+                answers = timed(map(bytes.decode, stream), start, request)
+            except (Incomplete, ValueError) as error:
                 raise self.server.failure(str(error)) from None
         said = [text.strip() for text, _ in answers]
         if said != [continuation(prompt, tokens).strip() for prompt in prompts]:
