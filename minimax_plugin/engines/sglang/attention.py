@@ -15,7 +15,7 @@ from ...runtime.step import StepPlans
 from ..core import attending, options
 from ..core.install import BaseInstaller
 from . import sparse, targets
-from .compat import SGLANG
+from .compat import SGLANG, server_arg
 
 _PLANS = StepPlans(SparseAttentionPlan)
 
@@ -63,7 +63,7 @@ class Installer(BaseInstaller):
 
 def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
     read = partial(SGLANG.read, backend)
-    if SGLANG.read(runner, "server_args.enable_deterministic_inference"):
+    if server_arg(runner, "enable_deterministic_inference"):
         return attending.NOT_INVARIANT
     if read("hisparse_coordinator") is not None:
         return "HiSparse moves its pages"

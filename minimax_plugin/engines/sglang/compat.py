@@ -18,6 +18,16 @@ MONOKERNEL = Target("sglang.srt.kernel_plugins.amd.binding:_backend", absent=MEG
 BF16_SCORES = Target(f"{targets.DSA}.utils:use_bf16_indexer_logits", absent=SGLANG.before("1.0"))
 SHARED_SLOTS = "num_fused_shared_experts" if SGLANG.before("0.5.23") else "num_shared_topk_slots"
 """The field of a `TopKConfig` that counts the shared experts' columns."""
+RESOLVED_ARGS = Target(
+    "sglang.srt.arg_groups.model_override_base:resolving_view", "server_args", absent=SGLANG.before("0.5.22")
+)
+
+
+def server_arg(runner: Any, name: str) -> Any:
+    """A setting as SGLang resolved it. `runner.server_args` itself holds only what the operator typed."""
+    SGLANG.check([RESOLVED_ARGS])
+    typed = SGLANG.read(runner, "server_args")
+    return SGLANG.read(typed if RESOLVED_ARGS.absent else RESOLVED_ARGS.get()(typed), name)
 
 
 def fused_model() -> str | None:

@@ -11,7 +11,7 @@ from ..core import gating
 from ..core.install import BaseInstaller
 from ..core.patching import layer_of
 from . import router, targets
-from .compat import SGLANG
+from .compat import SGLANG, server_arg
 
 
 class Installer(BaseInstaller):
@@ -38,8 +38,7 @@ class Installer(BaseInstaller):
 def _uncovered(runner: Any, config: Any) -> str | None:
     if config.custom_routing_function is not None:
         return "the layer's routing needs the logits first"
-    server_args = partial(SGLANG.read, runner.server_args)
-    return gating.LORA if server_args("enable_lora") or server_args("lora_paths") else None
+    return gating.LORA if server_arg(runner, "enable_lora") or server_arg(runner, "lora_paths") else None
 
 
 def take_over(block: Any, family: str) -> None:

@@ -19,7 +19,7 @@ from ..core import plans
 from ..core.install import BaseInstaller
 from ..core.patching import layer_of
 from . import targets
-from .compat import SGLANG, SHARED_SLOTS
+from .compat import SGLANG, SHARED_SLOTS, server_arg
 
 MARK = "routed_by_minimax_plugin"
 OWED = "minimax_plugin_gate_weight"
@@ -31,7 +31,7 @@ class Installer(BaseInstaller):
 
     def after_load(self) -> None:
         runner = self.worker
-        compiles = SGLANG.read(runner, "server_args.enable_torch_compile")
+        compiles = server_arg(runner, "enable_torch_compile")
         for name, block in runner.model.named_modules():
             if not isinstance(getattr(block, "topk", None), targets.ROUTER_MODULE.get()):
                 continue

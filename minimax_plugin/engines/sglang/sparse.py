@@ -11,7 +11,7 @@ from ...common.layout import Layout
 from ...common.limits import BLOCK_SIZE
 from ..core.report import Report
 from . import compat, targets
-from .compat import SGLANG
+from .compat import SGLANG, server_arg
 
 LAYOUT = Layout.HEAD_MAJOR
 """How SGLang's attention reads the ids."""
@@ -79,7 +79,7 @@ def pages(slots: torch.Tensor, heads: bool = True) -> torch.Tensor:
 
 
 def note_speculation(runner: Any) -> None:
-    _worker.speculates = SGLANG.read(runner, "server_args.speculative_algorithm") is not None
+    _worker.speculates = server_arg(runner, "speculative_algorithm") is not None
 
 
 def hook() -> None:

@@ -8,7 +8,7 @@ import torch
 from ..core import token_topk
 from ..core.install import BaseInstaller
 from . import compat, targets
-from .compat import SGLANG
+from .compat import SGLANG, server_arg
 
 
 class Installer(BaseInstaller):
@@ -34,7 +34,7 @@ def _bypass(runner: Any, indexer: Any) -> str | None:
         return f"{type(indexer).__name__} has kernels of its own"
     if not attends_sparsely(runner):
         return "the attention backend does not call the indexer; pass --attention-backend dsa"
-    if SGLANG.read(runner, "server_args.dcp_size") > 1:
+    if server_arg(runner, "dcp_size") > 1:
         return "decode context parallelism chooses with its own kernel"
     if SGLANG.read_since("1.0", indexer, "sampled_prefill_topk", None) is not None:
         return f"a fused kernel scores and chooses in prefill; set {targets.SAMPLED_TOPK_VARIABLE}=0"

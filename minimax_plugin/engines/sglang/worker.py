@@ -12,7 +12,7 @@ from ..core.patching import Missing
 from ..core.report import Report
 from ..swiglu_guard import rules
 from . import compat, logger, targets
-from .compat import SGLANG
+from .compat import SGLANG, server_arg
 
 
 def hook() -> None:
@@ -45,9 +45,7 @@ def hook() -> None:
 
 def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callable[[], None]:
     """Load the model with our parts in it. Returns what remains to do once the attention backend exists."""
-    # With elastic EP, ranks come and go.
-    elastic = getattr(runner.server_args, "elastic_ep_backend", None)
-    among_ranks = not (report.target or elastic) and ranks.meet(report)
+    among_ranks = not (report.target or _is_elastic(runner)) and ranks.meet(report)
     if report.wanted and (obstacle := _obstacle(runner)):
         report.leave_all(runner.model_config.hf_text_config.num_hidden_layers, obstacle)
     if report.wanted and not report.target:
@@ -63,8 +61,16 @@ def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callabl
     return rest
 
 
+def _is_elastic(runner: Any) -> bool:
+    """With elastic expert parallelism ranks come and go, so they cannot wait for each other."""
+    try:
+        return bool(server_arg(runner, "elastic_ep_backend"))
+    except Missing:
+        return False
+
+
 def _held(runner: Any) -> Collection[str]:
-    if SGLANG.read(runner, "server_args.pp_size") == 1:
+    if server_arg(runner, "pp_size") == 1:
         return parts.PARTS
     stage = range(*(SGLANG.read(runner, f"layer_info.{end}_layer") for end in ("start", "end")))
     return parts.held_by(stage, runner.model_config.hf_config.to_dict())
@@ -73,7 +79,7 @@ def _held(runner: Any) -> Collection[str]:
 def _obstacle(runner: Any) -> str | None:
     """Why every part must stay with the engine, if it must."""
     try:
-        SGLANG.check([targets.BUILD_ATTENTION])
+        SGLANG.check([targets.BUILD_ATTENTION, compat.RESOLVED_ARGS])
         if SGLANG.read(runner, "device") not in ("cuda", "cpu") or torch.version.hip:
             return "the platform is not CUDA"
         return (fused := compat.fused_model()) and f"the {fused} has its own"

@@ -2,10 +2,14 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 from importlib import import_module
 from importlib.metadata import entry_points
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from sglang.srt import plugins
@@ -55,6 +59,26 @@ def test_the_flag_sets_the_variable_that_workers_inherit(parse):
     assert "MINIMAX_PLUGIN" not in os.environ
     parse("--plugin", "minimax:indexer,router")
     assert os.environ["MINIMAX_PLUGIN"] == "minimax:router,indexer"
+
+
+@pytest.mark.window
+def test_a_setting_that_another_flag_turns_on_is_read_as_on(parse):
+    from sglang.srt.arg_groups.attention_hook import handle_deterministic_inference
+
+    runner = SimpleNamespace(
+        server_args=parse("--rl-on-policy-target", "fsdp", "--attention-backend", "triton")
+    )
+    with mock.patch.dict(os.environ):
+        handle_deterministic_inference(runner.server_args)
+    assert not runner.server_args.enable_deterministic_inference
+    assert compat.server_arg(runner, "enable_deterministic_inference")
+
+
+def test_no_part_reads_the_unresolved_settings():
+    sources = {file.name: file.read_text() for file in Path(compat.__file__).parent.glob("*.py")}
+    assert [name for name, text in sources.items() if re.search(r'runner(\.|, ")server_args', text)] == [
+        "compat.py"
+    ]
 
 
 @pytest.mark.window
