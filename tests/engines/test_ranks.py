@@ -125,3 +125,9 @@ def test_a_rank_that_is_switched_off_stops_only_those_that_are_not(errors):
 
 def test_a_rank_that_is_switched_off_may_serve_beside_one_without_the_plugin(errors):
     assert errors(switched_off, lambda: None) == [None, None]
+
+
+def test_a_torch_without_the_store_stops_only_ranks_that_must_compare(errors, monkeypatch):
+    monkeypatch.delattr(distributed.ProcessGroup, "get_group_store")
+    on, off = errors(start, switched_off)
+    assert ("cannot compare its ranks" in on, "get_group_store" in on, off) == (True, True, None)

@@ -1,3 +1,5 @@
+import argparse
+
 import pytest
 
 from minimax_plugin.engines.core import options
@@ -75,3 +77,12 @@ def test_a_mistyped_variable_is_named(monkeypatch, name, read, words):
     monkeypatch.setenv(f"MINIMAX_PLUGIN_{name}", "rooter")
     with pytest.raises(ValueError, match=f"MINIMAX_PLUGIN_{name} {words}"):
         read()
+
+
+def test_the_flag_can_be_added_twice_through_argparses_public_methods():
+    parser = argparse.ArgumentParser()
+    for _ in range(2):
+        options.add_flag(argparse.Namespace(add_argument=parser.add_argument))
+    assert parser.format_usage().count("--plugin") == 1
+    assert options.from_arguments(parser.parse_args(["--plugin", "minimax"])) == options.Choice()
+    assert vars(parser.parse_args([])) == {}

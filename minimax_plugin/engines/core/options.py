@@ -1,6 +1,7 @@
 """The operator's choice: whether the plugin is on, and which of its parts."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -84,7 +85,7 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    if FLAG not in parser._option_string_actions:
+    with contextlib.suppress(argparse.ArgumentError):  # This parser already has the flag.
         parser.add_argument(
             FLAG,
             type=checked,

@@ -9,6 +9,7 @@ import json
 import os
 import time
 from collections import defaultdict
+from typing import Any
 
 from torch import distributed
 
@@ -58,7 +59,16 @@ def _exchange(step: str, facts: Facts, seconds: int | None, advice: str) -> list
     """Each rank's host and facts. With no `seconds`, it only gives its own."""
     if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
         return []
-    store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
+    world: Any = distributed.group.WORLD
+    try:
+        store, rank = world.get_group_store(), distributed.get_rank()
+    except (AttributeError, RuntimeError) as error:
+        if seconds is None:
+            return []
+        raise PluginError(
+            f"minimax_plugin cannot compare its ranks, since torch gives no process group store: {error}. "
+            f"Use a tested version of torch, or set {options.DISABLE_VARIABLE}=all."
+        ) from error
     turn = store.add(f"minimax_plugin/{step}/turns/{rank}", 1)  # One process group may outlive an engine.
     keys = [f"minimax_plugin/{step}/{turn}/{each}" for each in range(distributed.get_world_size())]
     store.set(keys[rank], json.dumps([os.uname().nodename, facts]))
