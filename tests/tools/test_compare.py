@@ -1,10 +1,11 @@
 """`compare` against servers with planted faults."""
 
+import errno
 import io
 import itertools
 import json
 import re
-import resource
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -223,14 +224,21 @@ def test_each_key_goes_only_to_the_server_that_it_is_named_for(compare, monkeypa
     )
 
 
-def test_a_plot_that_cannot_be_written_leaves_no_file(compare, tmp_path):
-    pytest.importorskip("matplotlib.figure")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))  # A write then fails as on a full disk.
-    try:
-        code, _, printed = compare("none", "none", "--longest", 100, "--plot", tmp_path / "a.svg")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+def test_a_plot_that_cannot_be_written_leaves_no_file(compare, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+
+    class FullDisk(io.FileIO):
+        def write(self, data):
+            super().write(bytes(data)[:100])
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    file, really_open = tmp_path / "a.svg", Path.open
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda path, *how, **more: FullDisk(path, "x") if path == file else really_open(path, *how, **more),
+    )
+    code, _, printed = compare("none", "none", "--longest", 100, "--plot", file)
     assert (code, list(tmp_path.iterdir()), "a.svg" in printed.splitlines()[-1]) == (2, [], True)
 
 
