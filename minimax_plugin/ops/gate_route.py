@@ -1,6 +1,5 @@
-"""The gate and the router as one: from a token's hidden state to its experts."""
+"""The router GEMM and top-k routing as one operation: from a token's hidden state to its experts."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,13 @@ import torch
 from .. import reference
 from ..common.limits import MAX_EXPERTS, MAX_HIDDEN
 from ..common.settings import Routing
+from ..runtime.launch import Values
+from ..runtime.op import Op, Program, custom_op, runs_kernels
 from .checks import check_int, check_tensor, check_writable
-from .dispatch import Plans, custom_op, runs_kernels, signature
-from .route import Given, RoutingPlan, check_choice, new_results
+from .route import RoutingPlan, call_custom_op, check_routing, result_buffers, run_reference
 
 HIDDEN_DTYPES = (torch.bfloat16, torch.float16)
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16)
-_PLANS = Plans[Callable[..., None]]()
 
 
 def gate_route(
@@ -38,10 +37,10 @@ def gate_route(
 
     Args:
         hidden: `[tokens, width]` in bf16 or fp16.
-        weight: `[experts, width]` in fp32 or bf16. It is read anew in each call.
-        logits: fp32 `[tokens, experts]`, to receive the product. That is as exact as one in fp32.
+        weight: `[experts, width]` in fp32 or bf16. Nothing is cached from it, so it may change.
+        logits: fp32 `[tokens, experts]`, to receive the product, which is as accurate as an fp32 GEMM.
 
-    The rest, and the results, are as in `route`.
+    The other arguments and the results are as in `route`.
     """
     plan = GateRoutePlan(
         top_k,
@@ -56,7 +55,7 @@ def gate_route(
 
 
 class GateRoutePlan(RoutingPlan):
-    """`gate_route`, on the terms of `RoutePlan`."""
+    """`gate_route` with its settings checked once."""
 
     def run(
         self,
@@ -69,21 +68,18 @@ class GateRoutePlan(RoutingPlan):
         real_rows: torch.Tensor | None = None,
         early_weight: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`early_weight` lets `weight` be read during the kernel before, which must not write it."""
-        routing, tensors = self.routing, (hidden, weight, logits, bias, padding, real_rows)
+        """`early_weight` lets `weight` load during the previous kernel, which must then not write it."""
+        tensors: dict[str, Any] = {"hidden": hidden, "weight": weight, "logits": logits}
+        tensors |= {"bias": bias, "padding": padding, "real_rows": real_rows}
         if torch.compiler.is_compiling():
-            _check(tensors, routing)
-            results = new_results(hidden, routing)
-            _gate_route_op(*(each if each is None else each.detach() for each in tensors), *routing, *results)
-        else:
-            run = _planned(tensors, routing, bool(early_weight))
-            results = new_results(hidden, routing)
-            run(*tensors, *results)
-        return results
+            _check(self.routing, tensors)
+            return call_custom_op(_gate_route_op, self.routing, tensors, hidden)
+        values = _OP.run((self.routing, bool(early_weight)), tensors)
+        return values["weights"], values["ids"]
 
 
-def _check(tensors: tuple[Any, ...], routing: Routing) -> None:
-    hidden, weight, logits = tensors[:3]
+def _check(routing: Routing, tensors: Values) -> None:
+    hidden, weight, logits = tensors["hidden"], tensors["weight"], tensors["logits"]
     check_tensor("hidden", hidden, HIDDEN_DTYPES, tokens=None, width=None)
     (tokens, width), device = hidden.shape, hidden.device
     check_int("the width of hidden", width, 1, MAX_HIDDEN)
@@ -92,38 +88,32 @@ def _check(tensors: tuple[Any, ...], routing: Routing) -> None:
     if logits is not None:
         check_tensor("logits", logits, (torch.float32,), device, tokens=tokens, experts=weight.shape[0])
         check_writable("logits", logits)
-    check_choice(tokens, weight.shape[0], device, tensors[3:], routing)
+    check_routing(routing, tensors, tokens, weight.shape[0], device)
 
 
-def _planned(tensors: tuple[Any, ...], routing: Routing, early: bool = False) -> Callable[..., None]:
-    key = (*map(signature, tensors), routing, early)
-    if run := _PLANS.get(key):
-        return run
-    _check(tensors, routing)
-    hidden, weight, logits = tensors[:3]
+def _prepare(settings: tuple[Routing, bool], **tensors: Any) -> Program:
+    (routing, early_weight), hidden = settings, tensors["hidden"]
+    _check(routing, tensors)
+    results = result_buffers(routing, len(hidden))
     if not runs_kernels(hidden) or len(hidden) == 0:
-        return partial(_in_torch, routing)
+        return Program(partial(run_reference, reference.gate_route, routing), results)
     from ..kernels.moe.gate_route import plan
 
-    return _PLANS.keep(key, plan(hidden, weight, logits, tensors[3:], routing, early))
+    program = plan(routing, early_weight, tensors)
+    return program._replace(buffers={**results, **program.buffers})
 
 
-@torch.no_grad()
-def _in_torch(routing: Routing, hidden: torch.Tensor, weight: torch.Tensor, *rest: Any) -> None:
-    *given, weights, ids = rest
-    if len(hidden):
-        named = dict(zip(("logits", "bias", "padding", "real_rows"), given, strict=True))
-        weights[:], ids[:] = reference.gate_route(hidden, weight, **named, **routing._asdict())
+_OP = Op(_prepare)
 
 
 @custom_op("gate_route", writes=("logits", "weights", "ids"))
 def _gate_route_op(
     hidden: torch.Tensor,
     weight: torch.Tensor,
-    logits: Given,
-    bias: Given,
-    padding: Given,
-    real_rows: Given,
+    logits: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    padding: torch.Tensor | None,
+    real_rows: torch.Tensor | None,
     top_k: int,
     scoring_func: str,
     renormalize: bool,
@@ -135,5 +125,6 @@ def _gate_route_op(
     ids: torch.Tensor,
 ) -> None:
     routing = Routing(top_k, scoring_func, renormalize, scale, shared_experts, shared_weight, ids_dtype)
-    tensors = (hidden, weight, logits, bias, padding, real_rows)
-    _planned(tensors, routing)(*tensors, weights, ids)
+    tensors: dict[str, Any] = {"hidden": hidden, "weight": weight, "logits": logits}
+    tensors |= {"bias": bias, "padding": padding, "real_rows": real_rows}
+    _OP.run((routing, False), {**tensors, "weights": weights, "ids": ids})

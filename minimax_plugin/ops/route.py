@@ -1,18 +1,17 @@
-"""The router: which experts a token visits, and what each weighs."""
+"""Top-k routing: each token's experts and their weights, from the router's logits."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 from .. import reference
 from ..common.limits import MAX_EXPERTS, SCORING_FUNCS
 from ..common.settings import Routing
+from ..runtime.launch import Values
+from ..runtime.op import Op, Program, custom_op, runs_kernels
 from .checks import FLOATS, INTEGERS, check_finite, check_int, check_tensor
-from .dispatch import Plans, custom_op, runs_kernels, signature
-
-Given = torch.Tensor | None
-_PLANS = Plans[Callable[..., None]]()
 
 
 def route(
@@ -31,12 +30,12 @@ def route(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Choose the `top_k` of `scoring_func(logits) + bias`. Of equal scores, the lower id is better.
 
-    Ids are always distinct and weights finite: a NaN score ranks last and weighs 0.
+    Ids are always distinct and weights finite: a NaN score ranks last and gets weight 0.
 
     Args:
         logits: `[tokens, experts]` in fp32, bf16 or fp16, with at most 1,024 experts.
         scoring_func: `"sigmoid"`, `"softmax"` or `"sqrtsoftplus"`, computed in fp32.
-        bias: `[experts]`. It steers the choice and stays out of the weights.
+        bias: `[experts]`. It affects which experts are chosen, but not their weights.
         renormalize: divide the weights by their sum. A sum of 0 gives zeros.
         scale: multiplies the weights last.
         padding: bool `[tokens]`. A true row gets id -1 and weight 0 throughout.
@@ -61,7 +60,7 @@ def route(
 
 
 class RoutingPlan:
-    """Settings that are checked once. Layers and batches of any size can share them."""
+    """The settings that `RoutePlan` and `GateRoutePlan` share. One plan can serve every layer and batch."""
 
     def __init__(
         self,
@@ -104,93 +103,80 @@ class RoutePlan(RoutingPlan):
         padding: torch.Tensor | None = None,
         real_rows: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Tensors are checked, and the launch fixed, when their shapes, strides or dtypes are first met."""
-        routing = self.routing
+        """The checks and the choice of a launch are cached by the tensors' shapes, strides and dtypes."""
+        tensors = {"logits": logits, "bias": bias, "padding": padding, "real_rows": real_rows}
         if torch.compiler.is_compiling():
-            _check(logits, bias, padding, real_rows, routing)
-            results = new_results(logits, routing)
-            _route_op(
-                logits.detach(),
-                bias if bias is None else bias.detach(),
-                padding,
-                real_rows,
-                *routing,
-                *results,
-            )
-        else:
-            run = _planned(logits, bias, padding, real_rows, routing)
-            results = new_results(logits, routing)
-            run(logits, bias, padding, real_rows, *results)
-        return results
+            _check(self.routing, tensors)
+            return call_custom_op(_route_op, self.routing, tensors, logits)
+        values = _OP.run(self.routing, tensors)
+        return values["weights"], values["ids"]
 
 
-def new_results(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
-    """`torch.empty` with plain sizes is a fifth quicker than `new_empty`, and this is paid in every layer."""
-    rows, columns, device = logits.shape[0], routing.top_k + routing.shared_experts, logits.device
-    return (
-        torch.empty(rows, columns, dtype=torch.float32, device=device),
-        torch.empty(rows, columns, dtype=routing.ids_dtype, device=device),
+def result_buffers(routing: Routing, tokens: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+    shape = (tokens, routing.top_k + routing.shared_experts)
+    return {"weights": (shape, torch.float32), "ids": (shape, routing.ids_dtype)}
+
+
+def call_custom_op(
+    op: Callable[..., None], routing: Routing, tensors: Values, rows: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `torch.compile` traces. The results get a row for each of `rows`, and its device."""
+    weights, ids = (
+        rows.new_empty(shape, dtype=dtype) for shape, dtype in result_buffers(routing, rows.shape[0]).values()
     )
+    detached = {name: tensor if tensor is None else tensor.detach() for name, tensor in tensors.items()}
+    op(**detached, **routing._asdict(), weights=weights, ids=ids)
+    return weights, ids
 
 
-def _check(logits: torch.Tensor, bias: Given, padding: Given, real_rows: Given, routing: Routing) -> None:
+def _check(routing: Routing, tensors: Values) -> None:
+    logits = tensors["logits"]
     check_tensor("logits", logits, FLOATS, tokens=None, experts=None)
     check_int("the number of experts in logits", logits.shape[1], 1, MAX_EXPERTS)
-    check_choice(logits.shape[0], logits.shape[1], logits.device, (bias, padding, real_rows), routing)
+    check_routing(routing, tensors, logits.shape[0], logits.shape[1], logits.device)
 
 
-def check_choice(
-    tokens: int, experts: int, device: torch.device, vectors: tuple[Given, ...], routing: Routing
-) -> None:
-    bias, padding, real_rows = vectors
+def check_routing(routing: Routing, tensors: Values, tokens: int, experts: int, device: torch.device) -> None:
+    """That `top_k`, the bias and the padding masks fit logits of this shape."""
     check_int("top_k", routing.top_k, 1, experts)
-    if bias is not None:
+    if (bias := tensors["bias"]) is not None:
         check_tensor("bias", bias, FLOATS, device, experts=experts)
-    if padding is not None:
+    if (padding := tensors["padding"]) is not None:
         check_tensor("padding", padding, (torch.bool,), device, tokens=tokens)
-    if real_rows is not None:
+    if (real_rows := tensors["real_rows"]) is not None:
         check_tensor("real_rows", real_rows, INTEGERS, device, slots=None)
         slots = real_rows.shape[0]
         if slots == 0 or tokens % slots:
             raise ValueError(f"real_rows must cut {tokens} tokens into equal slots, got {slots} slots")
 
 
-def _planned(
-    logits: torch.Tensor, bias: Given, padding: Given, real_rows: Given, routing: Routing
-) -> Callable[..., None]:
-    key = (signature(logits), signature(bias), signature(padding), signature(real_rows), routing)
-    if run := _PLANS.get(key):
-        return run
-    _check(logits, bias, padding, real_rows, routing)
+def run_reference(function: Callable[..., Any], routing: Routing, values: Values) -> None:
+    inputs = dict(values)
+    weights, ids = inputs.pop("weights"), inputs.pop("ids")
+    if len(ids):
+        weights[:], ids[:] = function(**inputs, **routing._asdict())
+
+
+def _prepare(routing: Routing, **tensors: Any) -> Program:
+    _check(routing, tensors)
+    logits = tensors["logits"]
+    results = result_buffers(routing, len(logits))
     if not runs_kernels(logits) or len(logits) == 0:
-        return partial(_in_torch, routing)
+        return Program(partial(run_reference, reference.route, routing), results)
     from ..kernels.moe.routing import plan
 
-    return _PLANS.keep(key, plan(logits, (bias, padding, real_rows), routing))
+    return Program([plan(routing, tensors)], results)
 
 
-@torch.no_grad()
-def _in_torch(
-    routing: Routing,
-    logits: torch.Tensor,
-    bias: Given,
-    padding: Given,
-    real_rows: Given,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-) -> None:
-    if len(logits):
-        weights[:], ids[:] = reference.route(
-            logits, bias=bias, padding=padding, real_rows=real_rows, **routing._asdict()
-        )
+_OP = Op(_prepare)
 
 
 @custom_op("route", writes=("weights", "ids"))
 def _route_op(
     logits: torch.Tensor,
-    bias: Given,
-    padding: Given,
-    real_rows: Given,
+    bias: torch.Tensor | None,
+    padding: torch.Tensor | None,
+    real_rows: torch.Tensor | None,
     top_k: int,
     scoring_func: str,
     renormalize: bool,
@@ -202,4 +188,5 @@ def _route_op(
     ids: torch.Tensor,
 ) -> None:
     routing = Routing(top_k, scoring_func, renormalize, scale, shared_experts, shared_weight, ids_dtype)
-    _planned(logits, bias, padding, real_rows, routing)(logits, bias, padding, real_rows, weights, ids)
+    tensors = {"logits": logits, "bias": bias, "padding": padding, "real_rows": real_rows}
+    _OP.run(routing, {**tensors, "weights": weights, "ids": ids})

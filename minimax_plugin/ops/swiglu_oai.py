@@ -1,15 +1,14 @@
-"""M3's activation."""
+"""SwiGLU-OAI, the activation of M3's experts."""
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from .. import reference
+from ..runtime.launch import Values
+from ..runtime.op import Op, Program, custom_op, runs_kernels
 from ..swiglu import SwigluParams
 from .checks import FLOATS, check_tensor
-from .dispatch import Plans, custom_op, runs_kernels, signature
-
-_PLANS = Plans[Callable[..., None]]()
 
 
 def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = False) -> torch.Tensor:
@@ -28,24 +27,31 @@ def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = Fal
     if not isinstance(params, SwigluParams):
         raise TypeError(f"params must be the SwigluParams from resolve_swiglu, got {type(params).__name__}")
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
-    fill = _swiglu_oai_op if torch.compiler.is_compiling() else _swiglu_oai
-    fill(x.detach(), params.alpha, params.beta, params.clamp, bool(interleaved), out)
+    fill, x = (_swiglu_oai_op, x.detach()) if torch.compiler.is_compiling() else (_swiglu_oai, x)
+    fill(x, params.alpha, params.beta, params.clamp, bool(interleaved), out)
     return out
 
 
 def _swiglu_oai(
     x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool, out: torch.Tensor
 ) -> None:
-    if not runs_kernels(x) or x.numel() == 0:
-        out.copy_(reference.swiglu_oai(x, SwigluParams(alpha, beta, clamp), interleaved=interleaved))
-        return
-    x = x.reshape(-1, x.shape[-1])
-    key = (signature(x), signature(out), alpha, beta, clamp, interleaved)
-    if not (run := _PLANS.get(key)):
-        from ..kernels.moe.activation import plan
-
-        run = _PLANS.keep(key, plan(x, alpha, beta, clamp, interleaved))
-    run(x, out)
+    if x.numel():
+        _OP.run((alpha, beta, clamp, interleaved), {"x": x.reshape(-1, x.shape[-1]), "out": out})
 
 
+def _prepare(settings: tuple[float, float, float, bool], x: torch.Tensor, out: torch.Tensor) -> Program:
+    alpha, beta, clamp, interleaved = settings
+    if not runs_kernels(x):
+        return Program(partial(_in_torch, SwigluParams(alpha, beta, clamp), interleaved))
+    from ..kernels.moe.activation import plan
+
+    return Program([plan(x, alpha, beta, clamp, interleaved)])
+
+
+def _in_torch(params: SwigluParams, interleaved: bool, values: Values) -> None:
+    out = values["out"]
+    out.copy_(reference.swiglu_oai(values["x"], params, interleaved=interleaved).view_as(out))
+
+
+_OP = Op(_prepare)
 _swiglu_oai_op = custom_op("swiglu_oai", writes=("out",))(_swiglu_oai)

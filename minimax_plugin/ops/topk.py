@@ -1,11 +1,13 @@
 """Exact top-k over a window of each row."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import reference
 from ..common.limits import MAX_COLUMNS, MAX_K
+from ..runtime.launch import Values
 from ..runtime.op import Op, Program, custom_op, runs_kernels
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
 
@@ -68,10 +70,14 @@ def _prepare(settings: tuple[int, int], scores: torch.Tensor, **others: Any) -> 
     if scores.shape[1] > MAX_COLUMNS:  # Not in `_check`: `torch.compile` may trace without knowing the size.
         raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {scores.shape[1]}")
     if not runs_kernels(scores) or scores.numel() == 0:
-        return Program(lambda values: reference.topk(k=k, **values))
+        return Program(partial(_in_torch, k))
     from ..kernels.topk.launch import plan
 
     return plan(scores, **others)
+
+
+def _in_torch(k: int, values: Values) -> None:
+    reference.topk(k=k, **values)
 
 
 _OP = Op(_prepare)

@@ -1,6 +1,6 @@
 """The operations in plain torch: what CPU tensors run, and what the kernels must equal.
 
-Each takes the arguments of its public twin, and checks none of them.
+Each takes the arguments of the public function of the same name, and leaves their checks to it.
 """
 
 from .activation import swiglu_oai

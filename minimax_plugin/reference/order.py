@@ -1,11 +1,11 @@
-"""The one order of scores, on a stable sort."""
+"""Top-k by a stable sort, in the order of scores that every operation shares."""
 
 import torch
 from torch.nn import functional
 
 
 def best_first(scores: torch.Tensor, allowed: torch.Tensor | None = None) -> torch.Tensor:
-    """Each row's columns: higher score first, then lower index, then NaNs, then those not allowed."""
+    """Each row's columns by falling score, ties by rising index. NaNs follow, then columns not `allowed`."""
     nan = scores.isnan()
     # Adding zero turns -0.0 into 0.0, which a radix sort would tell apart.
     order = (scores.float().masked_fill(nan, 0.0) + 0.0).sort(descending=True, stable=True).indices

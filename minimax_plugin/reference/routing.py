@@ -8,7 +8,7 @@ from .order import best_first
 
 
 def expert_scores(logits: torch.Tensor, scoring_func: str) -> torch.Tensor:
-    """fp32 scores. Exponentials are rounded from fp64: on a CPU, torch's fp32 ones vary along a row."""
+    """fp32 scores, rounded from fp64. On a CPU, torch's fp32 `exp` depends on a value's place in its row."""
     logits = logits.double()
     if scoring_func == "sigmoid":
         return 1 / (1 + (-logits).exp().float())
@@ -42,11 +42,13 @@ def route(
     shared = torch.arange(experts, experts + shared_experts, device=ids.device)
     ids = torch.cat([ids, shared.expand(tokens, -1)], dim=1)
 
-    dead = ids.new_zeros(tokens, dtype=torch.bool) if padding is None else padding
+    is_padding = ids.new_zeros(tokens, dtype=torch.bool) if padding is None else padding
     if real_rows is not None:
-        within = torch.arange(tokens // len(real_rows), device=ids.device)
-        dead = dead | (within >= real_rows[:, None]).flatten()
-    return weights.masked_fill(dead[:, None], 0.0), ids.masked_fill(dead[:, None], -1).to(ids_dtype)
+        row_in_slot = torch.arange(tokens // len(real_rows), device=ids.device)
+        is_padding = is_padding | (row_in_slot >= real_rows[:, None]).flatten()
+    return weights.masked_fill(is_padding[:, None], 0.0), ids.masked_fill(is_padding[:, None], -1).to(
+        ids_dtype
+    )
 
 
 def gate_route(
@@ -57,9 +59,9 @@ def gate_route(
     logits: torch.Tensor | None = None,
     **routing: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The product is rounded from fp64, and taken a token at a time so that no batch can change it."""
-    wide = weight.double()
+    """The logits are computed in fp64, one token at a time, so that they cannot depend on the batch."""
+    weight_fp64 = weight.double()
     product = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32) if logits is None else logits
     for token, row in enumerate(hidden):
-        product[token] = wide @ row.double()
+        product[token] = weight_fp64 @ row.double()
     return route(product, top_k, **routing)

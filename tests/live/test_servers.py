@@ -48,7 +48,7 @@ def late_kernels(case, record):
 def test_a_late_compile_would_be_seen(recorded, case):
     """Neither engine warms every variant of its own kernel for the experts."""
     assert "fused_moe_kernel" in late_kernels(case, recorded(case))
-    assert {"_route", "_block_select", "_attend_q_major_sm90", "_gate_sm90"} < OURS
+    assert {"_route", "_block_select", "_attend_q_major_sm90", "_gate_gemm_sm90"} < OURS
 
 
 @each_case

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ...runtime.launch import Launch
 from ..common.device import widen
-from ..common.launcher import Launch
 
-TILE = tl.constexpr(1024)
+BLOCK_N = tl.constexpr(1024)
 
 
 @triton.jit
@@ -23,22 +23,31 @@ def _swiglu_oai(
     clamp: tl.tensor,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     inside = column < width
     x_ptr += row * stride_row + column.to(tl.int64) * stride_column
     gate = widen(tl.load(x_ptr, mask=inside))
     up = widen(tl.load(x_ptr + up_offset, mask=inside))
-    # Comparisons, unlike minimum and maximum, let a NaN through.
+    # `tl.minimum` and `tl.maximum` would turn a NaN into the clamp, and hide it.
     gate = tl.where(gate > clamp, clamp, gate)
     up = tl.where(up > clamp, clamp, tl.where(up < -clamp, -clamp, up))
     tl.store(out_ptr + row * width + column, gate / (1.0 + tl.exp(-alpha * gate)) * (up + beta), mask=inside)
 
 
 def plan(x: torch.Tensor, alpha: float, beta: float, clamp: float, interleaved: bool) -> Launch:
-    """Its pointers are a matrix like `x`, and a contiguous result."""
-    rows, width, step = len(x), x.shape[1] // 2, x.stride(1)
-    stride_column, up_offset = (2 * step, step) if interleaved else (step, width * step)
-    scalars = (x.stride(0), stride_column, up_offset, width, alpha, beta, clamp)
+    """For a matrix `x`, and a contiguous `out`."""
+    width, step = x.shape[1] // 2, x.stride(1)
     return Launch(
-        _swiglu_oai, (rows, triton.cdiv(width, TILE.value)), x.device, scalars, enable_fp_fusion=True
+        _swiglu_oai,
+        (len(x), triton.cdiv(width, BLOCK_N.value)),
+        x.device,
+        ("x", "out"),
+        stride_row=x.stride(0),
+        stride_column=2 * step if interleaved else step,
+        up_offset=step if interleaved else width * step,
+        width=width,
+        alpha=alpha,
+        beta=beta,
+        clamp=clamp,
+        enable_fp_fusion=True,
     )

@@ -1,6 +1,5 @@
-"""The gate's product, then the choice: the tiles for each size of batch, and the two launches."""
+"""`gate_route`'s two launches: the router GEMM, and a kernel that sums its splits and routes each token."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,34 +7,35 @@ import triton
 import triton.language as tl
 
 from ...common.settings import Routing
+from ...runtime.launch import Launch, Values
+from ...runtime.op import Program
 from ..common.device import Gpu, describe, wait_for_inputs, widen
-from ..common.launcher import Launch
-from .router_gemm import GROUP, SLICE, TILE_EXPERTS, _gate
-from .router_gemm_sm90 import _gate_sm90
-from .routing import UNSPECIALIZED, Masks, launch_of, route_token
+from .router_gemm import BLOCK_EXPERTS, GROUP_K, SLICE_K, _gate_gemm
+from .routing import ROUTING_TENSORS, UNSPECIALIZED, Masks, padded_experts, route_token, routing_launch
 
 
-class Tiling(NamedTuple):
-    tokens: int
-    columns: int
+class Config(NamedTuple):
+    max_tokens: int
+    block_tokens: int
+    k_per_split: int
     stages: int = 1
 
 
-SM90_TILINGS = {
-    16: Tiling(16, SLICE.value),
-    512: Tiling(64, SLICE.value),
-    2048: Tiling(64, GROUP.value, stages=4),
-    2**31: Tiling(128, GROUP.value, stages=3),
-}
-"""By the most tokens. Measured on Hopper with `minimax-plugin bench gate`."""
-PLAIN_TILINGS = {128: Tiling(16, SLICE.value), 2**31: Tiling(64, GROUP.value)}
-MOST_SLICE_BYTES = 2**24
-"""Sums of single slices that would take more are no quicker than groups."""
+# A batch takes the first config that fits it. Measured on Hopper with `minimax-plugin bench gate`.
+SM90_CONFIGS = (
+    Config(16, 16, SLICE_K.value),
+    Config(512, 64, SLICE_K.value),
+    Config(2048, 64, GROUP_K.value, stages=4),
+    Config(2**31, 128, GROUP_K.value, stages=3),
+)
+TRITON_CONFIGS = (Config(128, 16, SLICE_K.value), Config(2**31, 64, GROUP_K.value))
+MAX_PARTIAL_BYTES = 2**24
+"""If splitting by slice would write more partial sums than this, splitting by group is as quick."""
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "logits_ptr", "stride_token", "stride_expert"])
 def _gate_route(
-    sums_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     padding_ptr: tl.tensor,
@@ -51,33 +51,33 @@ def _gate_route(
     rows_per_slot: tl.tensor,
     scale: tl.tensor,
     shared_weight: tl.tensor,
-    SUMS: tl.constexpr,
-    PER_GROUP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPLITS_PER_GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    EXPERTS_PAD: tl.constexpr,
     TOP_K: tl.constexpr,
-    SHARED: tl.constexpr,
-    SLOTS: tl.constexpr,
+    NUM_SHARED: tl.constexpr,
+    K_PAD: tl.constexpr,
     SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    PTX: tl.constexpr,
+    USE_PTX: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    expert = tl.arange(0, WIDTH)
+    """Adds the splits in `router_gemm`'s fixed order: slices into groups, and groups into the logit."""
+    expert = tl.arange(0, EXPERTS_PAD)
     masks = Masks(padding_ptr, real_rows_ptr, stride_padding, stride_real_rows, rows_per_slot)
-    results = (weights_ptr, ids_ptr)
     wait_for_inputs(USE_PDL)
     bias = (
         None if bias_ptr is None else widen(tl.load(bias_ptr + expert * stride_bias, mask=expert < EXPERTS))
     )
     for row in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        token, logit = tl.cast(row, tl.int64), tl.zeros([WIDTH], tl.float32)
-        for first in tl.range(0, SUMS, PER_GROUP, loop_unroll_factor=4):
-            group = tl.zeros([WIDTH], tl.float32)
-            for i in tl.static_range(PER_GROUP):
-                there = expert < tl.where(first + i < SUMS, WIDTH, 0)
+        token, logit = tl.cast(row, tl.int64), tl.zeros([EXPERTS_PAD], tl.float32)
+        for first in tl.range(0, SPLITS, SPLITS_PER_GROUP, loop_unroll_factor=4):
+            group = tl.zeros([EXPERTS_PAD], tl.float32)
+            for i in tl.static_range(SPLITS_PER_GROUP):
+                mask = expert < tl.where(first + i < SPLITS, EXPERTS_PAD, 0)
                 group += tl.load(
-                    sums_ptr + (token * SUMS + first + i) * WIDTH + expert, mask=there, other=0.0
+                    partials_ptr + (token * SPLITS + first + i) * EXPERTS_PAD + expert, mask=mask, other=0.0
                 )
             logit += group
         if logits_ptr is not None:
@@ -91,16 +91,17 @@ def _gate_route(
             bias,
             row,
             masks,
-            results,
+            weights_ptr,
+            ids_ptr,
             scale,
             shared_weight,
             EXPERTS,
             TOP_K,
-            SHARED,
-            SLOTS,
+            NUM_SHARED,
+            K_PAD,
             SCORING,
             RENORMALIZE,
-            PTX,
+            USE_PTX,
         )
 
 
@@ -108,47 +109,63 @@ def _takes_sm90(gpu: Gpu, hidden: torch.Tensor, weight: torch.Tensor) -> bool:
     aligned = all(
         each.stride(1) == 1 and each.stride(0) % 16 == each.data_ptr() % 16 == 0 for each in (hidden, weight)
     )
-    return gpu.has_wgmma and aligned and hidden.dtype == torch.bfloat16 and hidden.shape[1] % SLICE.value == 0
+    whole_slices = hidden.shape[1] % SLICE_K.value == 0
+    return gpu.takes_sm90 and aligned and whole_slices and hidden.dtype == torch.bfloat16
 
 
-def plan(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    logits: torch.Tensor | None,
-    vectors: tuple[torch.Tensor | None, ...],
-    routing: Routing,
-    early: bool,
-) -> Callable[..., None]:
-    """Returns a function of tensors like these six, then the weights and the ids."""
-    (tokens, columns), experts, device = hidden.shape, len(weight), hidden.device
-    gpu, width = describe(device), max(32, triton.next_power_of_2(experts))
-    sm90 = _takes_sm90(gpu, hidden, weight)
-    by_slice = 4 * tokens * width * triton.cdiv(columns, SLICE.value) <= MOST_SLICE_BYTES
-    tilings = (SM90_TILINGS if sm90 else PLAIN_TILINGS).items()
-    tiling = next(
-        each for most, each in tilings if tokens <= most and (by_slice or each.columns == GROUP.value)
+def _config_for(tokens: int, width: int, experts: int, sm90: bool) -> Config:
+    slices_fit = 4 * tokens * padded_experts(experts) * triton.cdiv(width, SLICE_K.value) <= MAX_PARTIAL_BYTES
+    return next(
+        config
+        for config in (SM90_CONFIGS if sm90 else TRITON_CONFIGS)
+        if tokens <= config.max_tokens and (slices_fit or config.k_per_split == GROUP_K.value)
     )
-    count = triton.cdiv(columns, tiling.columns)
-    grid = (triton.cdiv(experts, TILE_EXPERTS.value) * triton.cdiv(tokens, tiling.tokens), count)
-    options: dict[str, Any] = {"HIDDEN": columns, "EXPERTS": experts, "WIDTH": width, "SPAN": tiling.columns}
-    options |= {"TILE_TOKENS": tiling.tokens, "enable_fp_fusion": False, "num_stages": 2, **gpu.pdl_options}
+
+
+def _gemm_launch(
+    hidden: torch.Tensor, weight: torch.Tensor, config: Config, sm90: bool, early_weight: bool
+) -> Launch:
+    (tokens, width), experts = hidden.shape, len(weight)
+    tiles = triton.cdiv(experts, BLOCK_EXPERTS.value) * triton.cdiv(tokens, config.block_tokens)
+    own: dict[str, Any]
     if sm90:
-        options |= {"STAGES": tiling.stages, "EARLY": early and tiling.columns == SLICE.value}
-        multiply = Launch(_gate_sm90, grid, device, (tokens, hidden.stride(0), weight.stride(0)), **options)
+        from .router_gemm_sm90 import _gate_gemm_sm90 as kernel
+
+        own = {"STAGES": config.stages, "EARLY_WEIGHT": early_weight and config.k_per_split == SLICE_K.value}
     else:
-        multiply = Launch(_gate, grid, device, (tokens, *hidden.stride(), *weight.stride()), **options)
-    strides, per_group = (
-        (0, 0) if logits is None else logits.stride(),
-        min(GROUP.value // tiling.columns, count),
+        kernel, own = _gate_gemm, {"stride_hidden_k": hidden.stride(1), "stride_weight_k": weight.stride(1)}
+    return Launch(
+        kernel,
+        (tiles, triton.cdiv(width, config.k_per_split)),
+        hidden.device,
+        ("hidden", "weight", "partials"),
+        tokens=tokens,
+        stride_token=hidden.stride(0),
+        stride_expert=weight.stride(0),
+        HIDDEN=width,
+        EXPERTS=experts,
+        EXPERTS_PAD=padded_experts(experts),
+        BLOCK_TOKENS=config.block_tokens,
+        K_PER_SPLIT=config.k_per_split,
+        num_stages=2,
+        enable_fp_fusion=False,
+        **own,
+        **describe(hidden.device).pdl_options,
     )
-    sizes = {"SUMS": count, "PER_GROUP": per_group}
-    if per_group > 1 and gpu.takes_ptx:
-        sizes["maxnreg"] = 255  # Or ptxas saves registers by loading the sums a few at a time.
-    choose = launch_of(_gate_route, torch.Size((tokens, experts)), device, strides, vectors, routing, **sizes)
 
-    def run(hidden: torch.Tensor, weight: torch.Tensor, *rest: torch.Tensor | None) -> None:
-        sums = hidden.new_empty(tokens * count * width, dtype=torch.float32)
-        multiply(hidden, weight, sums)
-        choose(sums, *rest)
 
-    return run
+def plan(routing: Routing, early_weight: bool, tensors: Values) -> Program:
+    hidden, weight = tensors["hidden"], tensors["weight"]
+    (tokens, width), experts, gpu = hidden.shape, len(weight), describe(hidden.device)
+    sm90 = _takes_sm90(gpu, hidden, weight)
+    config = _config_for(tokens, width, experts, sm90)
+    splits = triton.cdiv(width, config.k_per_split)
+    own = {"SPLITS": splits, "SPLITS_PER_GROUP": min(GROUP_K.value // config.k_per_split, splits)}
+    if own["SPLITS_PER_GROUP"] > 1 and gpu.takes_ptx:
+        own["maxnreg"] = 255  # Otherwise ptxas saves registers by loading the partial sums a few at a time.
+    per_call = ("partials", *ROUTING_TENSORS)
+    launches = [
+        _gemm_launch(hidden, weight, config, sm90, early_weight),
+        routing_launch(_gate_route, per_call, tensors, routing, tokens, experts, hidden.device, **own),
+    ]
+    return Program(launches, {"partials": ((tokens * splits * padded_experts(experts),), torch.float32)})

@@ -1,9 +1,12 @@
-"""The gate's product, as exact as fp32's and with the same bits in any batch.
+"""The router GEMM, `hidden @ weight.T`: as accurate as fp32, and with the same bits in any batch.
 
-An fp32 weight is the sum of three bf16 parts, whose products with a bf16 value are exact. The width is cut
-into slices, each summed from zero by the same instructions. Slices are added in order into groups, and groups
-in order into the logit. A small batch gives each slice a program, and a large one each group. Either way the
-choice's kernel does the additions that remain.
+It runs on bf16 tensor cores. An fp32 weight is split into three bf16 parts that add up to it, and a bf16
+product is exact in fp32.
+
+It is a split-K GEMM with a fixed order of additions. K, the hidden size, is cut into slices, and each slice
+is summed from zero by the same instructions. Slices are added in order into groups, and groups in order into
+the logit. A split is one slice in a small batch, and one group in a large batch. `_gate_route` adds up the
+splits' partial sums in that same order.
 """
 
 import triton
@@ -11,57 +14,57 @@ import triton.language as tl
 
 from ..common.device import INTERPRETED, wait_for_inputs, widen
 
-STEP = tl.constexpr(64)
-SLICE = tl.constexpr(2 * STEP)
-GROUP = tl.constexpr(12 * SLICE)
-"""In columns. A change to any of the three changes the logits' bits."""
-TILE_EXPERTS = tl.constexpr(64)
+BLOCK_K = tl.constexpr(64)
+SLICE_K = tl.constexpr(2 * BLOCK_K)
+GROUP_K = tl.constexpr(12 * SLICE_K)
+"""Changing any of these three changes the logits' last bits."""
+BLOCK_EXPERTS = tl.constexpr(64)
 
 
 @triton.jit
-def parts_of(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Values in bf16 that add up to `x`, the smallest first."""
+def split_to_bf16(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """`COUNT` bf16 tensors that add up to `x`, the smallest first."""
     if COUNT == 1:
         return (x.to(tl.bfloat16),)
     else:
-        top = (widen(x).to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-        return parts_of(widen(x) - top, COUNT - 1) + (top.to(tl.bfloat16),)  # noqa: RUF005
+        high = (widen(x).to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        return split_to_bf16(widen(x) - high, COUNT - 1) + (high.to(tl.bfloat16),)  # noqa: RUF005
 
 
 @triton.jit
-def tile_at(EXPERTS: tl.constexpr, TILE_TOKENS: tl.constexpr) -> tl.tuple:
+def tile_origin(EXPERTS: tl.constexpr, BLOCK_TOKENS: tl.constexpr) -> tl.tuple:
     """This program's first expert and first token."""
-    TILES: tl.constexpr = (EXPERTS + TILE_EXPERTS - 1) // TILE_EXPERTS
-    return tl.program_id(0) % TILES * TILE_EXPERTS, (tl.program_id(0) // TILES).to(tl.int64) * TILE_TOKENS
+    TILES: tl.constexpr = (EXPERTS + BLOCK_EXPERTS - 1) // BLOCK_EXPERTS
+    return tl.program_id(0) % TILES * BLOCK_EXPERTS, (tl.program_id(0) // TILES).to(tl.int64) * BLOCK_TOKENS
 
 
 @triton.jit
-def store_sums(
+def store_partials(
     ptr: tl.tensor,
     sums: tl.tensor,
     expert: tl.tensor,
     token: tl.tensor,
     tokens: tl.tensor,
-    WIDTH: tl.constexpr,
+    EXPERTS_PAD: tl.constexpr,
 ) -> None:
-    """Into `[tokens, slices or groups, WIDTH]`."""
-    place = (token * tl.num_programs(1) + tl.program_id(1))[None, :] * WIDTH + expert[:, None]
-    tl.store(ptr + place, sums, mask=(token < tokens)[None, :] & (expert < WIDTH)[:, None])
+    """Store this program's `[experts, tokens]` tile in the `[tokens, splits, EXPERTS_PAD]` partial sums."""
+    offset = (token * tl.num_programs(1) + tl.program_id(1))[None, :] * EXPERTS_PAD + expert[:, None]
+    tl.store(ptr + offset, sums, mask=(token < tokens)[None, :] & (expert < EXPERTS_PAD)[:, None])
 
 
 @triton.jit
 def _load(rows: tl.tensor, stride: tl.tensor, first: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
-    column = first + tl.arange(0, STEP)[None, :]
+    column = first + tl.arange(0, BLOCK_K)[None, :]
     return tl.load(rows[:, None] + column.to(tl.int64) * stride, mask=column < HIDDEN, other=0.0)
 
 
 @triton.jit
-def _add_products(weight: tl.tensor, hidden: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    weights = parts_of(weight, 3 if weight.dtype == tl.float32 else 1)
-    values = parts_of(hidden.T, 1 if hidden.dtype == tl.bfloat16 else 2)
+def _dot(weight: tl.tensor, hidden: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    weights = split_to_bf16(weight, 3 if weight.dtype == tl.float32 else 1)
+    values = split_to_bf16(hidden.T, 1 if hidden.dtype == tl.bfloat16 else 2)
     for i in tl.static_range(len(values)):
         for j in tl.static_range(len(weights)):
-            if INTERPRETED:  # It does not multiply bf16, and numpy's order of summation follows the shapes.
+            if INTERPRETED:  # Its `dot` takes no bf16, and adds in an order that depends on the shapes.
                 acc += tl.sum(widen(weights[j])[:, :, None] * widen(values[i])[None, :, :], axis=1)
             else:
                 acc = tl.dot(weights[j], values[i], acc)
@@ -69,33 +72,33 @@ def _add_products(weight: tl.tensor, hidden: tl.tensor, acc: tl.tensor) -> tl.te
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _gate(
+def _gate_gemm(
     hidden_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     tokens: tl.tensor,
     stride_token: tl.tensor,
-    stride_hidden: tl.tensor,
+    stride_hidden_k: tl.tensor,
     stride_expert: tl.tensor,
-    stride_weight: tl.tensor,
+    stride_weight_k: tl.tensor,
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    SPAN: tl.constexpr,
+    EXPERTS_PAD: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    K_PER_SPLIT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """A program sums `SPAN` columns: a slice, or a group."""
-    first_expert, first_token = tile_at(EXPERTS, TILE_TOKENS)
-    expert, token = first_expert + tl.arange(0, TILE_EXPERTS), first_token + tl.arange(0, TILE_TOKENS)
+    """A program computes one tile over one split of K."""
+    first_expert, first_token = tile_origin(EXPERTS, BLOCK_TOKENS)
+    expert, token = first_expert + tl.arange(0, BLOCK_EXPERTS), first_token + tl.arange(0, BLOCK_TOKENS)
     weight_rows = weight_ptr + tl.minimum(expert, EXPERTS - 1).to(tl.int64) * stride_expert
     hidden_rows = hidden_ptr + tl.minimum(token, tokens - 1) * stride_token
-    sums, begin = tl.zeros([TILE_EXPERTS, TILE_TOKENS], tl.float32), tl.program_id(1) * SPAN
+    sums, begin = tl.zeros([BLOCK_EXPERTS, BLOCK_TOKENS], tl.float32), tl.program_id(1) * K_PER_SPLIT
     wait_for_inputs(USE_PDL)
-    for first in range(begin, tl.minimum(begin + SPAN, HIDDEN), SLICE):
+    for first in range(begin, tl.minimum(begin + K_PER_SPLIT, HIDDEN), SLICE_K):
         acc = tl.zeros_like(sums)
-        for step in tl.static_range(0, SLICE, STEP):
-            weight = _load(weight_rows, stride_weight, first + step, HIDDEN)
-            acc = _add_products(weight, _load(hidden_rows, stride_hidden, first + step, HIDDEN), acc)
+        for step in tl.static_range(0, SLICE_K, BLOCK_K):
+            weight = _load(weight_rows, stride_weight_k, first + step, HIDDEN)
+            acc = _dot(weight, _load(hidden_rows, stride_hidden_k, first + step, HIDDEN), acc)
         sums += acc
-    store_sums(sums_ptr, sums, expert, token, tokens, WIDTH)
+    store_partials(partials_ptr, sums, expert, token, tokens, EXPERTS_PAD)

@@ -1,23 +1,27 @@
-"""The gate's self-test. Its sums are exact, so every size of batch must give the twin's very logits."""
+"""The gate's self-test. Its inputs' sums are exact, so any batch must give exactly the reference's logits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
 from ... import reference
 from ..gate_route import GateRoutePlan
-from .base import Draw, Pair, SelfTest, name_of
-from .route import BIAS_STEP, Route
+from .base import Case, Draw, Expected, SelfTest, name_of
+from .route import BIAS_STEP, Route, expected_routing, to_device
 
-ROWS, TERMS = 64, 6
+ROWS = 64
+TERMS = 6
+"""The most nonzero values in a token's hidden state."""
 THREE_PARTS = 1 + 2**-9 + 2**-17
-"""It takes three values in bf16 to add up to this, and `TERMS` times it still fits in fp32."""
+"""A weight that needs all three bf16 parts. A sum of `TERMS` of them is still exact in fp32."""
 
 
 @dataclass(frozen=True)
 class GateRoute(SelfTest):
-    choice: Route
+    route: Route
     width: int
     hidden: torch.dtype
     weight: torch.dtype
@@ -26,41 +30,48 @@ class GateRoute(SelfTest):
 
     @classmethod
     def like(
-        cls, choice: Route, hidden: torch.dtype, weight: torch.Tensor, logits: bool = False
+        cls, route: Route, hidden: torch.dtype, weight: torch.Tensor, logits: bool = False
     ) -> "GateRoute":
-        return cls(choice.device, choice, weight.shape[1], hidden, weight.dtype, logits)
+        return cls(route.device, route, weight.shape[1], hidden, weight.dtype, logits)
 
     def __str__(self) -> str:
         dtypes = f"{name_of(self.hidden)} times {name_of(self.weight)}"
-        return f"top {self.choice.routing.top_k} of {self.choice.experts} experts, {self.width} {dtypes}"
+        return f"top {self.route.routing.top_k} of {self.route.experts} experts, {self.width} {dtypes}"
 
-    def pairs(self, draw: Draw) -> Iterator[Pair]:
-        from ...kernels.moe.gate_route import SM90_TILINGS
+    def cases(self, draw: Draw) -> Iterator[Case]:
+        from ...kernels.moe.gate_route import SM90_CONFIGS
 
-        choice, routing = self.choice, self.choice.routing._asdict()
+        route, settings = self.route, self.route.routing._asdict()
         hidden = torch.zeros(ROWS, self.width, dtype=torch.float32)
         hidden.scatter_(1, draw.below(self.width, ROWS, TERMS).long(), draw.around_zero(1, ROWS, TERMS))
         hidden[1, -1] = torch.nan
-        weight = (draw.around_zero(1, choice.experts, self.width) * (THREE_PARTS / 2)).to(self.weight)
-        bias = (draw.around_zero(1, choice.experts) * BIAS_STEP).to(choice.bias) if choice.bias else None
-        padding = torch.arange(ROWS) % 7 == 2 if choice.padding else None
-        exact = hidden.new_empty(ROWS, choice.experts)
-        expected = reference.gate_route(hidden, weight, logits=exact, bias=bias, padding=padding, **routing)
-
-        plan, hidden, weight = (
-            GateRoutePlan(**routing),
-            hidden.to(self.device, self.hidden),
-            weight.to(self.device),
+        weight = (draw.around_zero(1, route.experts, self.width) * (THREE_PARTS / 2)).to(self.weight)
+        bias = (draw.around_zero(1, route.experts) * BIAS_STEP).to(route.bias) if route.bias else None
+        padding = torch.arange(ROWS) % 7 == 2 if route.padding else None
+        logits = hidden.new_empty(ROWS, route.experts)
+        weights, ids = reference.gate_route(
+            hidden, weight, logits=logits, bias=bias, padding=padding, **settings
         )
-        larger = [-(-(most + 1) // ROWS) * ROWS for most in list(SM90_TILINGS)[:-1]]
-        for tokens in (4, *(larger if self.on_gpu else ())):
+
+        def run(tokens: int) -> list[torch.Tensor]:
             row = torch.arange(tokens) % ROWS
-            given = {"bias": bias, "padding": padding if padding is None else padding[row]}
-            given["real_rows"] = torch.tensor([tokens], dtype=choice.real_rows) if choice.real_rows else None
-            given["logits"] = torch.zeros_like(exact[row]) if self.logits else None
-            given = {name: each if each is None else each.to(self.device) for name, each in given.items()}
-            weights, ids = plan.run(hidden[row.to(self.device)], weight, early_weight=True, **given)
-            yield Pair("the chosen experts", ids, expected[1][:tokens])
-            yield Pair("the experts' weights", weights, expected[0][:tokens], tolerance=1e-4)
-            if (logits := given["logits"]) is not None:
-                yield Pair("the logits", logits.nan_to_num(), exact[:tokens].nan_to_num())
+            tensors: dict[str, Any] = {
+                "weight": weight,
+                "bias": bias,
+                "padding": padding if padding is None else padding[row],
+                "real_rows": torch.tensor([tokens], dtype=route.real_rows) if route.real_rows else None,
+                "logits": torch.zeros_like(logits[row]) if self.logits else None,
+            }
+            tensors = to_device(tensors, self.device)
+            batch = hidden.to(self.device, self.hidden)[row.to(self.device)]
+            results = GateRoutePlan(**settings).run(batch, early_weight=True, **tensors)[::-1]
+            return [*results, tensors["logits"].nan_to_num()] if self.logits else [*results]
+
+        def expected(tokens: int) -> list[Expected]:
+            of_logits = [Expected("the logits", logits[:tokens].nan_to_num())] if self.logits else []
+            return expected_routing(weights[:tokens], ids[:tokens]) + of_logits
+
+        # For each config after the first, the smallest multiple of `ROWS` that takes it.
+        larger = [(config.max_tokens // ROWS + 1) * ROWS for config in SM90_CONFIGS[:-1]]
+        for tokens in (4, *(larger if self.on_gpu else ())):
+            yield Case(partial(run, tokens), partial(expected, tokens))

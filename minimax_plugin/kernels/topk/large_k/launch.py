@@ -9,7 +9,7 @@ With few, `_topk_build` first builds all the pyramids, spread over the whole GPU
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -238,7 +238,7 @@ def plan(
     programs = min(rows, config.programs_per_sm * gpu.num_sms, SCRATCH_BYTES // (4 * scratch_per_program))
     prebuilt = levels > 0 and rows == programs < gpu.num_sms
     inputs = ("scores", "starts", "ends", "scratch")
-    shared = {
+    shared: dict[str, Any] = {
         "stride_row": scores.stride(0),
         "stride_column": scores.stride(1),
         "columns": columns,
@@ -272,20 +272,20 @@ def plan(
             prebuilt=int(prebuilt),
             num_warps=config.num_warps,
             enable_fp_fusion=True,  # It can change only the search's guesses, and so not the result.
-            **register_limit(config.num_warps * config.programs_per_sm),
-            **shared,
+            **(shared | register_limit(config.num_warps * config.programs_per_sm)),
         )
     )
-    return Program(partial(_run, launches), {"scratch": ((programs * scratch_per_program,), torch.float32)})
+    # A missing bound is never read, but its parameter needs an int32 pointer, so it gets a tiny buffer.
+    buffers = {
+        name: ((1,), torch.int32) for name, bound in (("starts", starts), ("ends", ends)) if bound is None
+    }
+    buffers["scratch"] = ((programs * scratch_per_program,), torch.float32)
+    return Program(launches if out.stride(1) == 1 else partial(_run_and_copy, launches), buffers)
 
 
-def _run(launches: list[Launch], values: Values) -> None:
-    """The kernel writes only rows whose indices are adjacent, so any other `out` gets a copy."""
-    out = values["out"]
-    dense = out if out.stride(1) == 1 else out.new_empty(out.shape)
-    # A missing bound is never read, but its parameter still needs an int32 pointer.
-    placeholders = {name: out for name in ("starts", "ends") if values[name] is None}
+def _run_and_copy(launches: list[Launch], values: Values) -> None:
+    """For an `out` whose indices are not adjacent in memory, which the kernel cannot write."""
+    dense = values["out"].new_empty(values["out"].shape)
     for launch in launches:
-        launch({**values, **placeholders, "out": dense})
-    if dense is not out:
-        out.copy_(dense)
+        launch({**values, "out": dense})
+    values["out"].copy_(dense)
