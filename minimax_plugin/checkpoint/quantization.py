@@ -7,6 +7,9 @@ from typing import Any
 
 from .values import as_int, lookup
 
+BIT_WIDTH_METHODS = "awq|gptq|round|wna16|^inc$"
+"""The methods whose `bits` is the width of a plain integer or float. In EXL3, for one, it is an average."""
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -39,6 +42,8 @@ def _expert_format(quant: Mapping[str, Any], method: str) -> str:
     if quark := lookup(quant.get("global_quant_config"), "weight"):
         dtype = str(lookup(quark, "dtype")).lower().partition("_")[0]
         return f"mx{dtype}" if dtype.startswith("fp") and _whole(quark, "group_size") == 32 else dtype
+    if not re.search(BIT_WIDTH_METHODS, method):
+        return method
     overrides = [
         layer for name, layer in _entries(quant, "extra_config") if re.search(r"(?<!shared_)experts", name)
     ]

@@ -3,14 +3,22 @@
 import re
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...checkpoint.config import Config, ModelSettings, quant_config_of, read_config, settings_of, text_keys
 from ...checkpoint.values import as_int
+from ...common.limits import HEAD_DIM
 from ...swiglu import SwigluConflictWarning
 from .locate import locate
+from .schemes import EXPERTS, Schemes
 from .weights import Header, read_header
 
 FLASH = "MiniMax-M3.1-Flash"
+SHARED_EXPERT, DENSE_MLP, O_PROJ = (
+    "block_sparse_moe.shared_experts.down_proj",
+    "mlp.down_proj",
+    "self_attn.o_proj",
+)
 
 
 @dataclass(frozen=True)
@@ -40,11 +48,37 @@ class Checkpoint:
         """M3.1-Flash's: it says MXFP8, which holds for all but the routed experts."""
         return self.settings.family == "m3" and self.method == "mxfp8" and self.formats == {"nvfp4"}
 
+    @cached_property
+    def schemes(self) -> Schemes:
+        return Schemes(self.quant, self.settings)
+
+    @cached_property
+    def _text(self) -> Config:
+        return text_keys(self.config)
+
     def count(self, key: str) -> int | None:
+        """A size of the language model, if the config has a valid one."""
         try:
-            return as_int(key, text_keys(self.config).get(key), 1)
+            return as_int(key, self._text.get(key), 1)
         except ValueError:
             return None
+
+    def widths(self, layer: int) -> dict[str, int]:
+        """A layer's matrices, each with its side that is not the hidden size. An MLP is its down matrix."""
+        routing, indexer, count = self.settings.routing, self.settings.indexer, self.count
+        dim, width = count("head_dim") or HEAD_DIM, count("intermediate_size") or 0
+        queries, keys = (dim * (count(f"num_{kind}_heads") or 0) for kind in ("attention", "key_value"))
+        found = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        found[O_PROJ] = queries
+        if indexer and layer in indexer.layers:
+            found["self_attn.index_q_proj"] = indexer.heads * indexer.dim
+            found["self_attn.index_k_proj"] = indexer.dim
+        if layer in routing.layers:
+            found[EXPERTS] = width
+            found[SHARED_EXPERT] = routing.shared_experts * (count("shared_intermediate_size") or width)
+        else:
+            found[DENSE_MLP] = count("dense_intermediate_size") or width
+        return {module: columns for module, columns in found.items() if columns}
 
 
 def read_checkpoint(path: str) -> Checkpoint:

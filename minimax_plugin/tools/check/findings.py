@@ -9,8 +9,9 @@ from ...engines.core import options
 from ...engines.core.report import ranges
 from ...engines.swiglu_guard import rules
 from ..errors import CannotRun
-from . import takeover, traps
+from . import memory, takeover, traps
 from .checkpoint import Checkpoint, read_checkpoint
+from .paths import default_backend
 from .stacks import Stack
 
 KEY_BYTES = {"bf16": 2, "fp8": 1}
@@ -37,15 +38,30 @@ def findings_for(path: str, stacks: list[Stack]) -> dict[str, Any]:
         "quantization": settings.quantization and asdict(settings.quantization),
         "warnings": _warnings(found, serving),
         "model": checkpoint.name,
+        "memory": _memory(checkpoint, stacks[0]),
         "versions": {stack.engine: stack.version for stack in stacks},
         "servers": [
             {
                 "engine": stack.engine,
                 "gpu": stack.gpu.name,
+                "moe_backend": default_backend(checkpoint, stack),
                 "parts": {name: part._asdict() for name, part in each.items()},
             }
             for stack, each in parts.items()
         ],
+    }
+
+
+def _memory(checkpoint: Checkpoint, stack: Stack) -> dict[str, Any] | None:
+    if (weights := memory.estimate(checkpoint)) is None:
+        return None
+    capacity = round(stack.memory_gib * memory.GIB) if stack.memory_gib else None
+    return {
+        "weight_bytes": round(sum(weights)),
+        "gpus": max(stack.tp, stack.ep) * stack.pp,
+        "weight_bytes_per_gpu": weights.per_gpu(stack),
+        "gpu_bytes": capacity,
+        "fits": capacity and weights.per_gpu(stack) <= capacity,
     }
 
 

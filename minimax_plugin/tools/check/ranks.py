@@ -1,16 +1,28 @@
 """Numbers of ranks among which an engine cannot share a model out."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from ...checkpoint.values import as_int, lookup
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.rules import Problem
-from .checkpoint import Checkpoint
+from .checkpoint import DENSE_MLP, O_PROJ, SHARED_EXPERT, Checkpoint
+from .gpus import AMD
+from .schemes import EXPERTS, MAX_LAYERS, Scheme
 from .stacks import Stack
 
-FINEST_BLOCK = 32
-"""Both engines' Triton kernels can take FP8 scales on a grid down to this."""
+ROW_PARALLEL = {
+    EXPERTS: "an expert",
+    SHARED_EXPERT: "the shared expert",
+    DENSE_MLP: "the dense MLP",
+    O_PROJ: "the attention's o_proj",
+}
+REFINED = {
+    "vllm": ("fp8", "awq", "auto_awq", "gptq", "auto_gptq", "auto-round", "moe_wna16"),
+    "sglang": ("fp8", "awq", "auto-round", "moe_wna16"),
+}
+"""The methods for which an engine repeats an expert's scales over smaller groups, if ranks cut a group."""
+FINEST_GROUP = 32
+"""The smallest group that either engine refines to."""
 
 
 def heads(checkpoint: Checkpoint, tp: int) -> Iterator[Problem]:
@@ -37,35 +49,44 @@ def experts(checkpoint: Checkpoint, stack: Stack) -> Iterator[Problem]:
         yield Problem(f"--ep {ep} does not divide --tp {tp}", f"Use a divisor of {tp}.")
     elif ep > count or (stack.engine == "sglang" and count % ep):
         yield Problem(f"{count} experts cannot be shared out among {ep} ranks", f"Use a divisor of {count}.")
-    elif width := checkpoint.count("intermediate_size"):
-        yield from _width(checkpoint, stack, width, max(1, tp // ep))
+    else:
+        yield from _splits(checkpoint, stack)
 
 
-def _width(checkpoint: Checkpoint, stack: Stack, width: int, ranks: int) -> Iterator[Problem]:
-    """`ranks` share each expert."""
-    flag = "--enable-expert-parallel" if stack.engine == "vllm" else f"--ep-size {stack.tp}"
-    cure, block = f"Use fewer ranks, or pass {flag}", _block(checkpoint)
-    if width % ranks:
-        yield Problem(f"an expert {width} wide cannot be shared out among {ranks} ranks", f"{cure}.")
-    elif width // ranks % block:
-        refinable = checkpoint.method == "fp8" and math.gcd(block, width // ranks) >= FINEST_BLOCK
-        if refinable and not (stack.engine == "sglang" and older_than(stack.version, "1.0.1")):
-            return
-        what = f"an expert {width} wide does not split into whole blocks of {block} on {ranks} ranks"
-        yield Problem(
-            f"{what}, so it fails to load",
-            f"{cure}. SGLang 1.0.1 refines the blocks." if refinable else f"{cure}.",
+def _splits(checkpoint: Checkpoint, stack: Stack) -> Iterator[Problem]:
+    """Each matrix that ranks split by its input columns must give every rank whole scale groups."""
+    matrices = dict.fromkeys(
+        (module, width, checkpoint.schemes.of(layer, module))
+        for layer in range(min(checkpoint.settings.layers, MAX_LAYERS))
+        for module, width in checkpoint.widths(layer).items()
+        if module in ROW_PARALLEL
+    )
+    problems = (_split(checkpoint, stack, *matrix) for matrix in matrices)
+    yield from dict.fromkeys(filter(None, problems))
+
+
+def _split(checkpoint: Checkpoint, stack: Stack, module: str, width: int, scheme: Scheme) -> Problem | None:
+    name, ranks, cure = ROW_PARALLEL[module], stack.tp, "Use fewer ranks"
+    # Without expert parallelism, SGLang runs the shared expert as one more routed expert.
+    fused = stack.engine == "sglang" and stack.ep == 1 and module == SHARED_EXPERT
+    if is_expert := module == EXPERTS:
+        ranks = max(1, stack.tp // stack.ep)
+        cure += ", or pass " + (
+            "--enable-expert-parallel" if stack.engine == "vllm" else f"--ep-size {stack.tp}"
         )
-
-
-def _block(checkpoint: Checkpoint) -> int:
-    """How much of an expert's width shares a block's scale. 1 where there are no blocks."""
-    groups = checkpoint.quant.get("config_groups")
-    schemes = groups.values() if isinstance(groups, Mapping) else ()
-    shapes = [lookup(lookup(scheme, "weights"), "block_structure") for scheme in schemes]
-    for shape in (checkpoint.quant.get("weight_block_size"), *shapes):
-        try:
-            return max(as_int("block", side, 1) for side in shape or ())
-        except (TypeError, ValueError):
-            continue
-    return 1
+    if width % ranks:
+        what = f"{name}, {width} wide, cannot be shared out among {ranks} ranks"
+        return None if module == O_PROJ else Problem(what, f"{cure}.")  # `heads` reports the attention.
+    columns = width // ranks
+    if ranks == 1 or columns % scheme.group == 0 or stack.gpu == AMD:  # On AMD, AITER may pad them.
+        return None
+    if (is_expert or fused) and math.gcd(scheme.group, columns) >= FINEST_GROUP:
+        if stack.engine == "sglang" and checkpoint.method == "fp8" and older_than(stack.version, "1.0.1"):
+            cure += ". SGLang 1.0.1 refines the blocks"
+        elif checkpoint.method in REFINED[stack.engine]:
+            return None
+    what = (
+        f"{ranks} ranks split {name} into {columns} columns a rank, which are not whole "
+        f"{'blocks' if scheme.blocks else 'groups'} of {scheme.group} with one scale, so it does not load"
+    )
+    return Problem(what, f"{cure}.")

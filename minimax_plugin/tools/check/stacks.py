@@ -1,67 +1,62 @@
-"""Where a checkpoint is to be served: an engine's release, a GPU and a number of ranks."""
+"""Where a checkpoint is to be served: an engine's release, a GPU, the ranks and the cache's dtype."""
 
 import importlib.metadata
-import re
 import reprlib
 from typing import NamedTuple
 
 from ...engines.core.releases import release
 from ..errors import CannotRun
+from .gpus import BLACKWELL, HOPPER, Architecture, Gpu, gpu_named
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 ASSUMED_VERSIONS = {"vllm": "0.36.0", "sglang": "0.5.23"}
 """Where the engine is not installed: the releases that the whole test suite runs on."""
-
-
-class Gpu(NamedTuple):
-    name: str
-    sm: int
-
-
-AMPERE, ADA, HOPPER = Gpu("Ampere", 80), Gpu("Ada", 89), Gpu("Hopper", 90)
-BLACKWELL, RTX_BLACKWELL = Gpu("Blackwell", 100), Gpu("RTX Blackwell", 120)
-_WORDS = {  # The first match counts: an RTX PRO 6000 is also called Blackwell.
-    RTX_BLACKWELL: r"12[01][af]?|rtx ?(50[5-9]0d?|pro|blackwell)|gb10|spark",
-    BLACKWELL: r"10[037][af]?|g?b[123]00|blackwell",
-    HOPPER: r"90a?|g?h(100|200|800|20)|hopper",
-    ADA: r"89|l(4|20|40s?)|rtx ?40[6-9]0d?|ada",
-    AMPERE: r"8[06]|a(10g?|30|40|100|800|[456]000)|rtx ?30[6-9]0|ampere",
+KV_CACHE_DTYPES = {
+    "auto": "auto",
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+    "fp8": "fp8_e4m3",
+    "fp8_e4m3": "fp8_e4m3",
+    "fp8_e5m2": "fp8_e5m2",
+    "nvfp4": "nvfp4",
 }
+"""From either engine's spellings to one."""
 
 
 class Stack(NamedTuple):
     engine: str
     version: str
-    gpu: Gpu
+    gpu: Architecture
+    memory_gib: float | None
     tp: int
     ep: int
+    pp: int
+    kv_cache_dtype: str
 
 
-def in_question(engine: str | None, version: str | None, gpu: str | None, tp: int, ep: int) -> list[Stack]:
+def in_question(
+    engine: str | None,
+    version: str | None,
+    gpu: str | None,
+    tp: int | None,
+    ep: int,
+    pp: int = 1,
+    kv_cache_dtype: str = "auto",
+) -> list[Stack]:
+    """Every stack that the flags leave open. Without `tp`, a number of GPUs as in `8xH200` settles it."""
     if version is not None and not engine:
         raise CannotRun("--engine-version needs --engine")
     if version is not None and not release(version):
         raise CannotRun(f"--engine-version takes a release such as 0.35.0, got {reprlib.repr(version)}")
-    gpus = (HOPPER, BLACKWELL) if gpu is None else (gpu_named(gpu),)
+    gpus = (Gpu(HOPPER), Gpu(BLACKWELL)) if gpu is None else (gpu_named(gpu),)
+    tp = tp or max(1, (gpus[0].number or 1) // pp)
     versions = {name: version or _installed(name) for name in ([engine] if engine else ENGINES)}
+    cache = KV_CACHE_DTYPES[kv_cache_dtype]
     return [
-        Stack(name, each.removeprefix("v"), card, tp, ep) for name, each in versions.items() for card in gpus
+        Stack(name, each.removeprefix("v"), card.architecture, card.memory_gib, tp, ep, pp, cache)
+        for name, each in versions.items()
+        for card in gpus
     ]
-
-
-def gpu_named(text: str) -> Gpu:
-    """By its model, as `nvidia-smi` or a cloud spells it, its architecture or its compute capability."""
-    typed = text.strip().lower()
-    capability = re.fullmatch(r"(?:sm[_ -]?)?(\d+)\.?(\d[af]?)", typed)
-    typed = "".join(capability.groups()) if capability else re.sub(r"[\W_]+|^\d+ ?x", " ", typed)
-    for gpu, words in _WORDS.items():
-        numbers, _, names = words.partition("|")
-        if re.fullmatch(numbers, typed) if capability else re.search(rf"\b({names})\b", typed):
-            return gpu
-    raise CannotRun(
-        f"--gpu {reprlib.repr(text)} is not known. The plugin runs on NVIDIA GPUs from Ampere on: name one, "
-        "such as A100, L40S, H200, B200 or 'RTX PRO 6000', or a compute capability, such as sm_90"
-    )
 
 
 def _installed(engine: str) -> str:

@@ -2,18 +2,22 @@
 
 from typing import NamedTuple
 
-from ...common.limits import HEAD_DIM, MAX_GROUP
+from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP
 from ...engines.core.indexing import uncovered
 from ...engines.core.parts import held_back
+from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
 from ...engines.swiglu_guard.versions import READ, within
 from .checkpoint import Checkpoint
-from .paths import default_path
-from .stacks import BLACKWELL, HOPPER, Stack
+from .gpus import AMD, BLACKWELL, HOPPER, RTX_BLACKWELL
+from .paths import TRTLLM, default_backend, default_path
+from .stacks import Stack
 
 PLUGIN, ENGINE, EITHER = "plugin", "engine", "either"
 VLLM_BLACKWELL_TOP_K = 16
-"""The one number of blocks that vLLM's indexer for Blackwell chooses."""
+"""The only top-k that vLLM's indexers for Blackwell and RTX Blackwell support."""
+FLASHINFER_GROUPS = (1, 2, 4, 8, 16)
+"""The numbers of query heads for a KV head that FlashInfer's indexer and attention take on RTX Blackwell."""
 
 
 class Part(NamedTuple):
@@ -32,10 +36,14 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
         reason = uncovered(indexer.block_size, indexer.top_k, HEAD_DIM, "max") or _attention(
             checkpoint, stack
         )
-        found["attention"] = Part(ENGINE, reason) if reason else Part()
+        found["attention"] = (
+            Part(ENGINE, reason) if reason else Part(PLUGIN, _kept_batches(checkpoint, stack))
+        )
     untimed = None if stack.gpu == HOPPER else "ours has been timed on Hopper only"
     reason = untimed or held_back("gate", stack.engine, checkpoint.settings.family)
     found["gate"] = Part(ENGINE, reason) if reason else found["router"]
+    if stack.gpu == AMD:
+        return dict.fromkeys(found, Part(ENGINE, "the plugin runs on NVIDIA GPUs only"))
     if within(stack.version, *READ[stack.engine]):
         return found
     return dict.fromkeys(found, Part(EITHER, "this release's hooks may not match"))
@@ -45,25 +53,54 @@ def router(checkpoint: Checkpoint, stack: Stack) -> Part:
     path = default_path(checkpoint, stack) if stack.engine == "sglang" else None
     if path and path.all_to_all == MEGA_MOE:
         return Part(EITHER, "MegaMoE may route for itself")
-    return (
-        Part(EITHER, "the MoE kernel may route for itself") if stack.gpu == BLACKWELL and not path else Part()
-    )
+    if stack.gpu == BLACKWELL and default_backend(checkpoint, stack) in (None, TRTLLM):
+        return Part(EITHER, "the MoE kernel may route for itself")
+    return Part()
 
 
 def _indexer(checkpoint: Checkpoint, stack: Stack, top_k: int) -> Part:
-    if stack.gpu != BLACKWELL:
-        return Part()
     own = Part(ENGINE, "the engine has its own for this GPU")
     if stack.engine == "vllm":
-        return own if top_k == VLLM_BLACKWELL_TOP_K else Part()
-    return (
-        own if checkpoint.has_flash_format else Part(EITHER, "SGLang has its own if fmha_sm100 is installed")
-    )
+        flashinfer = (
+            stack.gpu == RTX_BLACKWELL
+            and not older_than(stack.version, "0.35.0")
+            and stack.kv_cache_dtype != "fp8_e5m2"
+            and _group(checkpoint, stack) in FLASHINFER_GROUPS
+        )
+        return own if top_k == VLLM_BLACKWELL_TOP_K and (stack.gpu == BLACKWELL or flashinfer) else Part()
+    if stack.gpu == HOPPER:
+        return Part()
+    if stack.gpu != BLACKWELL:
+        return Part(ENGINE, f"SGLang's default page size is 1 on this GPU; pass --page-size {BLOCK_SIZE}")
+    if checkpoint.has_flash_format:
+        return own
+    return Part(EITHER, "SGLang has its own if fmha_sm100 is installed")
 
 
 def _attention(checkpoint: Checkpoint, stack: Stack) -> str | None:
-    heads, kv_heads = (checkpoint.count(f"num_{kind}_heads") or 1 for kind in ("attention", "key_value"))
-    group = max(1, heads // stack.tp) // max(1, kv_heads // stack.tp)
-    if checkpoint.count("head_dim") not in (None, HEAD_DIM) or group > MAX_GROUP:
+    """Why the attention stays with the engine, if it does."""
+    if checkpoint.count("head_dim") not in (None, HEAD_DIM) or _group(checkpoint, stack) > MAX_GROUP:
         return f"its heads are not {HEAD_DIM} wide, or more than {MAX_GROUP} share a KV head"
+    if stack.kv_cache_dtype in ("fp8_e5m2", "nvfp4"):
+        return f"its KV cache is {stack.kv_cache_dtype}, not bf16 or fp8 e4m3"
     return None if stack.gpu == HOPPER else "ours has been measured on Hopper only"
+
+
+def _kept_batches(checkpoint: Checkpoint, stack: Stack) -> str | None:
+    """Which batches stay with the engine where our attention is installed."""
+    quant = checkpoint.quant
+    # vLLM resolves `auto` to the cache format that a ModelOpt checkpoint names.
+    named = checkpoint.method == "modelopt" and (
+        quant.get("kv_cache_scheme") or quant.get("kv_cache_quant_algo")
+    )
+    if stack.engine == "vllm" and (
+        stack.kv_cache_dtype == "bf16" or (stack.kv_cache_dtype == "auto" and not named)
+    ):
+        return "on a 16-bit KV cache, vLLM's kernel is kept for plain decode"
+    return None
+
+
+def _group(checkpoint: Checkpoint, stack: Stack) -> int:
+    """A rank's query heads for each of its KV heads."""
+    heads, kv_heads = (checkpoint.count(f"num_{kind}_heads") or 1 for kind in ("attention", "key_value"))
+    return max(1, heads // stack.tp) // max(1, kv_heads // stack.tp)

@@ -7,7 +7,7 @@ from ...checkpoint.values import printable
 from ...swiglu import SwigluParams
 from .stacks import ENGINES
 
-VERBS = {"engine": "leaves", "either": "may leave"}
+VERBS = {"engine": "leaves", "either": "may leave", "plugin": "shares"}
 
 
 def render(findings: dict[str, Any], servers: list[str]) -> str:
@@ -17,6 +17,7 @@ def render(findings: dict[str, Any], servers: list[str]) -> str:
         "swiglu": _swiglu(findings["swiglu"]),
         "indexer": _indexer(findings["indexer"]),
         "experts": [_experts(findings["quantization"])],
+        "weights": [_weights(findings["memory"])],
         "plugin": [line for server in findings["servers"] for line in _takeover(server)],
     }
     lines = [
@@ -85,6 +86,18 @@ def _experts(quantization: dict[str, str] | None) -> str:
     return f"{quantization['experts']} (quant_method {quantization['method']})"
 
 
+def _weights(memory: dict[str, Any] | None) -> str:
+    if memory is None:
+        return "size unknown, so whether they fit was not checked"
+    size = f"about {memory['weight_bytes'] / 2**30:,.1f} GiB"
+    if memory["gpus"] > 1:
+        size += f", {memory['weight_bytes_per_gpu'] / 2**30:,.1f} on each of {memory['gpus']} GPUs"
+    if memory["fits"] is None:
+        return f"{size}; name a model in --gpu to see whether they fit"
+    verdict = "fit" if memory["fits"] else "do not fit"
+    return f"{size}; they {verdict} in a GPU's {memory['gpu_bytes'] / 2**30:g} GiB"
+
+
 def _takeover(server: dict[str, Any]) -> list[str]:
     parts = server["parts"]
     taken = (
@@ -95,4 +108,5 @@ def _takeover(server: dict[str, Any]) -> list[str]:
         for name, part in parts.items()
         if part["reason"]
     ]
-    return [f"{ENGINES[server['engine']]} on {server['gpu']}: takes over {taken}", *left]
+    backend = [f"  the default MoE backend is {server['moe_backend']}"] if server["moe_backend"] else []
+    return [f"{ENGINES[server['engine']]} on {server['gpu']}: takes over {taken}", *left, *backend]

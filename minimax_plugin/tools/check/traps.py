@@ -11,10 +11,12 @@ from ...engines.core import options
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard import advice, rules, sglang_paths
 from ...engines.swiglu_guard.versions import READ, within
-from . import ranks, storage, takeover
+from . import global_scales, memory, ranks, storage, takeover
 from .checkpoint import FLASH, Checkpoint
+from .gpus import AMD, BLACKWELL, HOPPER
+from .methods import METHODS
 from .paths import default_path
-from .stacks import BLACKWELL, ENGINES, HOPPER, RTX_BLACKWELL, Stack
+from .stacks import ENGINES, Stack
 
 PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
 FLASH_FROM = {"vllm": "0.34.0", "sglang": "0.5.23"}
@@ -35,13 +37,20 @@ def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
     yield from _fatal(None, ranks.heads(checkpoint, stack.tp))
     yield from _fatal(engine, ranks.experts(checkpoint, stack))
     yield from _fatal(engine, rules.misreadings(engine, stack.version, checkpoint.config))
+    yield from (Trap(None, *problem, fatal=fatal) for problem, fatal in memory.shortage(checkpoint, stack))
     if refused := list(_fatal(engine, _unloadable(checkpoint, stack))):
         yield from refused
+    elif stack.gpu == AMD:
+        problem = "the plugin's kernels do not run on AMD, and the engine's own there were not checked"
+        yield Trap(None, problem, "See the engine's manual for the formats that its AMD kernels take.")
     elif engine == "sglang":
         yield from _activation_on_sglang(checkpoint, stack)
     if engine == "vllm":
         yield from _ignored_by_vllm(checkpoint)
     yield from (Trap(engine, *mismatch) for mismatch in storage.mismatches(checkpoint, engine))
+    yield from (Trap(None, *each) for each in global_scales.mismatches(checkpoint.header.global_scales))
+    if reason := checkpoint.header.unreadable:
+        yield Trap(None, f"the weights were not checked: {reason}", "Download that file again.")
     yield from (Trap(None, conflict, "Take the wrong value out.") for conflict in checkpoint.conflicts)
     if (dtype := checkpoint.header.bias_dtype) not in (None, "F32", "F64"):
         problem = f"the router's bias is stored in {dtype}, which rounds away what tells close experts apart"
@@ -71,15 +80,29 @@ def _leaves_us_out(engine: str) -> bool:
 
 def _unloadable(checkpoint: Checkpoint, stack: Stack) -> Iterator[rules.Problem]:
     engine, gpu = stack.engine, stack.gpu
-    if checkpoint.has_flash_format:
-        if older_than(stack.version, FLASH_FROM[engine]):
-            what = f"this release cannot load the NVFP4 experts of {FLASH}"
-            yield rules.Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
-        elif engine == "sglang" and (gpu.sm < HOPPER.sm or gpu == RTX_BLACKWELL):
+    if checkpoint.method and checkpoint.method not in METHODS[engine]:
+        what = f"there is no built-in loader for quant_method {checkpoint.method}"
+        yield rules.Problem(
+            what, "It needs another plugin, one that adds that method. Or use another format."
+        )
+    elif checkpoint.has_flash_format and older_than(stack.version, FLASH_FROM[engine]):
+        what = f"this release cannot load the NVFP4 experts of {FLASH}"
+        yield rules.Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
+    elif gpu == AMD:
+        return
+    elif engine == "vllm":
+        if checkpoint.settings.indexer and stack.kv_cache_dtype == "nvfp4" and gpu != BLACKWELL:
+            what = "its sparse attention takes an NVFP4 KV cache only on Blackwell"
+            yield rules.Problem(what, "Use --kv-cache-dtype fp8.")
+    elif checkpoint.has_flash_format:
+        if gpu not in (HOPPER, BLACKWELL):
             yield rules.Problem(
                 f"it has no default kernels for {FLASH} on this GPU", "Use Hopper or Blackwell."
             )
-    elif engine == "sglang" and checkpoint.method == "mxfp8" and gpu.sm < BLACKWELL.sm:
+        elif gpu == BLACKWELL and stack.kv_cache_dtype not in ("auto", "fp8_e4m3"):
+            what = f"on Blackwell it serves {FLASH} only with an fp8 e4m3 KV cache"
+            yield rules.Problem(what, "Use --kv-cache-dtype fp8_e4m3.")
+    elif checkpoint.method == "mxfp8" and gpu.sm < BLACKWELL.sm:
         yield rules.Problem("it loads MXFP8 only on Blackwell", "Use vLLM, or the bf16 checkpoint.")
 
 

@@ -1,4 +1,3 @@
-import argparse
 import json
 import os
 import subprocess
@@ -10,71 +9,12 @@ from safetensors.torch import save_file
 
 from minimax_plugin.engines.core.patching import Engine, PluginError
 from minimax_plugin.engines.swiglu_guard import rules
-from minimax_plugin.tools import check as command
-from minimax_plugin.tools.check import stacks
+from minimax_plugin.tools.check import gpus, stacks
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.tiny import configs, write_tiny
 
-INT4 = {"num_bits": 4, "type": "int"}
-BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-MXFP8 = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
-FLASH = {"quant": {**MXFP8, "moe_quant_algo": "NVFP4"}, "sparse": {"sparse_attention_freq": [1, 1, 1]}}
-
-
-def compressed(ignore=(), **scheme):
-    groups = {"all": {"targets": ["Linear"], **scheme}}
-    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """The exit code and the output, as on a machine with no engine."""
-    for name in ("VLLM_PLUGINS", "SGLANG_PLUGINS"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(stacks, "_installed", stacks.ASSUMED_VERSIONS.get)
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return lambda *argv: (command.run(parser.parse_args(list(map(str, argv)))), capsys.readouterr().out)
-
-
-@pytest.fixture
-def check(tmp_path, run):
-    """The exit code and the findings for the tiny M3's config with these changes, or for `config`.
-
-    Whatever the input, the code, the warnings, the takeover and the last line must agree.
-    """
-
-    def checked(*flags, config=None, quant=None, sparse=None, **text):
-        if config is None:
-            config = {**configs.m3(4), "quantization_config": quant}
-            config["text_config"].update(text)
-            config["text_config"]["sparse_attention_config"].update(sparse or {})
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        (code, stated), (again, printed) = run(tmp_path, "--json", *flags), run(tmp_path, *flags)
-        findings, flat = json.loads(stated), " ".join(printed.split())
-        assert all(trap["cure"] in flat for trap in findings["warnings"])
-        serving = {server["engine"] for server in findings["servers"]}
-        stopped = {
-            engine
-            for engine in findings["versions"]
-            if any(trap["fatal"] and trap["engine"] in (None, engine) for trap in findings["warnings"])
-        }
-        assert serving == set(findings["versions"]) - stopped
-        assert code == again == int(not serving)
-        assert (
-            ("takes over" in flat)
-            == ("It can be served" in flat)
-            == (findings["routing"]["runs"] != "nothing")
-            == (code == 0)
-        )
-        return code, findings
-
-    return checked
-
-
-def problems(findings):
-    return "; ".join(trap["problem"] for trap in findings["warnings"])
+from .support import BLOCKS, FLASH, INT4, MXFP8, compressed, m2, problems, runs
 
 
 def test_m3(check):
@@ -108,10 +48,6 @@ def test_what_only_sglang_would_serve_wrongly(check, change, words):
 
 def test_ranks_that_cannot_share_the_heads(check):
     assert [check("--tp", tp)[0] for tp in ("3", "6", "8", "16")] == [1, 1, 0, 1]
-
-
-def m2(**changes):
-    return {**configs.m2(), "intermediate_size": 1536, **changes}
 
 
 @pytest.mark.parametrize(
@@ -153,10 +89,6 @@ def test_blocks_that_no_engine_refines(check):
 def test_expert_parallelism_as_each_engine_has_it(check, tp, ep, experts, engines):
     findings = check("--tp", tp, "--ep", ep, "--gpu", "h100", num_local_experts=experts)[1]
     assert [server["engine"] for server in findings["servers"]] == engines
-
-
-def runs(findings):
-    return [{name: part["runs"] for name, part in each["parts"].items()} for each in findings["servers"]]
 
 
 def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
@@ -205,7 +137,7 @@ def test_the_takeover_follows_the_gpu(check, gpu, indexer, attention):
     ],
 )
 def test_a_gpu_as_people_name_it(sm, names):
-    assert {name: stacks.gpu_named(name).sm for name in names.split("|")} == dict.fromkeys(
+    assert {name: gpus.gpu_named(name).architecture.sm for name in names.split("|")} == dict.fromkeys(
         names.split("|"), sm
     )
 
@@ -215,7 +147,7 @@ def test_a_gpu_as_people_name_it(sm, names):
     [
         *(
             (["--gpu", name], "is not known.* such as A100")
-            for name in ("MI300X", "V100", "sm_75", "", "8", "h1000")
+            for name in ("Gaudi3", "V100", "sm_75", "", "8", "h1000")
         ),
         (["--engine-version", "0.35"], "needs --engine"),
         (["--engine", "vllm", "--engine-version", "latest"], "a release such as"),
