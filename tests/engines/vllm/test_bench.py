@@ -57,3 +57,24 @@ def test_the_host_suite_runs_our_adapter(tiny, monkeypatch):
     blocks, pages = BlockIds(torch.zeros_like(ids), Layout.HEAD_MAJOR), caches[3][:, None]
     blocks.tensor[..., 1:] = -1
     assert_close(result, reference.sparse_attention(step.heads.double(), pages, pages, blocks, *batch[2:]))
+
+
+@pytest.mark.parametrize("model", ["M2", "M3"])
+def test_the_router_baseline_is_the_kernel_that_vllms_router_calls(model, monkeypatch):
+    from vllm import _custom_ops
+    from vllm.platforms import current_platform
+
+    from minimax_plugin.engines.vllm import targets
+    from minimax_plugin.tools.bench import problems
+    from minimax_plugin.tools.bench.baselines import vllm
+
+    called, problem = [], problems.Routing(model, 4)
+    problem.logits, problem.bias = torch.zeros(4, problem.experts), torch.zeros(problem.experts)
+    monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
+    for name in ("topk_sigmoid", "muse_spark_routing"):
+        monkeypatch.setattr(_custom_ops, name, lambda *_, name=name, **__: called.append(name), raising=False)
+    router = targets.BIAS_ROUTER.get()(problem.top_k, problem.experts, problem.bias, True, problem.scale)
+    router._compute_routing(problem.logits, problem.logits, None)
+    vllm.calls(problem)[""][0]()
+    served, timed = called
+    assert timed == served

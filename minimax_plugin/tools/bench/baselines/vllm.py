@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from vllm import _custom_ops as ops
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import fused_topk_bias
 from vllm.models.minimax_m3.common.ops import index_topk, sparse_attn
 from vllm.models.minimax_m3.nvidia.ops import sparse_prefill
 
@@ -49,10 +50,11 @@ def _gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _route(p: Routing, logits: torch.Tensor) -> Choice:
-    weights = logits.new_empty(len(logits), p.top_k)
-    ids, sources = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
-    ops.topk_sigmoid(weights, ids, sources, logits, True, p.bias, p.scale)
-    return weights, ids
+    """Through vLLM's own dispatch, which picks the kernel by the release and the shape."""
+    choice: Choice = fused_topk_bias(
+        logits, logits, "sigmoid", p.bias, p.top_k, True, routed_scaling_factor=p.scale
+    )
+    return choice
 
 
 def _topk(p: Selection, starts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
