@@ -12,7 +12,7 @@ from sglang.srt.server_args import ServerArgs
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.sglang.compat import SGLANG
 from minimax_plugin.engines.swiglu_guard import rules
-from minimax_plugin.tools.check import check, checkpoint, paths, stacks
+from minimax_plugin.tools.check import check, checkpoint, methods, paths, stacks
 from minimax_plugin.tools.tiny import configs
 
 from .test_experts import backends, model, one_rank  # noqa: F401
@@ -73,3 +73,9 @@ def test_the_default_path_is_the_one_that_sglang_picks(tmp_path, quant, gpu):
         picked["moe_runner_backend"],
         picked.get("moe_a2a_backend", "none"),
     )
+
+
+def test_check_knows_every_quant_method():
+    from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+
+    assert set(QUANTIZATION_METHODS) <= methods.METHODS["sglang"]

@@ -10,6 +10,7 @@ from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.swiglu_guard import rules
 from minimax_plugin.engines.vllm.compat import VLLM
 from minimax_plugin.tools.check import check
+from minimax_plugin.tools.check.methods import METHODS
 
 from .support import config_for, edited
 
@@ -56,3 +57,31 @@ def test_fp8_blocks_pass_where_vllm_refines_them(tiny, tmp_path, width):
     )
     layer = SimpleNamespace(intermediate_size_per_partition=width // 8, tp_size=8, hidden_dim=256)
     assert bool(check(str(folder), "vllm", 8)[1]) == bool(refine_fp8_moe_block_shape(layer, [128, 128]))
+
+
+def test_check_knows_every_quant_method():
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+
+    assert set(QUANTIZATION_METHODS) <= METHODS["vllm"]
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8", "fp8_e5m2"])
+def test_the_indexer_on_sm_120_is_left_where_vllm_picks_flashinfers(tiny, monkeypatch, cache):
+    from vllm.models.minimax_m3.common import sparse_attention as stock
+
+    if not hasattr(stock, "minimax_m3_use_flashinfer_msa"):
+        pytest.skip("FlashInfer's indexer came with 0.35")
+    sm_120 = SimpleNamespace(
+        is_cuda=lambda: True,
+        is_device_capability=lambda sm: sm == 120,
+        is_device_capability_family=lambda sm: sm == 120,
+    )
+    monkeypatch.setattr(stock, "current_platform", sm_120)
+    for name in ("has_flashinfer_msa_packed_kv", "has_flashinfer_msa_per_token_topk"):
+        monkeypatch.setattr(stock, name, lambda: True)
+    sizes = {"topk_blocks": 16, "num_heads": 8, "num_kv_heads": 4}
+    picked = stock.minimax_m3_use_flashinfer_msa(
+        **sizes, kv_cache_dtype=cache, indexer_kv_dtype="bf16", model_dtype=None
+    )
+    findings, _ = check(str(tiny["m3"]), "vllm", 1, gpu="sm_120", kv_cache_dtype=cache)
+    assert findings["indexer"]["runs"] == ("engine" if picked else "plugin")

@@ -1,8 +1,10 @@
 """`check` on the GPUs that it is given: their names, their memory and the KV cache's dtype."""
 
 import json
+import re
 
 import pytest
+from safetensors.torch import load_file
 
 from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.tiny import configs, write_tiny
@@ -59,8 +61,13 @@ def test_whether_the_weights_fit(check, quant, flags, code, words):
 def test_the_estimate_is_the_size_of_the_weights(run, tmp_path, family, experts):
     write_tiny(family, tmp_path / "tiny", experts=experts)
     estimate = json.loads(run(tmp_path / "tiny", "--json")[1])["memory"]["weight_bytes"]
-    size = sum(file.stat().st_size for file in (tmp_path / "tiny").glob("*.safetensors"))
-    assert estimate == pytest.approx(size, rel=0.05)
+    tensors = load_file(tmp_path / "tiny" / "model.safetensors")
+    size = sum(
+        each.nbytes
+        for name, each in tensors.items()
+        if re.search("model\\.|lm_head", name) and "vision" not in name
+    )
+    assert estimate == pytest.approx(size, rel=0.01)
 
 
 @pytest.mark.parametrize("gpu", ["MI355X", "AMD Instinct MI300X", "gfx950", "8xMI325X", "Radeon RX 7900 XTX"])
