@@ -10,6 +10,10 @@ GATE = re.compile(r"(.*)\.(w1|gate_proj)\.(\w+)")
 UP = {"w1": "w3", "gate_proj": "up_proj"}
 RECIPROCAL = "weight_global_scale"
 """compressed-tensors stores 1 / scale."""
+REPAIR = (
+    "Do not serve it without the plugin, which folds the ratio into the block scales as the weights load, "
+    "and stops the start if that would add over 5% error."
+)
 
 
 def mismatches(scales: dict[str, float]) -> Iterator[Problem]:
@@ -17,7 +21,7 @@ def mismatches(scales: dict[str, float]) -> Iterator[Problem]:
     routed = {module: ratio for module, ratio in ratios.items() if ".experts." in module}
     if found := _describe(routed, "routed experts"):
         what = f"{found}. The stock engines keep the gate's scale for both, and answer wrongly"
-        yield Problem(what, "The plugin repairs this when the weights load, so do not serve without it.")
+        yield Problem(what, REPAIR)
     if found := _describe({module: ratios[module] for module in ratios.keys() - routed}, "other MLPs"):
         what = f"{found}. The engines keep one scale for both, and answer wrongly"
         yield Problem(what, "Quantise gate and up again, with one global scale.")

@@ -26,7 +26,8 @@ def render(findings: dict[str, Any], servers: list[str]) -> str:
         for i, line in enumerate(rows)
     ]
     for trap in findings["warnings"]:
-        where = ENGINES.get(trap["engine"], "Both engines") + _on(trap["gpus"])
+        engines = [trap["engine"]] if trap["engine"] else findings["versions"]
+        where = " and ".join(ENGINES[engine] for engine in engines) + _on(trap["gpus"])
         text = printable(f"{where}: {trap['problem']}. {trap['cure']}")
         label = "WRONG" if trap["fatal"] else "warning"
         indents: dict[str, Any] = {"initial_indent": f"{label:9}", "subsequent_indent": " " * 9}
@@ -100,9 +101,7 @@ def _weights(memory: dict[str, Any] | None) -> str:
 
 def _takeover(server: dict[str, Any]) -> list[str]:
     parts = server["parts"]
-    taken = (
-        ", ".join(name for name, part in parts.items() if part["runs"] == "plugin") or "no part for certain"
-    )
+    taken = ", ".join(name for name, part in parts.items() if part["runs"] == "plugin") or "nothing"
     left = [
         f"  {VERBS[part['runs']]} the {name}: {part['reason']}"
         for name, part in parts.items()

@@ -55,7 +55,7 @@ def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
     if (dtype := checkpoint.header.bias_dtype) not in (None, "F32", "F64"):
         problem = f"the router's bias is stored in {dtype}, which rounds away what tells close experts apart"
         yield Trap(None, problem, "Copy e_score_correction_bias in fp32 from the original checkpoint.")
-    if checkpoint.formats and takeover.router(checkpoint, stack).runs == takeover.EITHER:
+    if checkpoint.formats and not refused and takeover.router(checkpoint, stack).runs == takeover.EITHER:
         problem = "the default kernel for these experts may route for itself, without our router"
         yield Trap(engine, problem, f"That is right and fast. For ours, pick another {advice.FLAGS[engine]}.")
     if _leaves_us_out(engine):

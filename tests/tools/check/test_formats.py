@@ -83,6 +83,13 @@ def test_a_method_that_an_engine_does_not_have(check, quant, served):
     assert (method in trap["problem"], "another plugin" in trap["cure"]) == (True, True)
 
 
+def test_an_engine_that_cannot_load_it_is_not_said_to_run_it_well(check, run, tmp_path):
+    code, findings = check("--gpu", "B200", config=m2(quantization_config={"quant_method": "exl3"}))
+    assert (code, "route for itself" in problems(findings)) == (1, False)
+    assert "WRONG    vLLM and SGLang: " in run(tmp_path)[1]
+    assert "SGLang" not in run(tmp_path, "--engine", "vllm", "--tp", 5)[1]
+
+
 def save_scales(folder, scales, sharded):
     tensors = {f"model.layers.1.{name}": np.array(value, np.float32) for name, value in scales.items()}
     files = {
@@ -111,14 +118,14 @@ def test_nvfp4_with_different_global_scales(check, tmp_path, sharded, gate, up, 
     assert (code, len(findings["warnings"])) == (0, bool(words))
     for trap in findings["warnings"]:
         assert all(each in trap["problem"] for each in (words, "1 of 3", "experts.5", "keep the gate's"))
-        assert "plugin repairs this" in trap["cure"]
+        assert all(each in trap["cure"] for each in ("into the block scales", "stops the start"))
 
 
 def test_no_repair_is_promised_for_the_shared_expert(check, tmp_path):
     name = "block_sparse_moe.shared_experts.{}_proj.weight_scale_2"
     save_scales(tmp_path, {name.format("gate"): 1, name.format("up"): 3}, False)
     (trap,) = check("--gpu", "H100", quant=NVFP4)[1]["warnings"]
-    assert ("3 times" in trap["problem"], "plugin repairs" in trap["cure"]) == (True, False)
+    assert ("3 times" in trap["problem"], "plugin" in trap["cure"]) == (True, False)
 
 
 @pytest.mark.parametrize("content", ['{"weight_map": {"a": ', "version https://git-lfs", '{"weight_map": 3}'])
