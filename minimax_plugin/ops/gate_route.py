@@ -39,6 +39,7 @@ def gate_route(
         hidden: `[tokens, width]` in bf16 or fp16.
         weight: `[experts, width]` in fp32 or bf16. Nothing is cached from it, so it may change.
         logits: fp32 `[tokens, experts]`, to receive the product, which is as accurate as an fp32 GEMM.
+            It must not overlap another argument.
 
     The other arguments and the results are as in `route`.
     """
@@ -57,6 +58,8 @@ def gate_route(
 class GateRoutePlan(RoutingPlan):
     """`gate_route` with its settings checked once."""
 
+    __slots__ = ()
+
     def run(
         self,
         hidden: torch.Tensor,
@@ -72,9 +75,9 @@ class GateRoutePlan(RoutingPlan):
         tensors: dict[str, Any] = {"hidden": hidden, "weight": weight, "logits": logits}
         tensors |= {"bias": bias, "padding": padding, "real_rows": real_rows}
         if torch.compiler.is_compiling():
-            _check(self.routing, tensors)
-            return call_custom_op(_gate_route_op, self.routing, tensors, hidden)
-        values = _OP.run((self.routing, bool(early_weight)), tensors)
+            _check(self._routing, tensors)
+            return call_custom_op(_gate_route_op, self._routing, tensors, hidden)
+        values = _OP.run((self._routing, bool(early_weight)), tensors)
         return values["weights"], values["ids"]
 
 
@@ -103,7 +106,7 @@ def _prepare(settings: tuple[Routing, bool], **tensors: Any) -> Program:
     return program._replace(buffers={**results, **program.buffers})
 
 
-_OP = Op(_prepare)
+_OP = Op(_prepare, writes=("logits",))
 
 
 @custom_op("gate_route", writes=("logits", "weights", "ids"))

@@ -62,6 +62,8 @@ def route(
 class RoutingPlan:
     """The settings that `RoutePlan` and `GateRoutePlan` share. One plan can serve every layer and batch."""
 
+    __slots__ = ("__weakref__", "_routing")
+
     def __init__(
         self,
         top_k: int,
@@ -81,7 +83,7 @@ class RoutingPlan:
             raise ValueError(f"scoring_func must be one of {', '.join(SCORING_FUNCS)}, got {scoring_func!r}")
         if ids_dtype not in INTEGERS:
             raise TypeError(f"ids_dtype must be torch.int32 or torch.int64, got {ids_dtype}")
-        self.routing = Routing(
+        self._routing = Routing(
             top_k,
             scoring_func,
             bool(renormalize),
@@ -91,9 +93,16 @@ class RoutingPlan:
             ids_dtype,
         )
 
+    @property
+    def routing(self) -> Routing:
+        """The settings. They are read-only, because only the constructor checks them."""
+        return self._routing
+
 
 class RoutePlan(RoutingPlan):
     """`route` with its settings checked once."""
+
+    __slots__ = ()
 
     def run(
         self,
@@ -106,9 +115,9 @@ class RoutePlan(RoutingPlan):
         """The checks and the choice of a launch are cached by the tensors' shapes, strides and dtypes."""
         tensors = {"logits": logits, "bias": bias, "padding": padding, "real_rows": real_rows}
         if torch.compiler.is_compiling():
-            _check(self.routing, tensors)
-            return call_custom_op(_route_op, self.routing, tensors, logits)
-        values = _OP.run(self.routing, tensors)
+            _check(self._routing, tensors)
+            return call_custom_op(_route_op, self._routing, tensors, logits)
+        values = _OP.run(self._routing, tensors)
         return values["weights"], values["ids"]
 
 

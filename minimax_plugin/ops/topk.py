@@ -27,7 +27,7 @@ def topk(
             below `-inf`.
         k: how many to choose, up to 8,192.
         starts, ends: `[rows]`. Row `r` chooses among `starts[r] <= c < ends[r]`, clipped to the row.
-        out: int32 `[rows, k]`, to write the result into.
+        out: int32 `[rows, k]`, to write the result into. It must not overlap another argument.
 
     Returns:
         int32 `[rows, k]`: `min(k, window)` indices, relative to the window's start and ascending, then -1.
@@ -80,7 +80,7 @@ def _in_torch(k: int, values: Values) -> None:
     reference.topk(k=k, **values)
 
 
-_OP = Op(_prepare)
+_OP = Op(_prepare, writes=("out",))
 _topk_op = custom_op("topk", writes=("out",))(_topk)
 
 

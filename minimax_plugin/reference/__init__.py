@@ -1,6 +1,7 @@
 """The operations in plain torch: what CPU tensors run, and what the kernels must equal.
 
-Each takes the arguments of the public function of the same name, and leaves their checks to it.
+Each takes the arguments of the public function of the same name. It takes wider dtypes, and checks
+only what would otherwise give a plausible wrong result.
 """
 
 from .activation import swiglu_oai

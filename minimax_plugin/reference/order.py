@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional
 
+from .shapes import require_shape
+
 
 def best_first(scores: torch.Tensor, allowed: torch.Tensor | None = None) -> torch.Tensor:
     """Each row's columns by falling score, ties by rising index. NaNs follow, then columns not `allowed`."""
@@ -34,6 +36,11 @@ def topk(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     rows, columns = scores.shape
+    if k < 1:
+        raise ValueError(f"k must be at least 1, got {k}")
+    require_shape("starts", starts, rows)
+    require_shape("ends", ends, rows)
+    require_shape("out", out, rows, k)
     column = torch.arange(columns, device=scores.device)
     begin = column.new_zeros(rows, 1) if starts is None else starts.clamp(0, columns)[:, None]
     inside = column >= begin

@@ -3,8 +3,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..common.limits import MAX_WEIGHT
+from ..common.limits import MAX_WEIGHT, SCORING_FUNCS
 from .order import best_first
+from .shapes import require_shape
 
 
 def expert_scores(logits: torch.Tensor, scoring_func: str) -> torch.Tensor:
@@ -14,7 +15,9 @@ def expert_scores(logits: torch.Tensor, scoring_func: str) -> torch.Tensor:
         return 1 / (1 + (-logits).exp().float())
     if scoring_func == "softmax":
         return logits.softmax(-1).float()
-    return functional.softplus(logits).float().sqrt()
+    if scoring_func == "sqrtsoftplus":
+        return functional.softplus(logits).float().sqrt()
+    raise ValueError(f"scoring_func must be one of {', '.join(SCORING_FUNCS)}, got {scoring_func!r}")
 
 
 def route(
@@ -32,6 +35,12 @@ def route(
     ids_dtype: torch.dtype = torch.int32,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, experts = logits.shape
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"top_k must be between 1 and {experts}, got {top_k}")
+    require_shape("bias", bias, experts)
+    require_shape("padding", padding, tokens)
+    if real_rows is not None and (real_rows.ndim != 1 or not len(real_rows) or tokens % len(real_rows)):
+        raise ValueError(f"real_rows must cut {tokens} tokens into equal slots, got {list(real_rows.shape)}")
     scores = expert_scores(logits, scoring_func)
     ids = best_first(scores if bias is None else scores + bias.float())[:, :top_k]
     weights = scores.gather(1, ids).nan_to_num(0.0).clamp(max=MAX_WEIGHT)
@@ -46,9 +55,8 @@ def route(
     if real_rows is not None:
         row_in_slot = torch.arange(tokens // len(real_rows), device=ids.device)
         is_padding = is_padding | (row_in_slot >= real_rows[:, None]).flatten()
-    return weights.masked_fill(is_padding[:, None], 0.0), ids.masked_fill(is_padding[:, None], -1).to(
-        ids_dtype
-    )
+    ids = ids.masked_fill(is_padding[:, None], -1)
+    return weights.masked_fill(is_padding[:, None], 0.0), ids.to(ids_dtype)
 
 
 def gate_route(
@@ -60,8 +68,12 @@ def gate_route(
     **routing: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits are computed in fp64, one token at a time, so that they cannot depend on the batch."""
+    require_shape("logits", logits, len(hidden), len(weight))
     weight_fp64 = weight.double()
-    product = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32) if logits is None else logits
+    product = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32)
     for token, row in enumerate(hidden):
         product[token] = weight_fp64 @ row.double()
-    return route(product, top_k, **routing)
+    results = route(product, top_k, **routing)
+    if logits is not None:
+        logits.copy_(product)
+    return results
