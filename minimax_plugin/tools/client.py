@@ -1,29 +1,40 @@
-"""An OpenAI server, reached through the official client, with a limit on each reply's time and size."""
+"""The tools' one HTTP client: the official `openai` client, with limits on each reply's time and size.
 
+Callers see blocking calls. Underneath, requests run on an event loop, because only there can a whole request
+be cancelled: a socket's own timeout starts again with every byte that arrives.
+"""
+
+import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
+import functools
+import threading
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import openai
 
 from .arguments import ANSWER_SECONDS
-from .deadline import within
 from .errors import CannotRun, first_line
-from .keys import KEY_FLAG, Key
-from .replies import Incomplete, require_complete
+from .keys import KEY_FLAG
+from .replies import Incomplete
 
 T = TypeVar("T")
-Item = TypeVar("Item")
 
 SENT_HEADERS = ("host", "accept", "content-", "connection", "user-agent", "x-stainless-")
 """Prefixes. Other headers are dropped: the `openai` client fills them from variables meant for OpenAI."""
 REPLY_MIB = 4
-REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
-KEY_REFUSALS = (openai.AuthenticationError, openai.PermissionDeniedError)
-SILENCES = (TimeoutError, openai.APIConnectionError)
+
+
+class TooLarge(Exception):
+    """A reply was larger than the client's limit."""
+
+
+BAD_REQUEST = (openai.BadRequestError, openai.UnprocessableEntityError)
+UNAUTHORIZED = (openai.AuthenticationError, openai.PermissionDeniedError)
+NO_ANSWER = (TimeoutError, openai.APIConnectionError)
+REQUEST_FAILED = (openai.APIError, TimeoutError, TooLarge, Incomplete)
 MALFORMED = (
     openai.APIResponseValidationError,
     LookupError,
@@ -32,204 +43,144 @@ MALFORMED = (
     ValueError,
     RecursionError,
 )
-"""What reading a reply of another shape raises."""
+"""What code raises when it reads a reply that is not in OpenAI's format."""
 
 
-class TooLarge(Exception):
-    """A reply passed its limit."""
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """It has its own thread, so that signals interrupt the waiting caller and never the loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="http-client", daemon=True).start()
+    return loop
 
 
-def connect(
-    url: str, seconds: float = ANSWER_SECONDS, key: Key | None = None, reply_mib: int = REPLY_MIB
-) -> openai.OpenAI:
+class Client:
+    """Requests to one server. Several threads may share it."""
+
+    def __init__(
+        self, url: str, seconds: float = ANSWER_SECONDS, key: str | None = None, reply_mib: int = REPLY_MIB
+    ) -> None:
+        self.seconds, self._key, self._reply_mib = seconds, key, reply_mib
+        self._loop, url = _event_loop(), _api_url(url)
+        try:
+            http = openai.DefaultAsyncHttpxClient(
+                trust_env=urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1"),  # For proxies.
+                follow_redirects=False,
+                event_hooks={"request": [self._set_headers], "response": [self._limit_size]},
+            )
+            self.api = openai.AsyncOpenAI(
+                base_url=url, api_key="unused", timeout=None, max_retries=0, http_client=http
+            )
+        except Exception as error:  # The type depends on the HTTP library, which differs by `openai` version.
+            raise CannotRun(f"the URL or a proxy variable cannot be used ({first_line(error)})") from None
+        self.url = str(self.api.base_url)
+
+    def run(self, request: Awaitable[T]) -> T:
+        """Wait for a request made with `self.api`. If it is too slow, cancel it and raise `TimeoutError`."""
+
+        async def in_time() -> T:
+            async with asyncio.timeout(self.seconds):
+                return await request
+
+        future = asyncio.run_coroutine_threadsafe(in_time(), self._loop)
+        try:
+            return future.result()
+        except openai.APIConnectionError as error:
+            if isinstance(error.__cause__, TooLarge):  # Older clients wrap every error.
+                raise error.__cause__ from None
+            raise
+        finally:
+            future.cancel()  # For Ctrl-C. It does nothing to a request that has ended.
+
+    def page(self, path: str, body: object = None) -> str:
+        """GET a path outside `/v1`, such as `/metrics`. With a body, POST it as JSON."""
+        url = self.url.rstrip("/").removesuffix("/v1") + path
+        if body is None:
+            return self.run(self.api.get(url, cast_to=str))
+        return self.run(self.api.post(url, body=body, cast_to=str))
+
+    def timed_lines(self, request: dict[str, Any]) -> list[tuple[float, str]]:
+        """The lines of a streamed completion, each with the milliseconds from the request to its arrival."""
+
+        async def read() -> list[tuple[float, str]]:
+            start = time.perf_counter()
+            # As `extra_body`, the prompt skips the client's slow check of each token against its types.
+            create = self.api.completions.with_streaming_response.create
+            async with create(model=request["model"], prompt="", stream=True, extra_body=request) as response:
+                return await collect(
+                    (1000 * (time.perf_counter() - start), line) async for line in response.iter_lines()
+                )
+
+        return self.run(read())
+
+    @contextlib.contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Turn a refused key, no answer, or an oversized reply into a one-line `CannotRun`."""
+        try:
+            yield
+        except UNAUTHORIZED as error:
+            what = "refused the key" if self._key else "wants a key"
+            how = f"put its key in a variable, and name that variable with {KEY_FLAG} NAME"
+            raise CannotRun(f"{self.url} {what} (HTTP {error.status_code}): {how}") from None
+        except NO_ANSWER as error:
+            raise CannotRun(f"{self.url} {describe_no_answer(error, self.seconds)}") from None
+        except TooLarge as error:
+            raise CannotRun(f"{self.url}: {error}") from None
+
+    async def _set_headers(self, request: Any) -> None:
+        for name in [name for name in request.headers if not name.lower().startswith(SENT_HEADERS)]:
+            del request.headers[name]
+        request.headers["Connection"] = "close"  # A server may close an idle connection just as we reuse it.
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+
+    async def _limit_size(self, response: Any) -> None:
+        """Every way to read a body goes through `aiter_bytes`, which has already decompressed it."""
+        chunks = response.aiter_bytes
+
+        async def limited(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+            size = 0
+            async for chunk in chunks(*args, **kwargs):
+                if (size := size + len(chunk)) > self._reply_mib * 2**20:
+                    await response.aclose()
+                    raise TooLarge(f"the reply passed the limit of {self._reply_mib} MiB")
+                yield chunk
+
+        response.aiter_bytes = limited
+
+
+def _api_url(typed: str) -> str:
+    """The URL that the user typed, with `http://` and `/v1` added where they were left out."""
     try:
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        parts = urlsplit(typed.strip() if "://" in typed else f"http://{typed.strip()}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
     if not usable or parts.username or parts.query:
         raise CannotRun(f"the URL must look like http://HOST:PORT; for a key, use {KEY_FLAG}")
-    through_proxies = parts.hostname not in ("127.0.0.1", "localhost", "::1")
-    hooks = {
-        "request": [lambda request: _set_headers(request, key)],
-        "response": [lambda response: _limit(response, reply_mib)],
-    }
+    return parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
+
+
+async def collect(stream: AsyncIterable[T]) -> list[T]:
+    """All the items of a stream. If its connection fails on the way, raise `Incomplete`."""
     try:
-        return openai.OpenAI(
-            base_url=parts._replace(path=parts.path.rstrip("/") or "/v1").geturl(),
-            api_key="unused",
-            timeout=seconds,
-            max_retries=0,
-            default_headers={"Connection": "close"},  # A server may close an idle one just as it is reused.
-            http_client=openai.DefaultHttpxClient(
-                trust_env=through_proxies, follow_redirects=False, event_hooks=hooks
-            ),
-        )
-    except Exception as error:  # Its HTTP library, and so these errors, differ with the client's version.
-        raise CannotRun(f"the URL or a proxy variable cannot be used ({first_line(error)})") from None
-
-
-def _set_headers(request: Any, key: Key | None) -> None:
-    for name in [name for name in request.headers if not name.lower().startswith(SENT_HEADERS)]:
-        del request.headers[name]
-    if key:
-        request.headers["Authorization"] = f"Bearer {key.value}"
-
-
-def _limit(response: Any, mib: int) -> None:
-    """Every way to read a body goes through `iter_bytes`, which has already decompressed it."""
-    chunks = response.iter_bytes
-
-    def limited(*args: Any, **kwargs: Any) -> Iterator[bytes]:
-        size = 0
-        for chunk in chunks(*args, **kwargs):
-            if (size := size + len(chunk)) > mib * 2**20:
-                response.close()
-                raise TooLarge(f"the reply passed the limit of {mib} MiB")
-            yield chunk
-
-    response.iter_bytes = limited
-
-
-def reply(seconds: float, request: Callable[[], T]) -> T:
-    try:
-        return within(seconds, request)
-    except openai.APIConnectionError as error:
-        if isinstance(error.__cause__, TooLarge):  # Older clients wrap every error.
-            raise error.__cause__ from None
-        raise
-
-
-def unbroken(stream: Iterable[T]) -> Iterator[T]:
-    """The items of a stream. If its connection fails on the way, that is raised as `Incomplete`."""
-    try:
-        yield from stream
+        return [item async for item in stream]
     except TooLarge:
         raise
-    except Exception as error:
-        if "Timeout" in type(error).__name__:
-            raise TimeoutError from None
-        # The client lets its HTTP library's errors through, which differ by version.
+    except Exception as error:  # The type depends on the HTTP library, which differs by `openai` version.
         raise Incomplete(f"the stream broke off with {first_line(error)}") from None
 
 
-def metrics_page(client: openai.OpenAI, seconds: float) -> str:
-    """The server's Prometheus page, or nothing if it has none to give."""
-    url = str(client.base_url).rstrip("/").removesuffix("/v1") + "/metrics"
-    try:
-        return str(reply(seconds, lambda: client.get(url, cast_to=str)))
-    except (openai.APIError, TimeoutError, TooLarge, *MALFORMED):
-        return ""
+def describe_error(error: openai.APIError) -> str:
+    """Quote the reply's body. The exception's own message has it only if it is in OpenAI's format."""
+    if not isinstance(error, openai.APIStatusError):
+        return error.message[:300]
+    if error.response.is_redirect:
+        return f"HTTP {error.status_code}: it redirects to {error.response.headers.get('location')}"
+    return f"HTTP {error.status_code}: {str(error.body or '')[:300]}"
 
 
-def complaint(error: openai.APIError) -> str:
-    """In the server's own words, which the client's message has only if they are in OpenAI's format."""
-    if isinstance(error, openai.APIStatusError):
-        if error.response.is_redirect:
-            return f"HTTP {error.status_code}: it redirects to {error.response.headers.get('location')}"
-        return f"HTTP {error.status_code}: {str(error.body or '')[:300]}"
-    return error.message[:300]
-
-
-def silence(error: Exception, seconds: float) -> str:
-    if isinstance(error, TimeoutError | openai.APITimeoutError):
+def describe_no_answer(error: Exception, seconds: float) -> str:
+    if isinstance(error, TimeoutError):
         return f"gave no answer in {seconds:g} s"
     return f"does not answer ({error.__cause__ or error})"
-
-
-@contextlib.contextmanager
-def reaching(client: openai.OpenAI, seconds: float) -> Iterator[None]:
-    """Says why a server that someone else started cannot be asked."""
-    try:
-        yield
-    except KEY_REFUSALS as error:
-        what = "refused the key" if "Authorization" in error.request.headers else "wants a key"
-        how = f"put its key in a variable, and name that variable with {KEY_FLAG} NAME"
-        raise CannotRun(f"{client.base_url} {what} (HTTP {error.status_code}): {how}") from None
-    except SILENCES as error:
-        raise CannotRun(f"{client.base_url} {silence(error, seconds)}") from None
-    except TooLarge as error:
-        raise CannotRun(f"{client.base_url}: {error}") from None
-
-
-def listed_models(client: openai.OpenAI, seconds: float) -> tuple[dict[str, dict[str, Any]], str]:
-    """What the server says of each model, and how to put that in a message."""
-    try:
-        listed = [model.to_dict(warnings=False) for model in reply(seconds, client.models.list).data]
-        models = {str(model["id"]): model for model in listed if isinstance(model.get("id"), str)}
-    except KEY_REFUSALS:
-        raise
-    except openai.APIStatusError as error:
-        if error.response.is_redirect:
-            raise CannotRun(
-                f"{client.base_url} answers {complaint(error)}; give the server's own URL"
-            ) from None
-        doubt = "is the URL right" if error.status_code in (404, 405) else "is it ready"
-        return {}, f"answers HTTP {error.status_code} for its list of models: {doubt}? If so"
-    except MALFORMED:
-        models = {}
-    if not models:
-        return {}, "gives no list of models: is the URL right? If so"
-    return models, f"lists {', '.join(models)}"
-
-
-def stated_context(model: dict[str, Any]) -> int | None:
-    text = str(model.get("max_model_len"))
-    return int(text) if text.isdecimal() and len(text) < 12 else None
-
-
-@dataclass
-class Endpoint:
-    client: openai.OpenAI
-    model: str
-    seconds: float
-
-    def complete(self, prompt: str | list[int], **fields: Any) -> Any:
-        """As plain JSON. The client's types would take longer over 128K tokens than the server does."""
-        body = {"model": self.model, "prompt": prompt, **fields}
-        said: Any = reply(self.seconds, lambda: self.client.post("/completions", body=body, cast_to=object))
-        require_complete(body, [said])
-        return said
-
-    def stream(self, read: Callable[[Iterator[str]], T], prompt: str, **fields: Any) -> T:
-        """Hands `read` the lines of a streamed completion as they come."""
-
-        def request() -> T:
-            create = self.client.completions.with_streaming_response.create
-            with create(model=self.model, prompt=prompt, stream=True, extra_body=fields) as response:
-                return read(unbroken(response.iter_lines()))
-
-        return reply(self.seconds, request)
-
-    def takes(self, **fields: Any) -> bool:
-        try:
-            self.complete("Hello", max_tokens=1, temperature=0, **fields)
-        except REFUSALS:
-            return False
-        return True
-
-
-def find_model(client: openai.OpenAI, name: str | None, seconds: float) -> tuple[str, dict[str, Any]]:
-    """The model that is named, or else the only one, and what the server says of it."""
-    models, listing = listed_models(client, seconds)
-    if name is None and len(models) != 1:
-        raise CannotRun(f"{client.base_url} {listing}; name the model with --model")
-    name = name or next(iter(models))
-    try:  # Some servers answer under names that they do not list.
-        Endpoint(client, name, seconds).complete("Hello", max_tokens=1, temperature=0)
-    except KEY_REFUSALS:
-        raise
-    except (openai.InternalServerError, openai.BadRequestError, Incomplete, *MALFORMED):
-        pass  # What comes next reports it.
-    except openai.APIStatusError as error:
-        where = client.base_url
-        if error.status_code == 404 and models and name not in models:
-            raise CannotRun(f"{where} has no model {name!r}; it {listing}") from None
-        raise CannotRun(f"{where}completions for {name!r} answers {complaint(error)}") from None
-    return name, models.get(name, {})
-
-
-def together(ask: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
-    items = list(items)
-    with ThreadPool(len(items)) as pool:  # After Ctrl-C, nothing waits for these threads.
-        return pool.map(ask, items, chunksize=1)

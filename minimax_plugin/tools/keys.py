@@ -1,7 +1,6 @@
 """API keys. One is sent only to a server that the user named it for, with a flag."""
 
 import os
-from dataclasses import dataclass, field
 
 from . import secrets
 from .errors import CannotRun
@@ -9,13 +8,7 @@ from .errors import CannotRun
 KEY_FLAG = "--api-key-env"
 
 
-@dataclass(frozen=True)
-class Key:
-    variable: str
-    value: str = field(repr=False)
-
-
-def read_key(variable: str | None, flag: str = KEY_FLAG) -> Key | None:
+def read_key(variable: str | None, flag: str = KEY_FLAG) -> str | None:
     """The key in the environment variable that the user named with `flag`, if they named one."""
     if variable is None:
         return None
@@ -25,4 +18,4 @@ def read_key(variable: str | None, flag: str = KEY_FLAG) -> Key | None:
     secrets.remember({"key": value}, ())
     if not (value.isascii() and value.isprintable()):
         raise CannotRun(f"{variable} holds characters that no key has")
-    return Key(variable, value)
+    return value

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..engines.core.gauges import PART_GAUGE
+from .client import MALFORMED, REQUEST_FAILED, Client
 
 HOW_TO_SHOW = (
     "start vLLM with PROMETHEUS_MULTIPROC_DIR set to an empty folder, or SGLang with --enable-metrics"
@@ -23,9 +24,12 @@ class Gauges(NamedTuple):
         return sorted(set().union(*self.workers.values()))
 
 
-def read_gauges(page: str) -> Gauges:
+def read_gauges(client: Client) -> Gauges:
+    try:
+        lines = client.page("/metrics").splitlines()
+    except (*REQUEST_FAILED, *MALFORMED):
+        lines = []
     workers: dict[str, set[str]] = {}
-    lines = page.splitlines()
     for line in lines:
         if line.startswith(PART_GAUGE + "{"):
             with contextlib.suppress(ValueError, LookupError):  # A line that we did not write shows nothing.

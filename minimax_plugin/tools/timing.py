@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -19,13 +18,12 @@ class Timing(NamedTuple):
     tpot: float
 
 
-def timed(lines: Iterable[str], start: float, request: Mapping[str, Any]) -> list[tuple[str, Timing]]:
-    """Each prompt's text and timing, from the lines of the stream that `request` asked for at `start`."""
+def timed(lines: Iterable[tuple[float, str]], request: Mapping[str, Any]) -> list[tuple[str, Timing]]:
+    """Each prompt's text and timing, from what `Client.timed_lines` returned for `request`."""
     arrivals: dict[int, list[float]] = defaultdict(list)
     texts: dict[int, str] = defaultdict(str)
     events, all_ran_to_the_limit = [], True
-    for line in lines:
-        now = 1000 * (time.perf_counter() - start)
+    for now, line in lines:
         if line.startswith("data:") and "{" in line:
             events.append(event := json.loads(line.removeprefix("data:")))
             for choice in event.get("choices") or ():

@@ -40,16 +40,12 @@ def checkpoint(name, root):
 
 
 def text_logprobs(tested, text=cases.TEXT):
-    answer = tested.client.completions.create(
-        model=tested.model, prompt=text, max_tokens=1, temperature=0, echo=True, logprobs=1
-    )
+    answer = tested.ask(text, max_tokens=1, echo=True, logprobs=1)
     return answer.choices[0].logprobs.token_logprobs[1 : len(text)]
 
 
 def continuation(tested, prompt, count=cases.NEW_TOKENS):
-    answer = tested.client.completions.create(
-        model=tested.model, prompt=prompt, max_tokens=count, temperature=0, logprobs=1
-    )
+    answer = tested.ask(prompt, max_tokens=count, logprobs=1)
     said = answer.choices[0].logprobs
     return {"tokens": said.tokens, "logprobs": said.token_logprobs}
 

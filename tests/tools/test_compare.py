@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from minimax_plugin.tools import timing
+from minimax_plugin.tools import client, timing
 from minimax_plugin.tools.bench.serve import side, weights
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.compare import drift, latency
@@ -269,30 +269,36 @@ def test_advice_to_install_needs_no_checkout():
         require("no_such_package", "accuracy")
 
 
-def test_ttft_and_tpot_come_from_each_prompts_arrivals(monkeypatch):
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
+def test_ttft_and_tpot_come_from_each_prompts_arrivals():
     choices = [{"index": index, "text": str(index)} for index in (1, 0, 0, 0, 1)]
     choices[3]["finish_reason"] = choices[4]["finish_reason"] = "length"
     lines = events([{"choices": [choice]} for choice in choices], done=False).split("\n\n")[:-1]
-    assert timing.timed([": ping", *lines, "data: [DONE]"], 0, {"prompt": ["a", "b"], "max_tokens": 3}) == [
+    arrivals = zip(itertools.count(1000, 1000), [": ping", *lines, "data: [DONE]"])
+    assert timing.timed(arrivals, {"prompt": ["a", "b"], "max_tokens": 3}) == [
         ("000", (3000, 1000)),
         ("11", (2000, 2000)),
     ]
     usage = 'data: {"choices": [], "usage": {"completion_tokens": 2}}'
-    assert timing.timed([lines[1], lines[3].replace("length", "stop"), usage], 7, {"max_tokens": 64}) == [
-        ("00", (1000, 1000))
-    ]
+    arrivals = zip(itertools.count(1000, 1000), [lines[1], lines[3].replace("length", "stop"), usage])
+    assert timing.timed(arrivals, {"max_tokens": 64}) == [("00", (1000, 1000))]
 
 
-def test_bench_serve_times_its_requests_the_same_way(monkeypatch):
+def test_each_line_is_stamped_as_it_arrives(monkeypatch):
+    monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=itertools.count(7).__next__))
+    request = {"model": "fake", "prompt": [1, 2], "max_tokens": 2, "stream": True}
+    with serving("none", kind=Scorer) as server:
+        lines = client.Client(server.url).timed_lines(request)
+    assert server.requests == [request]
+    assert [when for when, line in lines if "text" in line] == [1000, 3000]
+
+
+def test_bench_serve_times_its_requests_the_same_way():
     prompt = [weights.WORDS[0]]
     chunks = [{"choices": [{"index": 0, "text": text}]} for text in (side.continuation(prompt, 2), "")]
     chunks[-1]["choices"][0]["finish_reason"] = "length"
-    stream = events(chunks, done=False).encode()
-    server = SimpleNamespace(open=lambda *_: io.BytesIO(stream), failure=CannotRun)
+    lines = list(zip(itertools.count(1000, 1000), events(chunks, done=False).splitlines()))
+    server = SimpleNamespace(client=SimpleNamespace(timed_lines=lambda _: lines), failure=CannotRun)
     asked = side.Side(SimpleNamespace(model="m"), server, None)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
-    monkeypatch.setattr(side, "time", SimpleNamespace(perf_counter=lambda: 0))
     assert asked.ask([prompt], 2) == (1000, 2000)
     with pytest.raises(CannotRun, match="which its weights do not give"):
         asked.ask([[weights.WORDS[1]]], 2)

@@ -6,12 +6,15 @@ import json
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from minimax_plugin.engines.core.status import worker_name, write_status
+from minimax_plugin.tools import secrets
 from minimax_plugin.tools.cli import main
-from minimax_plugin.tools.client import connect
+from minimax_plugin.tools import secrets
+from minimax_plugin.tools.client import Client
 from minimax_plugin.tools.smoke.answers import Answer, Wrong, _loop, sane
 from minimax_plugin.tools.smoke.checks import CHECKS, run_checks
 from minimax_plugin.tools.smoke.server import free_port
@@ -24,8 +27,9 @@ KEY = "sk-secret-" + "0123456789" * 5
 
 
 @pytest.fixture
-def smoke(capsys):
+def smoke(capsys, monkeypatch):
     """The exit code, the JSON with its checks by name, and all that was printed."""
+    monkeypatch.setattr(secrets, "_remembered", set())  # Or a key from here is masked in later tests.
 
     def run(fault, *flags, key=None, metrics=""):
         with serving(fault, key) as server:
@@ -51,7 +55,7 @@ def test_a_right_server_passes(smoke, harmless):
 def test_variants_for_token_counts_are_not_taken_for_late_batches():
     with serving("token_variants") as server:
         assert CHECKS["first token on time"](
-            ServerUnderTest(connect(server.url), "fake", 60, None, trained=True)
+            ServerUnderTest(Client(server.url, 60), "fake", None, trained=True)
         )
 
 
@@ -118,7 +122,7 @@ def test_a_narrow_fault_fails_that_check_alone(smoke, fault, check, words):
 )
 def test_the_models_own_markup_in_content_fails(markup):
     with serving(f"says:{markup}") as server, pytest.raises(Wrong, match=re.escape(f"holds {markup};")):
-        thinking_markers(ServerUnderTest(connect(server.url), "fake", 60, None, trained=True))
+        thinking_markers(ServerUnderTest(Client(server.url, 60), "fake", None, trained=True))
 
 
 @pytest.mark.parametrize("fault", [*PARSERS, "strips_streamed"])
@@ -154,7 +158,7 @@ def test_a_redirect_is_not_followed(smoke, where):
 
 def test_other_angle_brackets_pass():
     with serving("says: <b>7</b> < 91, I think> [1]<[2]") as server:
-        assert thinking_markers(ServerUnderTest(connect(server.url), "fake", 60, None, trained=True))
+        assert thinking_markers(ServerUnderTest(Client(server.url, 60), "fake", None, trained=True))
 
 
 @pytest.mark.parametrize(
@@ -166,9 +170,19 @@ def test_other_angle_brackets_pass():
 )
 def test_a_reply_that_cannot_be_read_fails_its_check(fault, check, words):
     with serving(fault) as server:
-        tested = ServerUnderTest(connect(server.url), "fake", 1 if "pings" in fault else 60, None, True)
+        tested = ServerUnderTest(Client(server.url, 1 if "pings" in fault else 60), "fake", None, True)
         (result,) = run_checks(tested, {check: CHECKS[check]})
     assert (result.verdict, words in result.detail) == ("failed", True)
+
+
+@pytest.mark.parametrize("how", ["drips", "headers_drip"])
+def test_a_request_past_its_time_is_cancelled_and_its_connection_closed(how):
+    with serving(f"health:{how}") as server:
+        hung_up = threading.Event()
+        server.handle_error = lambda *_: hung_up.set()
+        with pytest.raises(TimeoutError):
+            Client(server.url, 1).page("/health")
+        assert hung_up.wait(30)  # It would drip for a minute.
 
 
 def test_a_servers_text_cannot_steer_the_terminal(smoke):

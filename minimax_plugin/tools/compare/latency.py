@@ -1,12 +1,11 @@
 """TTFT and TPOT on both servers. In each round they get the same prompts, which no cache holds."""
 
 import statistics
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..client import together
+from ..endpoint import concurrently
 from ..intervals import paired_change
 from ..timing import Timing, in_turns, median, timed
 from .prompts import Prompt, is_long
@@ -39,15 +38,15 @@ def shared_fields(sides: Sides) -> dict[str, Any]:
     fields = {"max_tokens": TIMED_TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
     for side in sides:
         with side.asked("a short request"):
-            if not side.takes(ignore_eos=True):
+            if not side.accepts(ignore_eos=True):
                 return fields
     return {**fields, "ignore_eos": True}
 
 
 def _time(side: Side, text: str, fields: dict[str, Any]) -> Timing:
-    start = time.perf_counter()
-    found = side.stream(lambda lines: timed(lines, start, {**fields, "stream": True}), text, **fields)
-    return found[0][1]
+    request = {"model": side.model, "prompt": text, "stream": True, **fields}
+    _, timing = timed(side.client.timed_lines(request), request)[0]
+    return timing
 
 
 def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -57,7 +56,7 @@ def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) 
         side = getattr(sides, which)
         with side.asked(f"the timing of {workload.prompt.name}"):
             return median(
-                together(lambda name: _time(side, f"{name}\n{workload.prompt.text}", fields), names[turn])
+                concurrently(lambda name: _time(side, f"{name}\n{workload.prompt.text}", fields), names[turn])
             )
 
     both = in_turns(run, Sides._fields, rounds)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import openai
 
-from ..client import MALFORMED, REFUSALS, complaint, together
+from ..client import BAD_REQUEST, MALFORMED, describe_error
+from ..endpoint import concurrently
 from ..errors import CannotRun
 from .prompts import NEW_TOKENS, Prompt, is_long
 from .sides import Side, Sides
@@ -93,8 +94,8 @@ def lack(side: Side) -> str | None:
             drawn = _decode(side, "Hello, world", 2)
             what = "for a prompt"
             _prefill(side, drawn)
-        except REFUSALS as error:
-            return f"{side} gives no log-probabilities {what} ({complaint(error)})"
+        except BAD_REQUEST as error:
+            return f"{side} gives no log-probabilities {what} ({describe_error(error)})"
         except MALFORMED:
             return f"{side} gives no log-probabilities {what}"
     return None
@@ -117,7 +118,7 @@ def sample(sides: Sides, prompts: Sequence[Prompt], concurrency: int) -> Iterato
 
     for start in range(0, len(prompts), concurrency):
         batch = prompts[start : start + concurrency]
-        drawn = [together(partial(decode, side), batch) for side in sides]
+        drawn = [concurrently(partial(decode, side), batch) for side in sides]
         for prompt, stocks, plugins in zip(batch, *drawn, strict=True):
             if stocks.prompt != plugins.prompt:
                 raise CannotRun(

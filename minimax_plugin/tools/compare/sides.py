@@ -7,19 +7,9 @@ from typing import NamedTuple
 
 import openai
 
-from ..client import (
-    KEY_REFUSALS,
-    MALFORMED,
-    Endpoint,
-    complaint,
-    connect,
-    find_model,
-    metrics_page,
-    reaching,
-    stated_context,
-)
+from ..client import MALFORMED, UNAUTHORIZED, Client, describe_error
+from ..endpoint import Endpoint, find_model, stated_context
 from ..errors import CannotRun, first_line
-from ..keys import Key
 from ..metrics import HOW_TO_SHOW, Gauges, read_gauges
 from ..replies import Incomplete
 
@@ -36,22 +26,22 @@ class Side(Endpoint):
     gauges: Gauges
 
     def __str__(self) -> str:
-        return f"the {self.name} server at {self.client.base_url}"
+        return f"the {self.name} server at {self.client.url}"
 
     @contextlib.contextmanager
     def asked(self, what: str) -> Iterator[None]:
         """Names the server and the request in whatever goes wrong."""
-        with reaching(self.client, self.seconds):
+        with self.client.explaining_failures():
             try:
                 yield
-            except (openai.APIConnectionError, *KEY_REFUSALS):
+            except (openai.APIConnectionError, *UNAUTHORIZED):
                 raise
             except Incomplete as error:
                 raise CannotRun(f"{self} gave an incomplete reply to {what} ({error})") from None
             except MALFORMED as error:
                 raise CannotRun(f"{self} gave an unusable reply to {what} ({first_line(error)})") from None
             except openai.APIError as error:
-                raise CannotRun(f"{self} failed on {what} ({complaint(error)})") from None
+                raise CannotRun(f"{self} failed on {what} ({describe_error(error)})") from None
 
 
 class Sides(NamedTuple):
@@ -79,15 +69,15 @@ class Sides(NamedTuple):
             yield f"The servers list different checkpoints: {stock.checkpoint} and {plugin.checkpoint}."
 
 
-def reach(urls: Sequence[str], keys: Sequence[Key | None], model: str | None, seconds: float) -> Sides:
-    clients = [connect(url, seconds, key, REPLY_MIB) for url, key in zip(urls, keys, strict=True)]
-    if clients[0].base_url == clients[1].base_url:
-        raise CannotRun(f"both URLs are {clients[0].base_url}; give a stock server's, then the plugin's")
+def reach(urls: Sequence[str], keys: Sequence[str | None], model: str | None, seconds: float) -> Sides:
+    clients = [Client(url, seconds, key, REPLY_MIB) for url, key in zip(urls, keys, strict=True)]
+    if clients[0].url == clients[1].url:
+        raise CannotRun(f"both URLs are {clients[0].url}; give a stock server's, then the plugin's")
     sides = []
     for name, client in zip(Sides._fields, clients, strict=True):
-        with reaching(client, seconds):
-            served, stated = find_model(client, model, seconds)
+        with client.explaining_failures():
+            served, stated = find_model(client, model)
         checkpoint = str(stated["root"]) if stated.get("root") else None
-        gauges = read_gauges(metrics_page(client, seconds))
-        sides.append(Side(client, served, seconds, name, stated_context(stated), checkpoint, gauges))
+        gauges = read_gauges(client)
+        sides.append(Side(client, served, name, stated_context(stated), checkpoint, gauges))
     return Sides(*sides)

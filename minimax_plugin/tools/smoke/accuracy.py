@@ -39,7 +39,7 @@ def evaluate(accuracy: Accuracy, server: Server, tested: ServerUnderTest, work: 
         "tokenizer_backend": None,
         "tokenized_requests": False,
         "num_concurrent": CONCURRENT_REQUESTS,
-        "timeout": int(tested.seconds) * CONCURRENT_REQUESTS,
+        "timeout": int(tested.client.seconds) * CONCURRENT_REQUESTS,
     }
     flags = {
         "model": "local-completions",

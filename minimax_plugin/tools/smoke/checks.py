@@ -7,7 +7,8 @@ from functools import partial
 
 import openai
 
-from ..client import KEY_REFUSALS, MALFORMED, SILENCES, TooLarge, complaint, together
+from ..client import MALFORMED, NO_ANSWER, UNAUTHORIZED, TooLarge, describe_error
+from ..endpoint import concurrently
 from ..replies import Incomplete
 from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
@@ -92,7 +93,7 @@ def first_token_on_time(tested: ServerUnderTest) -> str:
 
     def seconds(size: int) -> float:
         start = time.monotonic()
-        together(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
+        concurrently(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
         return time.monotonic() - start
 
     for size, more in itertools.product(range(1, AT_ONCE + 1), range(MORE_WORDS)):
@@ -110,7 +111,7 @@ def first_token_on_time(tested: ServerUnderTest) -> str:
 def concurrent_requests(tested: ServerUnderTest) -> str:
     for attempt in range(TRIES):
         prompts = _numbered(AT_ONCE, 1 + attempt * AT_ONCE)
-        batch = together(tested.answer, prompts)
+        batch = concurrently(tested.answer, prompts)
         _distinct([answer.text for answer in batch])
         alike = sum(said.agrees_with(tested.answer(p)) for p, said in zip(prompts, batch, strict=True))
         verdict = f"{alike} of {AT_ONCE} sent together agree with the same sent alone"
@@ -145,14 +146,14 @@ def run_checks(
             verdict, detail = "passed", check(tested)
         except Skipped as reason:
             verdict, detail = "skipped", str(reason)
-        except (TooLarge, *SILENCES, *KEY_REFUSALS):
+        except (TooLarge, *NO_ANSWER, *UNAUTHORIZED):
             raise
         except Incomplete as error:
             verdict, detail = "failed", f"the answer is incomplete: {error}"
         except MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"
         except openai.APIError as error:
-            verdict, detail = "failed", complaint(error)
+            verdict, detail = "failed", describe_error(error)
         except Wrong as error:
             verdict, detail = "failed", str(error)
         yield Result(name, verdict, detail, time.monotonic() - start)

@@ -8,18 +8,9 @@ from pathlib import Path
 import openai
 
 from ...engines.core.status import STATUS_VARIABLE
-from ..client import (
-    TooLarge,
-    connect,
-    find_model,
-    listed_models,
-    metrics_page,
-    reaching,
-    silence,
-    stated_context,
-)
+from ..client import Client, TooLarge, describe_no_answer
+from ..endpoint import find_model, listed_models, stated_context
 from ..errors import CannotRun, require
-from ..keys import Key
 from ..metrics import read_gauges
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
@@ -36,7 +27,7 @@ def smoke_url(
     url: str,
     results: Results,
     *,
-    key: Key | None,
+    key: str | None,
     model: str | None,
     context: int | None,
     trained: bool | None,
@@ -47,16 +38,16 @@ def smoke_url(
     """Check a server that someone else started, and leave it running."""
     if status_folder is not None and not status_folder.is_dir():
         raise CannotRun(f"{status_folder} is not a folder, so it holds no worker's status")
-    client = connect(url, seconds, key)
-    with reaching(client, seconds):
-        model, stated = find_model(client, model, seconds)
+    client = Client(url, seconds, key)
+    with client.explaining_failures():
+        model, stated = find_model(client, model)
         if trained is None:
             trained = not is_seeded(str(stated.get("root") or model))
         context = context or stated_context(stated)
-        tested = ServerUnderTest(client, model, seconds, context, trained, status_folder, expected)
+        tested = ServerUnderTest(client, model, context, trained, status_folder, expected)
         if status_folder:
-            tested.gauges = read_gauges(metrics_page(client, seconds))
-        results.say(f"Checking {model} at {client.base_url}")
+            tested.gauges = read_gauges(client)
+        results.say(f"Checking {model} at {client.url}")
         results.add(run_checks(tested), len(CHECKS))
 
 
@@ -110,17 +101,17 @@ def _serving(
             yield server, under_test(recipe, server, work / "status", seconds)
         except (openai.APIError, TimeoutError) as error:
             server.require_alive(within=2)
-            raise server.failure(f"the server {silence(error, seconds)}") from None
+            raise server.failure(f"the server {describe_no_answer(error, seconds)}") from None
         except TooLarge as error:
             raise server.failure(str(error)) from None
         server.require_alive()
 
 
 def under_test(recipe: Recipe, server: Server, status_folder: Path, seconds: float) -> ServerUnderTest:
-    client = connect(server.url, seconds)
+    client = Client(server.url, seconds)
     # transformers' server lists the models on the disk, not the one that it has loaded.
-    models = {} if recipe.engine == "transformers" else listed_models(client, seconds)[0]
+    models = {} if recipe.engine == "transformers" else listed_models(client)[0]
     model = next(iter(models), recipe.model)
     context = recipe.context or stated_context(models.get(model, {}))
     trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
-    return ServerUnderTest(client, model, seconds, context, trained, status_folder)
+    return ServerUnderTest(client, model, context, trained, status_folder)

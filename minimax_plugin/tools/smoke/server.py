@@ -1,23 +1,20 @@
 """A server on loopback: started, awaited, and stopped with its port free again."""
 
 import contextlib
-import http.client
-import json
 import socket
 import time
-import urllib.request
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import signals
-from ..deadline import within
+from ..client import REQUEST_FAILED, Client
 from ..errors import CannotRun
 from .processes import Tree
 
 HOST = "127.0.0.1"
-PAGE_BYTES = 2**24
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+REQUEST_SECONDS, HEALTH_SECONDS = 600, 5
+REPLY_MIB = 256
 
 
 def free_port() -> int:
@@ -44,33 +41,19 @@ class Server(Tree):
         if not port_is_free(port):
             raise CannotRun(f"port {port} is in use; the checks would reach another server")
         self.port, self.url = port, f"http://{HOST}:{port}"
+        self.client = Client(self.url, REQUEST_SECONDS, reply_mib=REPLY_MIB)
         super().__init__("the server", command, log, environment)
 
-    def request(self, path: str, body: object = None, seconds: float = 600, key: str | None = None) -> str:
-        """A GET, or with a body a POST, past any proxy. It gives the start of the page."""
-
-        def read() -> str:
-            with self.open(path, body, seconds, key) as page:
-                return page.read(PAGE_BYTES).decode(errors="replace")
-
-        return within(seconds, read)
-
-    def open(
-        self, path: str, body: object = None, seconds: float = 600, key: str | None = None
-    ) -> http.client.HTTPResponse:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        page: http.client.HTTPResponse = _DIRECT.open(
-            urllib.request.Request(self.url + path, data, headers), None, seconds
-        )
-        return page
+    def request(self, path: str, body: object = None, key: str | None = None) -> str:
+        """GET a page such as `/metrics`. With a body, POST it as JSON."""
+        return Client(self.url, REQUEST_SECONDS, key, REPLY_MIB).page(path, body)
 
     def wait_until_ready(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        deadline, client = time.monotonic() + seconds, Client(self.url, HEALTH_SECONDS)
         while time.monotonic() < deadline:
             self.require_alive(within=0.5)
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                self.request("/health", seconds=5)
+            with contextlib.suppress(*REQUEST_FAILED):
+                client.page("/health")
                 return
         raise self.failure(f"the server was not ready after {seconds:g} s")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..client import REFUSALS
+from ..client import BAD_REQUEST
 from .answers import Skipped, Wrong, sane
 from .sample_tools import SNIPPET, WEATHER, Tool
 from .under_test import ServerUnderTest
@@ -109,7 +109,7 @@ def _try_tool(tested: ServerUnderTest, tool: Tool) -> None:
     room = _room(tested)
     try:
         whole = tested.chat(tool.question, room, tools=[tool.definition]).choices[0]
-    except REFUSALS as error:
+    except BAD_REQUEST as error:
         if tool is not WEATHER:  # It has already taken that one.
             raise
         raise Skipped(f"the server takes no tools ({error.message[:120]})") from None

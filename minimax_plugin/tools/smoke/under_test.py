@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..client import Endpoint, connect as connect, reply, unbroken
+from ..client import collect
+from ..endpoint import Endpoint
 from ..metrics import Gauges
 from ..replies import require_complete
 from .answers import Answer, Wrong, sane
@@ -25,21 +26,21 @@ class ServerUnderTest(Endpoint):
     """What its `/metrics` showed. `None` if we started it, so that its status folder is its own for sure."""
 
     def ask(self, prompt: str, **options: Any) -> Any:
-        return self._whole(self.client.completions.create, {"prompt": prompt, **options})
+        return self._whole(self.client.api.completions.create, {"prompt": prompt, **options})
 
     def chat(self, question: str, max_tokens: int, **options: Any) -> Any:
-        return self._whole(self.client.chat.completions.create, _chat(question, max_tokens, options))
+        return self._whole(self.client.api.chat.completions.create, _chat(question, max_tokens, options))
 
     def stream_completion(self, prompt: str) -> list[Any]:
-        return self._streamed(self.client.completions.create, {"prompt": prompt})
+        return self._streamed(self.client.api.completions.create, {"prompt": prompt})
 
     def stream_chat(self, question: str, max_tokens: int, **options: Any) -> list[Any]:
-        return self._streamed(self.client.chat.completions.create, _chat(question, max_tokens, options))
+        return self._streamed(self.client.api.chat.completions.create, _chat(question, max_tokens, options))
 
     def answer(self, prompt: str, cache_salt: str | None = None) -> Answer:
         """A greedy completion that is neither empty nor a loop."""
-        options: dict[str, Any] = {"logprobs": 5} if self._takes_logprobs else {}
-        if cache_salt and self._takes_salt:
+        options: dict[str, Any] = {"logprobs": 5} if self._accepts_logprobs else {}
+        if cache_salt and self._accepts_salt:
             options["extra_body"] = {"cache_salt": cache_salt}
         said = self.ask(prompt, **options)
         choice, usage = said.choices[0], said.usage
@@ -56,28 +57,28 @@ class ServerUnderTest(Endpoint):
 
     def _whole(self, create: Callable[..., Any], fields: dict[str, Any]) -> Any:
         request = self._request(fields)
-        said = reply(self.seconds, lambda: create(**request))
+        said = self.client.run(create(**request))
         require_complete(request, [said.to_dict(warnings=False)])
         return said
 
     def _streamed(self, create: Callable[..., Any], fields: dict[str, Any]) -> list[Any]:
         """The choice in each chunk of a stream, which must end in time."""
         request = self._request({**fields, "stream": True})
-        stream = reply(self.seconds, lambda: create(**request))
+        stream = self.client.run(create(**request))
         try:
-            chunks = reply(self.seconds, lambda: list(unbroken(stream)))
+            chunks = self.client.run(collect(stream))
         except TimeoutError:
-            raise Wrong(f"the stream had not ended after {self.seconds:g} s") from None
+            raise Wrong(f"the stream had not ended after {self.client.seconds:g} s") from None
         require_complete(request, [chunk.to_dict(warnings=False) for chunk in chunks])
         return [choice for chunk in chunks for choice in (chunk.choices or ())[:1]]
 
     @cached_property
-    def _takes_logprobs(self) -> bool:
-        return self.takes(logprobs=5)
+    def _accepts_logprobs(self) -> bool:
+        return self.accepts(logprobs=5)
 
     @cached_property
-    def _takes_salt(self) -> bool:
-        return self.takes(cache_salt="smoke")
+    def _accepts_salt(self) -> bool:
+        return self.accepts(cache_salt="smoke")
 
 
 def _chat(question: str, max_tokens: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from minimax_plugin.tools.smoke.server import free_port, running
-from minimax_plugin.tools.smoke.under_test import connect
 
 FLAGS = (
     "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 "
@@ -50,8 +49,8 @@ def serve(tiny, tmp_path):
 def error_of(server, model):
     """Against transformers."""
     prompt = list(range(300, 360))
-    answer = connect(server.url).completions.create(
-        model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1
+    answer = server.client.run(
+        server.client.api.completions.create(model="m2", prompt=prompt, max_tokens=1, echo=True, logprobs=1)
     )
     tokens = torch.tensor(prompt)
     with torch.no_grad():

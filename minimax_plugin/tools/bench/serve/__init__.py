@@ -1,7 +1,6 @@
 """Real servers in pairs, plugin off and on. They start side by side, and are timed one at a time."""
 
 import contextlib
-import http.client
 import statistics
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from typing import Any
 from ....checkpoint.config import Family
 from ....engines.core.parts import held_back
 from ....engines.core.status import STATUS_VARIABLE, living_workers
+from ...client import REQUEST_FAILED
 from ...errors import CannotRun
 from ...intervals import paired_change
 from ...smoke.launch import launch
@@ -89,7 +89,7 @@ def _run(workload: workloads.Workload, sides: Sides, name: str, turn: int) -> fl
 def _answering(side: Side) -> Iterator[None]:
     try:
         yield
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, *REQUEST_FAILED) as error:
         raise side.server.failure(f"a request failed ({error})") from None
 
 

@@ -1,6 +1,5 @@
 """One server of a pair, and a request to it, timed as its client sees it."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,12 +25,10 @@ class Side:
         """The median over the prompts, which go in one request."""
         request = {"model": self.recipe.model, "prompt": prompts, "max_tokens": tokens}
         request |= {"temperature": 0, "ignore_eos": True, "stream": True}
-        start = time.perf_counter()
-        with self.server.open("/v1/completions", request) as stream:
-            try:
-                answers = timed(map(bytes.decode, stream), start, request)
-            except (Incomplete, ValueError) as error:
-                raise self.server.failure(str(error)) from None
+        try:
+            answers = timed(self.server.client.timed_lines(request), request)
+        except (Incomplete, ValueError) as error:
+            raise self.server.failure(str(error)) from None
         said = [text.strip() for text, _ in answers]
         if said != [continuation(prompt, tokens).strip() for prompt in prompts]:
             raise self.server.failure(f"the server said {str(said)[:80]}, which its weights do not give")

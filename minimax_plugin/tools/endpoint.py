@@ -1,0 +1,89 @@
+"""One model on a server: finding its name, and asking it for completions."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+import openai
+
+from .client import BAD_REQUEST, MALFORMED, UNAUTHORIZED, Client, describe_error
+from .errors import CannotRun
+from .replies import Incomplete, require_complete
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+@dataclass
+class Endpoint:
+    client: Client
+    model: str
+
+    def complete(self, prompt: str | list[int], **fields: Any) -> Any:
+        """A completion as plain JSON. Building the client's typed objects is too slow for 128K tokens."""
+        request = {"model": self.model, "prompt": prompt, **fields}
+        reply: Any = self.client.run(self.client.api.post("/completions", body=request, cast_to=object))
+        require_complete(request, [reply])
+        return reply
+
+    def accepts(self, **fields: Any) -> bool:
+        """Whether the server accepts a request with these fields."""
+        try:
+            self.complete("Hello", max_tokens=1, temperature=0, **fields)
+        except BAD_REQUEST:
+            return False
+        return True
+
+
+def listed_models(client: Client) -> tuple[dict[str, dict[str, Any]], str]:
+    """The entries of `/v1/models` by name, and a phrase for messages that says what the server listed."""
+    try:
+        listed = [model.to_dict(warnings=False) for model in client.run(client.api.models.list()).data]
+        models = {str(model["id"]): model for model in listed if isinstance(model.get("id"), str)}
+    except UNAUTHORIZED:
+        raise
+    except openai.APIStatusError as error:
+        if error.response.is_redirect:
+            raise CannotRun(
+                f"{client.url} answers {describe_error(error)}; give the server's own URL"
+            ) from None
+        doubt = "is the URL right" if error.status_code in (404, 405) else "is it ready"
+        return {}, f"answers HTTP {error.status_code} for its list of models: {doubt}? If so"
+    except MALFORMED:
+        models = {}
+    if not models:
+        return {}, "gives no list of models: is the URL right? If so"
+    return models, f"lists {', '.join(models)}"
+
+
+def find_model(client: Client, name: str | None) -> tuple[str, dict[str, Any]]:
+    """The name of the model to ask (`name`, or else the only one listed), and its entry in `/v1/models`."""
+    models, listing = listed_models(client)
+    if name is None and len(models) != 1:
+        raise CannotRun(f"{client.url} {listing}; name the model with --model")
+    name = name or next(iter(models))
+    try:  # Some servers answer under names that they do not list.
+        Endpoint(client, name).complete("Hello", max_tokens=1, temperature=0)
+    except UNAUTHORIZED:
+        raise
+    except (openai.InternalServerError, openai.BadRequestError, Incomplete, *MALFORMED):
+        pass  # The name was accepted. The caller's own requests will meet this fault and report it.
+    except openai.APIStatusError as error:
+        if error.status_code == 404 and models and name not in models:
+            raise CannotRun(f"{client.url} has no model {name!r}; it {listing}") from None
+        raise CannotRun(f"{client.url}completions for {name!r} answers {describe_error(error)}") from None
+    return name, models.get(name, {})
+
+
+def stated_context(model: dict[str, Any]) -> int | None:
+    """The context length in an entry of `/v1/models`, if it has a usable one."""
+    text = str(model.get("max_model_len"))
+    return int(text) if text.isdecimal() and len(text) < 12 else None
+
+
+def concurrently(ask: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """Call `ask` on all items at once, so that the server batches the requests."""
+    items = list(items)
+    with ThreadPool(len(items)) as pool:  # Unlike an executor, it does not wait for its threads after Ctrl-C.
+        return pool.map(ask, items, chunksize=1)
