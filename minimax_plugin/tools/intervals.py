@@ -5,14 +5,14 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from scipy.special import stdtrit
+
 TRIMMED = 0.2
-"""Of the pairs, at each end, so that one stall does not decide."""
-STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
-"""By degrees of freedom, from 1."""
+"""The share of pairs that is dropped at each end, so that one stall does not decide the result."""
 
 
 class Change(NamedTuple):
-    """Relative, with its 95% interval."""
+    """A relative change and its 95% confidence interval. -0.1 means 10% less time."""
 
     change: float
     low: float
@@ -20,13 +20,12 @@ class Change(NamedTuple):
 
 
 def paired_change(before: Sequence[float], after: Sequence[float]) -> Change:
-    """The trimmed mean of the log ratios, with Tukey and McLaughlin's interval. It needs two pairs."""
+    """The trimmed mean of the log ratios, with Tukey and McLaughlin's interval. Needs at least two pairs."""
     logs = sorted(math.log(new / old) for old, new in zip(before, after, strict=True))
     count, cut = len(logs), int(TRIMMED * len(logs))
     kept = logs[cut : count - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
-    error = statistics.stdev(winsorized) * math.sqrt(count) / len(kept)
-    freedom = len(kept) - 1
-    reach = error * (STUDENT_95[freedom - 1] if freedom <= len(STUDENT_95) else 1.96 + 2.7 / freedom)
-    middle = statistics.fmean(kept)
-    return Change(*(math.expm1(middle + step) for step in (0, -reach, reach)))
+    standard_error = statistics.stdev(winsorized) * math.sqrt(count) / len(kept)
+    margin = standard_error * stdtrit(len(kept) - 1, 0.975)  # The quantile of Student's t.
+    mean = statistics.fmean(kept)
+    return Change(math.expm1(mean), math.expm1(mean - margin), math.expm1(mean + margin))

@@ -13,7 +13,6 @@ import pytest
 from minimax_plugin.engines.core.status import worker_name, write_status
 from minimax_plugin.tools import secrets
 from minimax_plugin.tools.cli import main
-from minimax_plugin.tools import secrets
 from minimax_plugin.tools.client import Client
 from minimax_plugin.tools.smoke.answers import Answer, Wrong, _loop, sane
 from minimax_plugin.tools.smoke.checks import CHECKS, run_checks
