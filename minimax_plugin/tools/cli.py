@@ -15,7 +15,7 @@ from . import check, secrets, selftest, signals
 from .arguments import at_least
 from .compare import command as compare
 from .errors import CannotRun, reason
-from .plots import require_room_for_plot
+from .plots import check_plot_path
 from .smoke import command as smoke
 from .terminal import one_line
 
@@ -31,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 when a check failed, and 2 when the command could not run."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A server may say anything, in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not cover a server's text.
     argv = list(sys.argv[1:] if argv is None else argv)
     secrets.remember({}, argv)
     split = argv.index("--") if argv[:1] == ["smoke"] and "--" in argv else len(argv)
@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     selftest.add_arguments(
-        command("selftest", selftest.run, "Test every kernel against its torch twin, here.")
+        command("selftest", selftest.run, "Test every kernel against its torch reference, on this machine.")
     )
 
     tiny = command("tiny", _tiny, "Write a small seeded checkpoint in the published format.")
@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw them into a new .png, .svg or .pdf")
     bench.add_argument(
-        "--compare", type=Path, metavar="FILE", help="set them beside results saved from --json"
+        "--compare", type=Path, metavar="FILE", help="compare them with results saved from --json"
     )
     return parser
 
@@ -127,11 +127,11 @@ def _tiny(args: argparse.Namespace) -> int:
 
 def _bench(args: argparse.Namespace) -> int:
     if args.plot:
-        require_room_for_plot(args.plot)
+        check_plot_path(args.plot)
     from .bench import bench, is_complete, stored, table
 
     earlier = stored.read(args.compare) if args.compare else None
-    with contextlib.redirect_stdout(sys.stderr):  # Peers log as they load.
+    with contextlib.redirect_stdout(sys.stderr):  # The engines print while they are imported.
         results = bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), args.only)
     if earlier:
         results["compared"] = stored.compare(results, earlier)

@@ -9,18 +9,19 @@ from .terminal import one_line
 
 
 class CannotRun(Exception):
-    """Shown as one line without a traceback, above any lines that it quotes. The command exits with 2."""
+    """Ends the command with exit code 2 and a one-line message, followed by any `quoted` lines of a log."""
 
     def __init__(self, message: str, quoted: Iterable[str] = ()) -> None:
         super().__init__("\n    | ".join(map(one_line, [message, *quoted])))
 
 
 def reason(error: BaseException) -> str:
+    """The error's message, made safe to print."""
     return str(error) if isinstance(error, CannotRun) else one_line(str(error))
 
 
 def require(package: str, extra: str) -> None:
-    """The advice names the extra's own packages, so that it needs no checkout."""
+    """Stop if `package` is missing. The advice lists the extra's packages, so it works without a clone."""
     if not importlib.util.find_spec(package):
         listed = (line.partition(";") for line in importlib.metadata.requires("minimax-plugin") or ())
         wanted = [name.strip() for name, _, when in listed if f'extra == "{extra}"' in when]

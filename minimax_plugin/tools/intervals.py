@@ -1,4 +1,4 @@
-"""The change from one side to the other, from timings that were taken in pairs."""
+"""The relative change between two sets of timings that were taken in pairs, with a confidence interval."""
 
 import math
 import statistics

@@ -8,7 +8,7 @@ from . import signals
 from .errors import CannotRun, require
 
 
-def require_room_for_plot(file: Path) -> None:
+def check_plot_path(file: Path) -> None:
     """Call this first, so that a bad name is refused before minutes of timing."""
     require("matplotlib", "plot")
     if file.suffix.lower() not in (".png", ".svg", ".pdf"):

@@ -1,11 +1,11 @@
-"""Keys, tokens and passwords, which reach a server and are never printed."""
+"""Mask keys, tokens and passwords in whatever the tools print."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-TELLING_LENGTH = 8
-"""A message may cut a secret short. Any piece of this length is masked."""
+FRAGMENT_LENGTH = 8
+"""A message may quote only part of a secret, so any fragment of this length is masked."""
 _NOUN = r"(?:key|token|secret|password|passwd|passphrase|credentials?)(?:[_-]id)?"
 NAME = re.compile(rf"{_NOUN}$", re.IGNORECASE)
 _IN_TEXT = re.compile(
@@ -13,7 +13,7 @@ _IN_TEXT = re.compile(
     r"|://[^\s/:@]{0,256}:([^\s/]{1,256})@|\bBearer ([\w.~+/=-]{8,})|\b(hf_[A-Za-z0-9]{20,})",
     re.IGNORECASE,
 )
-"""Those that we were never told of, by their look: `api_key='...'`, a URL's password, a header, a token."""
+"""Finds unknown secrets by their form: `api_key='...'`, a URL's password, a bearer or Hugging Face token."""
 _NO_SECRETS = ("true", "false", "none", "empty")
 _remembered: set[str] = set()
 
@@ -44,20 +44,24 @@ def _in_variables(variables: Mapping[str, str]) -> Iterator[str]:
     for name, value in variables.items():
         if NAME.search(name):
             yield value.strip()
-        elif name.lower().endswith("_proxy"):  # Its scheme is optional.
+        elif name.lower().endswith("_proxy"):  # The password in [SCHEME://]USER:PASSWORD@HOST.
             yield value.split("://")[-1].rpartition("@")[0].partition(":")[2]
 
 
 def masked(text: str) -> str:
+    """`text` with `*` for each character of a secret."""
     spans = [found.span(found.lastindex or 0) for found in _IN_TEXT.finditer(text)]
-    pieces = set()
+    fragments = set()
     for secret in {*_remembered, *_in_variables(os.environ)}:
-        if len(secret) >= TELLING_LENGTH and not (secret.startswith("/") and os.access(secret, os.F_OK)):
-            pieces |= {secret[at : at + TELLING_LENGTH] for at in range(len(secret) - TELLING_LENGTH + 1)}
-        elif 3 <= len(secret) < TELLING_LENGTH and secret.lower() not in _NO_SECRETS:
+        is_path = secret.startswith("/") and os.access(secret, os.F_OK)  # Such as that of an --ssl-key.
+        if len(secret) >= FRAGMENT_LENGTH and not is_path:
+            fragments |= {
+                secret[at : at + FRAGMENT_LENGTH] for at in range(len(secret) - FRAGMENT_LENGTH + 1)
+            }
+        elif 3 <= len(secret) < FRAGMENT_LENGTH and secret.lower() not in _NO_SECRETS:
             spans += [found.span() for found in re.finditer(rf"(?<!\w){re.escape(secret)}(?!\w)", text)]
     spans += [
-        (at, at + TELLING_LENGTH) for at in range(len(text)) if text[at : at + TELLING_LENGTH] in pieces
+        (at, at + FRAGMENT_LENGTH) for at in range(len(text)) if text[at : at + FRAGMENT_LENGTH] in fragments
     ]
     hidden = {at for span in spans for at in range(*span)}
     return "".join("*" if at in hidden else character for at, character in enumerate(text))

@@ -1,3 +1,3 @@
-"""The mark that `tiny` leaves in a checkpoint, so that `smoke` can tell that it is untrained."""
+"""The name of the file that `tiny` leaves in a checkpoint, by which `smoke` tells that it is untrained."""
 
 MARK = "seeded.json"

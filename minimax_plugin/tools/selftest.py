@@ -1,4 +1,4 @@
-"""`minimax-plugin selftest`: every kernel against its torch twin, with no engine or model."""
+"""`minimax-plugin selftest`: every kernel against its torch reference, with no engine or model."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from ..engines.core.status import stack
 
     device = _device()
-    warnings.filterwarnings("ignore", category=RuntimeWarning)  # The interpreter remarks on every NaN.
+    warnings.filterwarnings("ignore", category=RuntimeWarning)  # Triton's interpreter warns of every NaN.
     found, results = stack(), []
     if not args.json:
         versions = (
@@ -35,10 +35,8 @@ def run(args: argparse.Namespace) -> int:
     for part, test in _tests(device):
         result = {"part": part, "case": str(test), **test.run().summary()}
         results.append(result)
-        line = "{verdict}  {part:<9}  {seconds:5.1f} s  {case}: {detail}".format_map(result).removesuffix(
-            ": "
-        )
-        print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
+        line = "{verdict}  {part:<9}  {seconds:5.1f} s  {case}: {detail}".format_map(result)
+        print(line.removesuffix(": "), file=sys.stderr if args.json else sys.stdout, flush=True)
     failed = sum(result["verdict"] == "failed" for result in results)
     if args.json:
         print(json.dumps({**found, "passed": not failed, "tests": results}, indent=2))
@@ -62,7 +60,7 @@ def _device() -> "torch.device":
 
 
 def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
-    """M2's and M3's shapes, as each engine lays them out. The interpreter is slow, and gets fewer heads."""
+    """Tests at M2's and M3's shapes, in each engine's layout. The slow interpreter gets smaller ones."""
     import torch
 
     from ..common.layout import Layout

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM unwind a command, so that it cleans up, and never interrupt the cleaning itself."""
+"""Turn Ctrl-C and SIGTERM into an exception, so that a command cleans up, and hold them while it does."""
 
 import contextlib
 import signal
@@ -18,7 +18,7 @@ class Stopped(BaseException):
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is already ignored, as under nohup, stays ignored.
     before = {n: signal.signal(n, handler) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
     try:
         yield
@@ -28,6 +28,8 @@ def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 
 def unwinding() -> contextlib.AbstractContextManager[None]:
+    """Inside, a stop signal raises `Stopped`."""
+
     def stop(number: int, _: Any) -> None:
         raise Stopped(number)
 
@@ -36,6 +38,7 @@ def unwinding() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
+    """Inside, a stop signal is held back. It is delivered on leaving."""
     received: list[int] = []
     with _handled_by(lambda number, _: received.append(number)):
         yield

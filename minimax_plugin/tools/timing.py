@@ -1,4 +1,4 @@
-"""Requests timed as a client sees them, and two servers that take turns."""
+"""TTFT and TPOT as a client sees them, and the order in which two servers are timed."""
 
 import json
 import statistics
@@ -49,7 +49,10 @@ def median(timings: Iterable[Timing]) -> Timing:
 def in_turns(
     run: Callable[[str, int], T], sides: Sequence[str], rounds: int, rehearsed: bool = True
 ) -> list[list[T]]:
-    """Each side's result in each round. Their order alternates, and a rehearsal, round 0, is left out."""
+    """Each side's results, by round. The sides' order alternates, so that changing load favours neither.
+
+    With `rehearsed`, a warm-up round 0 runs first, and its results are dropped.
+    """
     results: dict[str, list[T]] = {side: [] for side in sides}
     for turn in range(0 if rehearsed else 1, rounds + 1):
         for side in sides[:: 1 if turn % 2 else -1]:

@@ -88,7 +88,7 @@ def test_a_fault_fails_the_rows_that_it_reaches(compare, fault, failed):
         ("nan", "none", "the stock server gave NaN"),
     ],
 )
-def test_without_a_yardstick_it_says_so_and_still_gives_the_timings(compare, stock, plugin, words):
+def test_without_a_noise_floor_it_says_so_and_still_gives_the_timings(compare, stock, plugin, words):
     code, printed, _ = compare(stock, plugin, "--longest", 3000)
     assert (code, printed.splitlines()[-1]) == (2, "No verdict.")
     assert re.search(words, printed)
@@ -100,7 +100,7 @@ def test_two_exact_servers_that_agree_pass(compare):
 
 
 @pytest.mark.parametrize(("gap", "verdict"), [(0.19, "passed"), (0.21, "failed")])
-def test_the_limit_is_four_yardsticks(gap, verdict):
+def test_the_limit_is_four_times_the_noise_floor(gap, verdict):
     same = [-1.0] * 100
     sample = Sample(10, [-1.05] * 100, same, [-1 - gap] * 100, same, same)
     assert drift.verdict(drift.rows([sample])) == verdict

@@ -296,7 +296,7 @@ def test_the_search_for_a_loop_finds_what_trying_every_period_does():
 
 @pytest.mark.parametrize(("gap", "agree"), [(0.1, True), (3.0, False)])
 def test_answers_may_part_at_a_near_tie_only(gap, agree):
-    first = Answer("ab", tokens="ab", rivals=[{"a": 0}, {"b": -1, "c": -1.1}])
-    second = Answer("ac", tokens="ac", rivals=[{"a": 0}, {"c": -1, "b": -1 - gap}])
+    first = Answer("ab", tokens="ab", top_logprobs=[{"a": 0}, {"b": -1, "c": -1.1}])
+    second = Answer("ac", tokens="ac", top_logprobs=[{"a": 0}, {"c": -1, "b": -1 - gap}])
     assert first.agrees_with(second) == second.agrees_with(first) == agree
     assert not Answer("ab").agrees_with(Answer("ac"))

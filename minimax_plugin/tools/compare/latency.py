@@ -1,4 +1,4 @@
-"""TTFT and TPOT on both servers. In each round they get the same prompts, which no cache holds."""
+"""TTFT and TPOT on both servers. In each round both get the same new prompts, which miss the prefix cache."""
 
 import statistics
 import uuid
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from ..endpoint import concurrently
 from ..intervals import paired_change
 from ..timing import Timing, in_turns, median, timed
-from .prompts import Prompt, is_long
+from .lengths import is_long
+from .prompts import Prompt
 from .sides import Side, Sides
 
 TIMED_TOKENS = 64
-WIDEST_INTERVAL = 4
-"""The ratio of an interval's two ends, past which it tells nothing: from half the time to twice the time."""
+MAX_INTERVAL_RATIO = 4
+"""An interval wider than this, such as from half the time to twice the time, tells nothing."""
 
 
 class Workload(NamedTuple):
@@ -25,7 +26,7 @@ class Workload(NamedTuple):
 
 
 def workloads(prompts: Sequence[Prompt], concurrency: int) -> list[Workload]:
-    """The longest short prompt and the longest of all, alone, and the shortest long one in a batch."""
+    """The longest short prompt alone, the longest prompt alone, and a batch of the shortest long one."""
     ordered = sorted(prompts, key=lambda prompt: prompt.tokens)
     short = [prompt for prompt in ordered if not is_long(prompt.tokens)]
     batched = ordered[min(len(short), len(ordered) - 1)]
@@ -34,7 +35,7 @@ def workloads(prompts: Sequence[Prompt], concurrency: int) -> list[Workload]:
 
 
 def shared_fields(sides: Sides) -> dict[str, Any]:
-    """Those of a timed request. Where a server takes no `ignore_eos`, neither gets it."""
+    """The fields of a timed request. If either server rejects `ignore_eos`, neither gets it."""
     fields = {"max_tokens": TIMED_TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
     for side in sides:
         with side.asked("a short request"):
@@ -50,13 +51,15 @@ def _time(side: Side, text: str, fields: dict[str, Any]) -> Timing:
 
 
 def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    names = [[uuid.uuid4().hex[:8] for _ in range(workload.concurrency)] for _ in range(rounds + 1)]
+    prefixes = [[uuid.uuid4().hex[:8] for _ in range(workload.concurrency)] for _ in range(rounds + 1)]
 
     def run(which: str, turn: int) -> Timing:
         side = getattr(sides, which)
         with side.asked(f"the timing of {workload.prompt.name}"):
             return median(
-                concurrently(lambda name: _time(side, f"{name}\n{workload.prompt.text}", fields), names[turn])
+                concurrently(
+                    lambda prefix: _time(side, f"{prefix}\n{workload.prompt.text}", fields), prefixes[turn]
+                )
             )
 
     both = in_turns(run, Sides._fields, rounds)
@@ -66,7 +69,7 @@ def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) 
         if min(*stock, *plugin) > 0:
             medians = {"stock": statistics.median(stock), "plugin": statistics.median(plugin)}
             change = paired_change(stock, plugin)
-            if 1 + change.high > WIDEST_INTERVAL * (1 + change.low):
+            if 1 + change.high > MAX_INTERVAL_RATIO * (1 + change.low):
                 row["detail"] = "too few rounds to tell"
             yield {**row, **medians, **change._asdict()}
         else:

@@ -1,4 +1,4 @@
-"""From the arguments of `compare` to its results, and from its verdict to an exit code."""
+"""Run `compare`: measure the drift and the timings, print them, and choose the exit code."""
 
 import argparse
 import json
@@ -8,11 +8,11 @@ from typing import Any
 
 from ..errors import CannotRun, reason
 from ..keys import read_key
-from ..plots import require_room_for_plot
+from ..plots import check_plot_path
 from ..terminal import one_line
 from . import drift, latency, prompts, samples, text
 from .prompt_file import read_prompts
-from .sides import Sides, reach
+from .sides import Sides, connect
 
 EXIT_CODES = {"passed": 0, "failed": 1, "unjudged": 2}
 
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         if not expected or results["verdict"] != "failed":
             raise
         print(f"minimax-plugin compare: {results['error']}", file=sys.stderr)
-    finally:  # What has been measured is shown, whatever came after.
+    finally:  # Print what was measured, even after an error.
         if shown := json.dumps(results, indent=2) if args.json else text.render(results):
             print(shown, flush=True)
     return EXIT_CODES[results["verdict"]]
@@ -48,19 +48,21 @@ def _say(line: str) -> None:
 
 def _compare(args: argparse.Namespace, results: dict[str, Any]) -> None:
     if args.plot:
-        require_room_for_plot(args.plot)
-    own = args.prompts and read_prompts(args.prompts)
+        check_plot_path(args.plot)
+    users_prompts = args.prompts and read_prompts(args.prompts)
     shared_key = read_key(args.api_key_env)
     keys = [
         read_key(args.stock_api_key_env, "--stock-api-key-env") or shared_key,
         read_key(args.plugin_api_key_env, "--plugin-api-key-env") or shared_key,
     ]
-    sides = reach((args.stock, args.plugin), keys, args.model, args.answer_timeout)
+    sides = connect((args.stock, args.plugin), keys, args.model, args.answer_timeout)
     results["notes"] = list(map(one_line, sides.notes()))
     for side in sides:
         _say(f"Asking {side} for {side.model}")
     chosen = []
-    for prompt in prompts.counted(sides, own) if own else prompts.built_in(sides, args.longest):
+    for prompt in (
+        prompts.counted(sides, users_prompts) if users_prompts else prompts.built_in(sides, args.longest)
+    ):
         chosen.append(prompt)
         _say(f"  {prompt.name}: {prompt.tokens:,} tokens")
 
@@ -86,10 +88,10 @@ def _measure_drift(
 ) -> tuple[list[drift.Row], list[samples.Sample]]:
     taken: list[samples.Sample] = []
     try:
-        if lack := samples.lack(sides.stock) or samples.lack(sides.plugin):
-            _say(f"Only the timings follow: {lack}")
-            return [drift.Row("all", "unjudged", one_line(lack))], taken
-        wanted = samples.enough(chosen)
+        if why := samples.why_unsupported(sides.stock) or samples.why_unsupported(sides.plugin):
+            _say(f"Only the timings follow: {why}")
+            return [drift.Row("all", "unjudged", one_line(why))], taken
+        wanted = samples.repeated_to_minimum(chosen)
         _say(f"Comparing the log-probabilities of {len(wanted)} continuations")
         for sample in samples.sample(sides, wanted, concurrency):
             taken.append(sample)

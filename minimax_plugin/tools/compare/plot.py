@@ -1,4 +1,4 @@
-"""The results as a picture: each drift beside its yardstick and limit, and each change with its interval."""
+"""Plot each drift beside its noise floor and limit, and each timing's change with its interval."""
 
 from pathlib import Path
 from typing import Any

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from ..errors import CannotRun
 
-MOST_BYTES = 16 * 2**20
-MOST_PROMPTS = 256
+MAX_BYTES = 16 * 2**20
+MAX_PROMPTS = 256
 
 
 def read_prompts(file: Path) -> dict[str, str]:
-    """Each under the name that messages give it."""
+    """The prompts, keyed by what messages call them: "line 3 of FILE"."""
     kind = file.suffix.lower()
     if kind not in (".txt", ".jsonl"):
         raise CannotRun(f"--prompts takes a .txt or .jsonl file, with one prompt a line; got {file}")
     if not file.is_file():
         raise CannotRun(f"{file} is not a file")
-    if file.stat().st_size > MOST_BYTES:
-        raise CannotRun(f"{file}: over {MOST_BYTES // 2**20} MiB, which is the limit for prompts")
+    if file.stat().st_size > MAX_BYTES:
+        raise CannotRun(f"{file}: over {MAX_BYTES // 2**20} MiB, which is the limit for prompts")
     try:
         text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -30,8 +30,8 @@ def read_prompts(file: Path) -> dict[str, str]:
         if line.strip():
             name = f"line {number} of {file}"
             prompts[name] = _from_json(line.strip(), name) if kind == ".jsonl" else line
-        if len(prompts) > MOST_PROMPTS:
-            raise CannotRun(f"{file}: over {MOST_PROMPTS} prompts. For one with line breaks, use .jsonl")
+        if len(prompts) > MAX_PROMPTS:
+            raise CannotRun(f"{file}: over {MAX_PROMPTS} prompts. For one with line breaks, use .jsonl")
     if not prompts:
         raise CannotRun(f"{file}: it holds no prompt")
     return prompts

@@ -5,17 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..errors import CannotRun
-from ..smoke.long_prompts import filler
-from .command import MOST_TOKENS
+from ..filler import filler
+from .lengths import DENSE_TOKENS, MAX_PROMPT_TOKENS, NEW_TOKENS, is_long
 from .sides import Sides
 
-DENSE_TOKENS = 2048
-"""M3 attends to every block up to here, so only a later token depends on the indexer."""
-NEW_TOKENS = 128
 SPARE_TOKENS = 32
-"""For the line that keeps a timed prompt out of the cache, and what an engine keeps for itself."""
+"""Context kept free for the unique line that starts a timed prompt, and for the engine's own use."""
 LONGEST, LONGEST_IF_UNSTATED = 32_768, 4096
-SHORT_LEDGER, LONG_LEDGERS = 1500, 4
+"""The default for `--longest`, and the default when neither server states its context length."""
+SHORT_LEDGER_TOKENS, LONG_LEDGERS = 1500, 4
 OPENINGS = (
     "The lighthouse keeper had not spoken to anyone for a month when the boat came. She",
     "import csv\n\n\ndef totals_by_customer(path):\n",
@@ -30,32 +28,33 @@ class Prompt(NamedTuple):
     tokens: int
 
 
-def is_long(prompt_tokens: int) -> bool:
-    return prompt_tokens >= DENSE_TOKENS
-
-
 def counted(sides: Sides, texts: Mapping[str, str]) -> Iterator[Prompt]:
+    """Each named text with its token count. One that does not fit both servers is refused."""
     for name, text in texts.items():
         with sides.stock.asked(name):
             tokens = int(sides.stock.complete(text, max_tokens=1, temperature=0)["usage"]["prompt_tokens"])
-        if not 0 < tokens <= (room := _room(sides)):
+        if not 0 < tokens <= (room := _max_tokens(sides)):
             raise CannotRun(f"{name} has {tokens:,} tokens, and there is room for 1 to {room:,}")
         yield Prompt(name, text, tokens)
 
 
-def _room(sides: Sides) -> int:
-    return min([MOST_TOKENS, *(side.context - NEW_TOKENS - SPARE_TOKENS for side in sides if side.context)])
+def _max_tokens(sides: Sides) -> int:
+    return min(
+        [MAX_PROMPT_TOKENS, *(side.context - NEW_TOKENS - SPARE_TOKENS for side in sides if side.context)]
+    )
 
 
 def built_in(sides: Sides, longest: int | None) -> Iterator[Prompt]:
+    """Four short openings, one short ledger, and four long ledgers of up to `longest` tokens."""
     yield from counted(sides, {f"built-in opening {number}": text for number, text in enumerate(OPENINGS, 1)})
     stated = any(side.context for side in sides)
-    room = _room(sides) * 19 // 20  # A ledger's length is an estimate.
+    room = _max_tokens(sides) * 19 // 20  # With a margin, since a ledger's token count is only estimated.
     longest = min(longest or (LONGEST if stated else LONGEST_IF_UNSTATED), room)
-    lengths = [min(SHORT_LEDGER, longest)]
+    lengths = [min(SHORT_LEDGER_TOKENS, longest)]
     if is_long(longest):
         first = min(2 * DENSE_TOKENS, longest)
         lengths += [first + (longest - first) * step // (LONG_LEDGERS - 1) for step in range(LONG_LEDGERS)]
+    # Each ledger is sized in characters, by the characters per token of the one before it.
     (last,) = counted(sides, {"a built-in sample": _ledger(0, 600)})
     for seed, tokens in enumerate(lengths, 1):
         (last,) = counted(
@@ -65,7 +64,7 @@ def built_in(sides: Sides, longest: int | None) -> Iterator[Prompt]:
 
 
 def _ledger(seed: int, characters: int) -> str:
-    """Every other line repeats an earlier one, from anywhere, so what comes next depends on far blocks."""
+    """A text in which every other line copies a random earlier one, so predicting it needs distant blocks."""
     rng, entries = random.Random(seed), []
     lines = [f"Ledger {seed}. Each new entry is followed by a copy of an old one."]
     for number, sentence in enumerate(filler(str(seed), characters // 80 + 1), 1001):

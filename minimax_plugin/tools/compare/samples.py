@@ -1,7 +1,8 @@
 """Log-probabilities of the same tokens from both servers.
 
-Each server continues a prompt, in a batch. The tokens that it drew are then sent back as part of a prompt,
-alone. Both engines pass over their prefix caches to score a prompt.
+Each server samples a continuation of a prompt, in a batch. That gives log-probabilities from its decode.
+The prompt and the continuation are then sent back as one prompt, alone, which gives those of its prefill.
+Both engines bypass their prefix caches when asked for a prompt's log-probabilities.
 """
 
 import math
@@ -15,11 +16,12 @@ import openai
 from ..client import BAD_REQUEST, MALFORMED, describe_error
 from ..endpoint import concurrently
 from ..errors import CannotRun
-from .prompts import NEW_TOKENS, Prompt, is_long
+from .lengths import NEW_TOKENS, is_long
+from .prompts import Prompt
 from .sides import Side, Sides
 
-FEWEST_SAMPLES = 4
-"""Of short prompts and of long ones, so that no mean rests on a few tokens."""
+MIN_SAMPLES = 4
+"""For short prompts, and again for long ones, so that no mean rests on a few tokens."""
 
 WHOLE_DISTRIBUTION = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 """vLLM takes any of these that a request leaves out from the checkpoint's generation_config.json."""
@@ -36,10 +38,10 @@ class Sample:
     stock_decode: Logprobs
     stock_prefill: Logprobs
     plugin_prefill: Logprobs
-    """These three are of the tokens that the stock server drew."""
+    """The three above score the tokens that the stock server sampled."""
     plugin_decode: Logprobs
     stock_prefill_of_plugin: Logprobs
-    """These two are of the tokens that the plugin's server drew."""
+    """The two above score the tokens that the plugin's server sampled."""
 
 
 class NotFinite(Exception):
@@ -50,7 +52,7 @@ class NotFinite(Exception):
         self.side = side
 
 
-class _Drawn(NamedTuple):
+class _Continuation(NamedTuple):
     prompt: list[int]
     tokens: list[int]
     logprobs: Logprobs
@@ -74,26 +76,26 @@ def _score(side: Side, prompt: str | list[int], **fields: Any) -> Any:
     return choice
 
 
-def _decode(side: Side, text: str, count: int = NEW_TOKENS) -> _Drawn:
-    """Drawn from the whole distribution: a greedy token is often so sure that no fault would move it."""
+def _decode(side: Side, text: str, count: int = NEW_TOKENS) -> _Continuation:
+    """Sampled, not greedy: the top token is often so likely that no fault moves its log-probability."""
     choice = _score(side, text, max_tokens=count, ignore_eos=True, return_token_ids=True)
     prompt, tokens = list(choice["prompt_token_ids"]), list(choice["token_ids"])
-    return _Drawn(prompt, tokens, _logprobs(choice, 0, len(tokens)))
+    return _Continuation(prompt, tokens, _logprobs(choice, 0, len(tokens)))
 
 
-def _prefill(side: Side, drawn: _Drawn) -> Logprobs:
-    choice = _score(side, drawn.prompt + drawn.tokens, max_tokens=1, echo=True)
-    return _logprobs(choice, len(drawn.prompt), len(drawn.tokens))
+def _prefill(side: Side, sampled: _Continuation) -> Logprobs:
+    choice = _score(side, sampled.prompt + sampled.tokens, max_tokens=1, echo=True)
+    return _logprobs(choice, len(sampled.prompt), len(sampled.tokens))
 
 
-def lack(side: Side) -> str | None:
-    """What keeps a server from giving samples, if anything does."""
+def why_unsupported(side: Side) -> str | None:
+    """Why this server cannot give the log-probabilities that a sample needs, or `None` if it can."""
     what = "with token ids"
     with side.asked("a request for log-probabilities"):
         try:
-            drawn = _decode(side, "Hello, world", 2)
+            sampled = _decode(side, "Hello, world", 2)
             what = "for a prompt"
-            _prefill(side, drawn)
+            _prefill(side, sampled)
         except BAD_REQUEST as error:
             return f"{side} gives no log-probabilities {what} ({describe_error(error)})"
         except MALFORMED:
@@ -101,29 +103,27 @@ def lack(side: Side) -> str | None:
     return None
 
 
-def enough(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """A few prompts are each continued several times."""
+def repeated_to_minimum(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Repeat the short prompts, and the long ones, until there are `MIN_SAMPLES` of each kind."""
     groups = ([prompt for prompt in prompts if is_long(prompt.tokens) == long] for long in (False, True))
-    return [prompt for group in groups if group for prompt in group * math.ceil(FEWEST_SAMPLES / len(group))]
+    return [prompt for group in groups if group for prompt in group * math.ceil(MIN_SAMPLES / len(group))]
 
 
 def sample(sides: Sides, prompts: Sequence[Prompt], concurrency: int) -> Iterator[Sample]:
-    def decode(side: Side, prompt: Prompt) -> _Drawn:
+    def decode(side: Side, prompt: Prompt) -> _Continuation:
         with side.asked(prompt.name):
             return _decode(side, prompt.text)
 
-    def prefill(side: Side, prompt: Prompt, drawn: _Drawn) -> Logprobs:
+    def prefill(side: Side, prompt: Prompt, sampled: _Continuation) -> Logprobs:
         with side.asked(prompt.name):
-            return _prefill(side, drawn)
+            return _prefill(side, sampled)
 
     for start in range(0, len(prompts), concurrency):
         batch = prompts[start : start + concurrency]
-        drawn = [concurrently(partial(decode, side), batch) for side in sides]
-        for prompt, stocks, plugins in zip(batch, *drawn, strict=True):
+        sampled = [concurrently(partial(decode, side), batch) for side in sides]
+        for prompt, stocks, plugins in zip(batch, *sampled, strict=True):
             if stocks.prompt != plugins.prompt:
-                raise CannotRun(
-                    f"the servers split {prompt.name} into other tokens; do they serve one model?"
-                )
+                raise CannotRun(f"the servers tokenize {prompt.name} differently; do they serve one model?")
             yield Sample(
                 len(stocks.prompt),
                 stock_decode=stocks.logprobs,

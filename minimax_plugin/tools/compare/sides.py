@@ -1,4 +1,4 @@
-"""The two servers."""
+"""The two servers that `compare` asks: the stock one, and the one with the plugin."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from ..metrics import HOW_TO_SHOW, Gauges, read_gauges
 from ..replies import Incomplete
 
 REPLY_MIB = 128
-"""vLLM takes about 260 bytes for each token of a prompt that it scores."""
+"""vLLM's reply has about 260 bytes for each prompt token that it scores."""
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Side(Endpoint):
 
     @contextlib.contextmanager
     def asked(self, what: str) -> Iterator[None]:
-        """Names the server and the request in whatever goes wrong."""
+        """Turn any failure inside into a `CannotRun` that names this server and `what` it was asked."""
         with self.client.explaining_failures():
             try:
                 yield
@@ -69,7 +69,7 @@ class Sides(NamedTuple):
             yield f"The servers list different checkpoints: {stock.checkpoint} and {plugin.checkpoint}."
 
 
-def reach(urls: Sequence[str], keys: Sequence[str | None], model: str | None, seconds: float) -> Sides:
+def connect(urls: Sequence[str], keys: Sequence[str | None], model: str | None, seconds: float) -> Sides:
     clients = [Client(url, seconds, key, REPLY_MIB) for url, key in zip(urls, keys, strict=True)]
     if clients[0].url == clients[1].url:
         raise CannotRun(f"both URLs are {clients[0].url}; give a stock server's, then the plugin's")

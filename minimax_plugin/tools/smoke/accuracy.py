@@ -1,4 +1,4 @@
-"""A task's score through `lm_eval`, and whether the plugin's is within the standard error of stock's."""
+"""Score a task with `lm_eval`, and judge whether the plugin's score is significantly below stock's."""
 
 import json
 import math
@@ -55,7 +55,7 @@ def evaluate(accuracy: Accuracy, server: Server, tested: ServerUnderTest, work: 
         command = [sys.executable, "-m", "lm_eval", *arguments(flags)]
         finished("lm_eval", command, work / "lm_eval.log", LM_EVAL_ENVIRONMENT)
     finally:
-        server.require_alive()  # Its log says more than lm_eval's.
+        server.require_alive()  # If the server died, its log explains more than lm_eval's.
     (file,) = (work / "scores").rglob("results*.json")
     figures = json.loads(file.read_text())["results"].get(accuracy.task, {})
     name, _, how = accuracy.metric.partition(",")
@@ -77,7 +77,7 @@ def verdicts(off: Score, on: Score, published: float | None) -> Iterator[Result]
     if published is None:
         yield Result("against published", "skipped", "the recipe gives no published figure", 0)
     else:
-        # The published figure is a sample of the same size.
+        # Assume that the published figure has the same standard error as ours.
         allowed = STANDARD_ERRORS * math.sqrt(2) * on.error
         verdict = "passed" if on.value >= published - allowed else "failed"
         yield Result("against published", verdict, f"{on} against {published:g}", 0)

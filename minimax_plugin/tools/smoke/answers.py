@@ -1,11 +1,11 @@
-"""What a server said, and whether a right one could have said it."""
+"""Judge generated text: whether it is junk, and whether two answers differ by more than rounding."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 LOOP_REPEATS = {True: 6, False: 16}
-"""By whether the model is trained. One that is not may rightly go round a few tokens."""
+"""How many repeats make a loop, keyed by whether the model is trained. Untrained ones repeat more."""
 NEAR_TIE = 0.5
 """The gap in log-probability within which rounding may swap two tokens."""
 TRIES = 3
@@ -25,25 +25,26 @@ class Answer:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     tokens: Sequence[str] = ()
-    rivals: Sequence[Mapping[str, float]] = ()
+    top_logprobs: Sequence[Mapping[str, float]] = ()
     """At each token, the log-probabilities of the likeliest ones, if the server gives them."""
 
     def agrees_with(self, other: "Answer") -> bool:
-        """The same text, or two that part where both found the choice a near tie."""
+        """True for the same text, or if the first differing token was a near tie in both answers."""
         if self.text.strip() == other.text.strip():
             return True
-        steps = zip(self.tokens, self.rivals, other.tokens, other.rivals, strict=False)
-        for mine, my_rivals, theirs, their_rivals in steps:
+        steps = zip(self.tokens, self.top_logprobs, other.tokens, other.top_logprobs, strict=False)
+        for mine, my_top, theirs, their_top in steps:
             if mine != theirs:
-                return _close_second(my_rivals, theirs) and _close_second(their_rivals, mine)
+                return _is_near_tie(my_top, theirs) and _is_near_tie(their_top, mine)
         return False
 
 
-def _close_second(rivals: Mapping[str, float], token: str) -> bool:
-    return bool(rivals) and max(rivals.values()) - rivals.get(token, -math.inf) <= NEAR_TIE
+def _is_near_tie(top_logprobs: Mapping[str, float], token: str) -> bool:
+    return bool(top_logprobs) and max(top_logprobs.values()) - top_logprobs.get(token, -math.inf) <= NEAR_TIE
 
 
 def sane(text: str | None, trained: bool) -> str:
+    """Return `text`, unless it is empty, binary junk or a loop."""
     if not text or not text.strip():
         raise Wrong("the answer is empty")
     if "\0" in text:
@@ -56,19 +57,20 @@ def sane(text: str | None, trained: bool) -> str:
 
 
 def _loop(text: str, repeats: int) -> str | None:
-    """What the second half of the text, or more, consists of, if that is one piece many times over."""
+    """The repeated piece, if at least the second half of the text is that piece, `repeats` times or more."""
     half = text[len(text) - len(text) // 2 :]
-    period = half.find(half[: len(half) // 2], 1)  # In a loop, the first place where its start comes again.
+    period = half.find(half[: len(half) // 2], 1)  # In a loop, its start recurs after one period.
     tail = text[-max(repeats * period, len(half)) :]
     loops = 0 < period <= len(text) // repeats and tail[period:] == tail[:-period]
     return tail[-period:] if loops else None
 
 
 def require_agreement(attempt: Callable[[int], Mapping[str, tuple[Answer, Answer]]]) -> None:
-    """Each named pair must agree in one attempt of a few, each with a prompt of its own.
+    """Fail unless each pair of answers agrees in at least one of `TRIES` attempts, each on a new prompt.
 
-    Rounding differs with the batch and the cache, and now and then it changes an expert or a block,
-    which moves an answer by more than a near tie. A fault does so every time.
+    `attempt` returns the pairs, keyed by the message to give if they differ. One disagreement proves nothing:
+    rounding depends on the batch and the cache, and sometimes changes the choice of an expert or a block.
+    A real fault makes the answers differ every time.
     """
     settled: set[str] = set()
     for number in range(TRIES):

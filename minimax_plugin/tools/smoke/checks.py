@@ -1,4 +1,4 @@
-"""Questions for a running server, and what a right answer looks like. HTTP 200 alone proves little."""
+"""The checks that `smoke` runs. Each returns a detail to print, or raises `Wrong` or `Skipped`."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ from ..replies import Incomplete
 from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
-from .under_test import NEW_TOKENS, ServerUnderTest, thoughts
+from .under_test import NEW_TOKENS, ServerUnderTest, reasoning_of
 
 PROMPTS = (
     "The three primary colours are",
@@ -22,12 +22,12 @@ PROMPTS = (
     "A short history of the bicycle:",
 )
 QUESTIONS = ("Name three rivers.", "How is bread made?", "Why is the sky blue?")
-AT_ONCE = 8
-ROUND_BATCH_SIZES = (2, 4, 8)
-"""A right engine may compile a variant for each of these, once."""
+CONCURRENCY = 8
+WARM_BATCH_SIZES = (2, 4, 8)
+"""These run untimed first: a healthy engine may compile a kernel once for each power of two."""
 NEW_BATCH_SIZES = (3, 5, 6, 7)
-MORE_WORDS = 4
-"""Such variants differ by the count's remainder too."""
+EXTRA_WORDS = 4
+"""Warm-up prompts get 0 to 3 extra words, since kernels also specialise on a token count's remainder."""
 LATE_FACTOR, LATE_SECONDS = 4, 0.1
 
 
@@ -47,7 +47,7 @@ def completions(tested: ServerUnderTest) -> str:
 
 def _chat_text(tested: ServerUnderTest, question: str) -> str:
     message = tested.chat(question, NEW_TOKENS).choices[0].message
-    return sane(thoughts(message) + (message.content or ""), tested.trained)
+    return sane(reasoning_of(message) + (message.content or ""), tested.trained)
 
 
 def chat(tested: ServerUnderTest) -> str:
@@ -57,10 +57,10 @@ def chat(tested: ServerUnderTest) -> str:
 def streaming(tested: ServerUnderTest) -> str:
     def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
         prompt, question = PROMPTS[number], QUESTIONS[number]
-        _chat_text(tested, question)  # Both of a pair find their prompt in the cache.
+        _chat_text(tested, question)  # So that both compared requests hit the prefix cache.
         text = "".join(piece.text or "" for piece in tested.stream_completion(prompt))
         deltas = [piece.delta for piece in tested.stream_chat(question, NEW_TOKENS)]
-        said = "".join(thoughts(delta) + (delta.content or "") for delta in deltas)
+        said = "".join(reasoning_of(delta) + (delta.content or "") for delta in deltas)
         # A reasoning parser may trim the space between the two fields.
         chats = [Answer("".join(each.split())) for each in (said, _chat_text(tested, question))]
         return {
@@ -86,9 +86,10 @@ def _numbered(count: int, first: int = 1) -> list[str]:
 
 
 def first_token_on_time(tested: ServerUnderTest) -> str:
-    """A kernel that compiles for each batch size makes the first batch of most sizes late.
+    """Detect a kernel that recompiles for every batch size, which makes the first batch of each size slow.
 
-    Single prompts as long as the batches come first. A right engine compiles a few variants for token counts.
+    A healthy engine compiles a few variants by token count. Single prompts as long as the batches are sent
+    first, so that those compilations are not counted.
     """
 
     def seconds(size: int) -> float:
@@ -96,9 +97,9 @@ def first_token_on_time(tested: ServerUnderTest) -> str:
         concurrently(lambda prompt: tested.ask(prompt, max_tokens=2).choices[0], _numbered(size))
         return time.monotonic() - start
 
-    for size, more in itertools.product(range(1, AT_ONCE + 1), range(MORE_WORDS)):
+    for size, more in itertools.product(range(1, CONCURRENCY + 1), range(EXTRA_WORDS)):
         tested.ask(" ".join([str(size), *["a"] * more, *_numbered(size)]), max_tokens=1)
-    for size in ROUND_BATCH_SIZES:
+    for size in WARM_BATCH_SIZES:
         seconds(size)
     times = {size: (seconds(size), min(seconds(size), seconds(size))) for size in NEW_BATCH_SIZES}
     late = [size for size, (new, old) in times.items() if new > max(LATE_FACTOR * old, old + LATE_SECONDS)]
@@ -110,12 +111,12 @@ def first_token_on_time(tested: ServerUnderTest) -> str:
 
 def concurrent_requests(tested: ServerUnderTest) -> str:
     for attempt in range(TRIES):
-        prompts = _numbered(AT_ONCE, 1 + attempt * AT_ONCE)
+        prompts = _numbered(CONCURRENCY, 1 + attempt * CONCURRENCY)
         batch = concurrently(tested.answer, prompts)
         _distinct([answer.text for answer in batch])
         alike = sum(said.agrees_with(tested.answer(p)) for p, said in zip(prompts, batch, strict=True))
-        verdict = f"{alike} of {AT_ONCE} sent together agree with the same sent alone"
-        if alike >= AT_ONCE - 1:
+        verdict = f"{alike} of {CONCURRENCY} sent together agree with the same sent alone"
+        if alike >= CONCURRENCY - 1:
             return verdict
     raise Wrong(f"only {verdict}, in the last of {TRIES} tries")
 
@@ -126,7 +127,7 @@ CHECKS: dict[str, Callable[[ServerUnderTest], str]] = {
     "chat": chat,
     "streaming": streaming,
     "same answer twice": same_answer_twice,
-    "first token on time": first_token_on_time,  # Before any other check has made a batch.
+    "first token on time": first_token_on_time,  # Must come before any other check that sends a batch.
     "concurrent requests": concurrent_requests,
     **{f"prompt past {count:,}": partial(long_prompts.long_prompt, count) for count in long_prompts.LENGTHS},
     "prefix hits": long_prompts.prefix_hits,
@@ -139,7 +140,7 @@ CHECKS: dict[str, Callable[[ServerUnderTest], str]] = {
 def run_checks(
     tested: ServerUnderTest, checks: Mapping[str, Callable[[ServerUnderTest], str]] = CHECKS
 ) -> Iterator[Result]:
-    """Raises if the server stops answering, never stops, or refuses the key."""
+    """Yield each check's result. No answer, an oversized one, or a refused key is raised instead."""
     for name, check in checks.items():
         start = time.monotonic()
         try:

@@ -1,4 +1,4 @@
-"""The command that serves a recipe, and the checkpoint that it names."""
+"""Turn a recipe into the command that starts its server."""
 
 import importlib.util
 import json
@@ -23,14 +23,14 @@ PROGRAMS = {
     "sglang": ["-c", "from sglang.cli.main import main; main()"],
     "transformers": ["-m", "minimax_plugin.engines.transformers.serve"],
 }
-"""Run in our own interpreter, because an engine on the PATH may be one that lacks the plugin."""
+"""Each runs in our own interpreter, because an engine on the PATH may not have the plugin installed."""
 TRANSFORMERS_SERVER_NEEDS = ("transformers", "accelerate", "fastapi", "uvicorn", "rich", "PIL", "requests")
 """vLLM and SGLang install transformers, but not all that its own server imports."""
-MEETING_PORT = 29_500
-"""Where the nodes of one server find the first."""
+RENDEZVOUS_PORT = 29_500
+"""The port on node 0 that the other nodes of a server connect to."""
 PUBLISHED = {"m2": "m2.7-fp8", "m3": "m3-mxfp8"}
-"""The recipes whose flags a real checkpoint gets, but for those that only its owner can choose."""
-OWNERS_FLAGS = ("tensor-parallel-size", "tp-size")
+"""A real checkpoint without a recipe gets these recipes' flags, except the ones that depend on its GPUs."""
+PARALLELISM_FLAGS = ("tensor-parallel-size", "tp-size")
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Launch:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The user's own settings must neither switch the plugin on nor lock us out."""
+        """Overrides the user's variables, which could switch the plugin on or make the server want a key."""
         return {options.VARIABLE: "0", **self.variables, "VLLM_API_KEY": ""}
 
     def __str__(self) -> str:
-        """As one would type it."""
+        """The command as one would type it, with secrets masked."""
         program = ["python", *PROGRAMS[self.engine]] if self.engine == "transformers" else [self.engine]
         variables = (
             f"{name}={'...' if secrets.NAME.search(name) else _quoted(value)}"
@@ -60,7 +60,7 @@ class Launch:
 
 
 def _quoted(word: str) -> str:
-    """For a shell and for a terminal, without secrets."""
+    """Quoted for a shell, safe to print, and with secrets masked."""
     word = secrets.masked(word)
     if word.isprintable():
         return shlex.quote(word)
@@ -69,7 +69,7 @@ def _quoted(word: str) -> str:
 
 @dataclass(frozen=True)
 class Placement:
-    """What differs from one run of a recipe to the next."""
+    """What the command line adds to a recipe: extra engine flags, and this node's place in a cluster."""
 
     engine_flags: Sequence[str] = ()
     head: str | None = None
@@ -77,7 +77,7 @@ class Placement:
 
 
 def named_model(text: str) -> str:
-    """A folder if there is one, else a tiny model if it names one, else the text as it stands."""
+    """Resolve `--model`: to an existing folder, else to a tiny model's name, else leave it as it is."""
     if Path(text).is_dir():
         return str(Path(text).resolve())
     tiny = f"tiny-{text.lower().removeprefix('tiny-')}"
@@ -96,7 +96,7 @@ def default_recipe(engine: str | None, model: str | None) -> tuple[Recipe, str]:
     if engine == "transformers" or is_seeded(model):
         return load_recipe(f"tiny-{family}-{engine}").but(model=model), why
     recipe = load_recipe(f"{PUBLISHED[family]}-{engine}")
-    flags = {name: value for name, value in recipe.flags.items() if name not in OWNERS_FLAGS}
+    flags = {name: value for name, value in recipe.flags.items() if name not in PARALLELISM_FLAGS}
     return recipe.but(model=model, flags=flags), why
 
 
@@ -104,7 +104,7 @@ def is_seeded(model: str) -> bool:
     """Whether this is one of our untrained checkpoints."""
     try:
         return model in TINY_MODELS or (Path(model) / MARK).is_file()
-    except (OSError, ValueError):  # A server may give any text as its model's place.
+    except (OSError, ValueError):  # The path may be any text that a server gave.
         return False
 
 
@@ -152,14 +152,14 @@ def launch(recipe: Recipe, plugin: bool = True, placement: Placement | None = No
         )
         flags = {"plugin": plugin and recipe.plugin, **flags}
     if recipe.engine == "sglang" and recipe.nodes == 1:
-        flags.setdefault("nccl-port", free_port())  # Servers that start together can pick the same one.
+        flags.setdefault("nccl-port", free_port())  # Two servers that start together may pick the same one.
     words = [*start, *arguments(flags), *placement.engine_flags]
     secrets.remember(variables, words)
     return Launch(recipe.engine, words, port, variables)
 
 
 def arguments(flags: Mapping[str, Any]) -> list[str]:
-    """`true` is a bare flag, `false` is none, a list is several values, and a table is JSON."""
+    """Flags as command-line words. True is a bare flag, False none, a list several values, a dict JSON."""
     words = []
     for name, value in flags.items():
         if value is not False:
@@ -183,5 +183,5 @@ def _node_flags(recipe: Recipe, placement: Placement) -> dict[str, Any]:
         )
     place = {"nnodes": recipe.nodes, "node-rank": rank}
     if recipe.engine == "vllm":
-        return {**place, "master-addr": head, "master-port": MEETING_PORT, "headless": rank > 0}
-    return {**place, "dist-init-addr": f"{f'[{head}]' if ':' in head else head}:{MEETING_PORT}"}
+        return {**place, "master-addr": head, "master-port": RENDEZVOUS_PORT, "headless": rank > 0}
+    return {**place, "dist-init-addr": f"{f'[{head}]' if ':' in head else head}:{RENDEZVOUS_PORT}"}

@@ -1,28 +1,20 @@
-"""Checks on long texts. Each holds a number far from its end, which a trained model must find."""
+"""Checks on long prompts. Each hides a number (the needle) far from its end, for a trained model to find."""
 
-import random
 import uuid
 
+from ..filler import filler
 from .answers import Answer, Skipped, Wrong, require_agreement
 from .under_test import NEW_TOKENS, ServerUnderTest
 
 LENGTHS = (2048, 16_384)
-"""M3 attends to every block up to the first. Past the second, prefill comes in several chunks."""
+"""Past the first length M3's attention is sparse. Past the second, the engines prefill in several chunks."""
 CODE = "48213"
 NEEDLE = f"The code of the vault is {CODE}. Remember the code of the vault."
 QUESTION = "As it says above, the code of the vault is"
-_PEOPLE = ("The baker", "A sailor", "The teacher", "Her cousin", "The old miller", "A traveller")
-_DEEDS = ("walked past", "painted", "wrote about", "looked for", "came back to", "spoke of")
-_PLACES = ("the river.", "the garden.", "the bridge.", "the market.", "the harbour.", "the orchard.")
-
-
-def filler(seed: str, sentences: int) -> list[str]:
-    rng = random.Random(seed)
-    return [" ".join(map(rng.choice, (_PEOPLE, _DEEDS, _PLACES))) for _ in range(sentences)]
 
 
 def _sentences_for(tested: ServerUnderTest, tokens: int) -> int:
-    """How many come to a little more than `tokens`."""
+    """How many filler sentences make a prompt of a little more than `tokens`."""
     target, sample = tokens + tokens // 8, 40
     if tested.context is not None and target + tokens // 16 + 4 * NEW_TOKENS > tested.context:
         raise Skipped(f"the context is {tested.context:,} tokens")
@@ -35,7 +27,7 @@ def _sentences_for(tested: ServerUnderTest, tokens: int) -> int:
 
 
 def _text(name: str, sentences: int, ending: str = "") -> str:
-    """Its name comes first, so that no cache holds it. Texts of one name differ in their last third."""
+    """A new `name` misses the prefix cache. Texts with the same name share all but their last third."""
     start, own = filler("start", sentences - sentences // 3), filler(ending, sentences // 3)
     start.insert(len(start) // 3, NEEDLE)
     return " ".join([f"Record {name}.", *start, *own, QUESTION])
@@ -56,6 +48,7 @@ def long_prompt(tokens: int, tested: ServerUnderTest) -> str:
 
 
 def prefix_hits(tested: ServerUnderTest) -> str:
+    """A full or partial hit in the prefix cache must not change the answer."""
     sentences = _sentences_for(tested, LENGTHS[0])
     hits: list[int | None] = []
 
@@ -67,7 +60,7 @@ def prefix_hits(tested: ServerUnderTest) -> str:
         return {
             "a full hit differs from a cold prompt": (cold, full),
             "a partial hit differs from a full one": (partial, again),
-            # Another salt is another cache, where the server knows of salts.
+            # A new `cache_salt` misses the prefix cache, on servers that support that field.
             "a partial hit differs from a cold prompt": (partial, tested.answer(second, f"{name}-cold")),
         }
 

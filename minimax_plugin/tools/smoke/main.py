@@ -1,4 +1,4 @@
-"""From the arguments of `smoke` to a recipe or a URL, and from verdicts to an exit code."""
+"""Run `smoke`: pick a recipe or a URL from the arguments, print the results, and choose the exit code."""
 
 import argparse
 import json
@@ -24,7 +24,7 @@ STARTING = {
         for name in ("engine", "plugin", "timeout", "head", "node-rank", "dry-run")
     },
 }
-"""The arguments that are about starting a server."""
+"""The arguments that apply only when `smoke` starts the server, each with its name in messages."""
 
 
 def main(args: argparse.Namespace) -> int:

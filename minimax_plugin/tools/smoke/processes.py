@@ -1,4 +1,4 @@
-"""A program in a process tree of its own, which is stopped with nothing left behind."""
+"""Run a program in its own session, and stop it together with every process that it started."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ import psutil
 
 from .. import signals
 from ..errors import CannotRun
-from . import warden
+from . import watchdog
 
 STOP_SECONDS = 15
 LOG_LINES, LOG_BYTES = 30, 2**16
@@ -25,26 +25,31 @@ class Tree:
         self.name, self.log = name, log
         self._id = uuid.uuid4().hex
         self._seen: set[psutil.Process] = set()
-        environment = {**os.environ, **environment, warden.OWNER_VARIABLE: self._id, "PYTHONUNBUFFERED": "1"}
+        environment = {
+            **os.environ,
+            **environment,
+            watchdog.OWNER_VARIABLE: self._id,
+            "PYTHONUNBUFFERED": "1",
+        }
         with log.open("wb") as output:
 
             def start(command: Sequence[str], **how: Any) -> subprocess.Popen[bytes]:
                 return subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **how)
 
-            self._warden = start([sys.executable, "-P", warden.__file__, self._id], stdin=subprocess.PIPE)
+            self._watchdog = start([sys.executable, "-P", watchdog.__file__, self._id], stdin=subprocess.PIPE)
             try:
                 self._process = start(command, stdin=subprocess.DEVNULL, env=environment)
             except (OSError, ValueError) as error:
-                self._dismiss_warden()
+                self._dismiss_watchdog()
                 raise CannotRun(f"could not start {name}: {error}") from None
-        os.write(self._warden.stdin.fileno(), b"%d" % self._process.pid)  # type: ignore[union-attr]
+        os.write(self._watchdog.stdin.fileno(), b"%d" % self._process.pid)  # type: ignore[union-attr]
 
-    def _dismiss_warden(self) -> None:
-        with self._warden:
-            self._warden.kill()
+    def _dismiss_watchdog(self) -> None:
+        with self._watchdog:
+            self._watchdog.kill()
 
     def exit_code(self, within: float = 0) -> int | None:
-        """Also notes its children, while they can still be found by descent."""
+        """`None` if it still runs after `within` seconds. Records its children, before any is orphaned."""
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 root = psutil.Process(self._process.pid)
@@ -58,13 +63,14 @@ class Tree:
             raise self.failure(f"{self.name} exited with code {code}")
 
     def failure(self, what: str) -> CannotRun:
+        """An error that says `what`, and quotes the end of the log."""
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - LOG_BYTES))
             lines = log.read(LOG_BYTES).decode(errors="replace").splitlines()
         return CannotRun(f"{what}. Its log ends:", lines[-LOG_LINES:])
 
     def stop(self) -> None:
-        """Ask, then insist, then verify. Touches only processes that descend from the one we started."""
+        """SIGTERM, then SIGKILL, then check that nothing is left. Touches only this tree's processes."""
         with signals.deferred():
             self.exit_code()
             self._process.terminate()
@@ -78,18 +84,18 @@ class Tree:
                         process.kill()
                 time.sleep(0.1)
             self._process.wait()
-            self._dismiss_warden()
+            self._dismiss_watchdog()
 
     def _left_behind(self) -> str | None:
         pids = [process.pid for process in self._living()]
         return f"processes {pids}" if pids else None
 
     def _living(self) -> list[psutil.Process]:
-        return warden.members(self._id, self._process.pid, self._seen)
+        return watchdog.members(self._id, self._process.pid, self._seen)
 
 
 def finished(name: str, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
-    """Run a program to its end, which must be a success."""
+    """Run a program until it exits, and raise `CannotRun` if it fails."""
     with contextlib.ExitStack() as stack:
         with signals.deferred():
             tree = Tree(name, command, log, environment)

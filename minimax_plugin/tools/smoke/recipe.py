@@ -29,17 +29,17 @@ from ..errors import CannotRun
 FOLDER = Path(__file__).parents[2] / "recipes"
 TINY_MODELS = ("tiny-m2", "tiny-m3")
 TABLES = ("flags", "environment", "accuracy")
-MOST_BYTES, LONGEST_CHAIN = 2**20, 32
+MAX_BYTES, MAX_EXTENDS_DEPTH = 2**20, 32
 SET_BY_SMOKE = ("model", "model-path", "plugin", "host", "port", "nnodes", "node-rank", "api-key")
 
 
 def _as(convert: Callable[..., Any], *limits: Any) -> BeforeValidator:
-    """A value reads as it does in a model's config."""
+    """Convert a value as leniently as a model's config does, so that 600, 600.0 and "600" are the same."""
     return BeforeValidator(lambda value, info: convert(info.field_name, value, *limits))
 
 
 def _model(text: str, info: ValidationInfo) -> str:
-    """A path, if it is one from the recipe's own folder; else the text as it stands."""
+    """Resolve `text` relative to the recipe's folder if that path exists. Otherwise leave it as it is."""
     path = Path(str(info.context)) / Path(text).expanduser()
     return str(path.resolve()) if path.exists() and text not in TINY_MODELS else text
 
@@ -57,7 +57,7 @@ def _share(share: float) -> float:
 
 
 def flag_name(text: str) -> str:
-    """Without its dashes in front, and with dashes for underscores up to any dotted field."""
+    """A flag's canonical name: `--a_b.c_d` becomes `a-b.c_d`."""
     name, dot, rest = text.strip().lstrip("-").partition(".")
     return name.replace("_", "-") + dot + rest
 
@@ -71,7 +71,7 @@ def _flags(table: Mapping[str, Any]) -> dict[str, Any]:
         if name in SET_BY_SMOKE:
             raise ValueError(f"smoke sets --{name} itself; take it out of [flags]")
         if key in _keys(Recipe):
-            raise ValueError(f"{key} is no flag; move it above [flags]")
+            raise ValueError(f"{key} is a key of the recipe, not a flag; move it above [flags]")
         if not re.fullmatch(r"[\w.-]+", name):
             raise ValueError(f"{name!r} in [flags] is not the name of a flag")
         try:
@@ -115,16 +115,17 @@ class Recipe:
     nodes: Count = 1
     ready_seconds: Count = 900
     context: Count | None = None
-    """For a server that does not state its own."""
+    """The context length, for a server that does not state it."""
     trained: Annotated[bool, _as(as_bool)] | None = None
     flags: Annotated[Mapping[str, Any], AfterValidator(_flags)] = field(default_factory=dict)
     environment: Annotated[Mapping[str, Any], AfterValidator(_environment)] = field(default_factory=dict)
     accuracy: (
-        Annotated[Accuracy, PlainValidator(lambda keys, info: _some(Accuracy, keys, info.context))] | None
+        Annotated[Accuracy, PlainValidator(lambda keys, info: _validate_keys(Accuracy, keys, info.context))]
+        | None
     ) = None
 
     def but(self, **changes: Any) -> "Recipe":
-        """With every change that is not `None`."""
+        """A copy with these fields replaced. A value of `None` leaves its field as it is."""
         return dataclasses.replace(self, **{key: new for key, new in changes.items() if new is not None})
 
 
@@ -156,19 +157,22 @@ def _find(name: str, folder: Path) -> Path:
 
 
 def _read(file: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
+    """The file's keys, merged over those that it inherits. `extending` are the files that led here."""
     try:
         if file in extending:
             raise ValueError("it extends itself")
-        if len(extending) == LONGEST_CHAIN:
-            raise ValueError(f"over {LONGEST_CHAIN} recipes are chained by extends, from {extending[0].name}")
-        if file.stat().st_size > MOST_BYTES:
-            raise ValueError(f"over {MOST_BYTES // 2**20} MiB, which is too large for a recipe")
+        if len(extending) == MAX_EXTENDS_DEPTH:
+            raise ValueError(
+                f"over {MAX_EXTENDS_DEPTH} recipes are chained by extends, from {extending[0].name}"
+            )
+        if file.stat().st_size > MAX_BYTES:
+            raise ValueError(f"over {MAX_BYTES // 2**20} MiB, which is too large for a recipe")
         data = file.read_bytes()
-        keys = _some(Recipe, tomllib.loads(data.decode(json.detect_encoding(data))), file.parent)
+        keys = _validate_keys(Recipe, tomllib.loads(data.decode(json.detect_encoding(data))), file.parent)
     except tomllib.TOMLDecodeError as error:
         raise CannotRun(f"{file}: not valid TOML: {error}") from None
     except ValidationError as error:
-        raise CannotRun(f"{file}: {_mistake(error.errors()[0])}") from None
+        raise CannotRun(f"{file}: {_describe(error.errors()[0])}") from None
     except RecursionError:
         raise CannotRun(f"{file}: its lists or tables are nested too deep") from None
     except UnicodeDecodeError as error:
@@ -187,14 +191,14 @@ def _keys(kind: type) -> dict[str, Any]:
     return ({"extends": Text} if kind is Recipe else {}) | kind.__annotations__
 
 
-def _some(kind: type, keys: object, folder: object) -> dict[str, Any]:
+def _validate_keys(kind: type, keys: object, folder: object) -> dict[str, Any]:
     """Validate the keys that one file sets. The file that it extends may set the rest."""
     optional: dict[str, Any] = {key: (hint, None) for key, hint in _keys(kind).items()}
     model = create_model(kind.__name__, __config__=ConfigDict(extra="forbid"), **optional)
     return {key: value for key, value in model.model_validate(keys, context=folder) if value is not None}
 
 
-def _mistake(error: Mapping[str, Any]) -> str:
+def _describe(error: Mapping[str, Any]) -> str:
     *table, key = error["loc"]
     if error["type"] == "extra_forbidden":
         where, kind = (" in [accuracy]", Accuracy) if table else ("", Recipe)

@@ -1,4 +1,4 @@
-"""Verdicts: shown as they come, and summed up as a line or as JSON."""
+"""The checks' results: printed as they come, then summed up in a line or as JSON."""
 
 import sys
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Ask a server and judge its answers: one that a recipe starts and stops, or one that is already up."""
+"""Run the checks on a server: one that is already up, or one that a recipe starts and stops."""
 
 import contextlib
 import tempfile
@@ -52,7 +52,7 @@ def smoke_url(
 
 
 def commands(recipe: Recipe, placement: Placement) -> list[str]:
-    """What the recipe would start, as a shell would take it."""
+    """The shell commands that the recipe would run."""
     return [str(launch(recipe, on, placement)) for on in ((False, True) if recipe.accuracy else (True,))]
 
 

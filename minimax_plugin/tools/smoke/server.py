@@ -1,4 +1,4 @@
-"""A server on loopback: started, awaited, and stopped with its port free again."""
+"""Start a server on loopback, wait until it is ready, and stop it with its port free again."""
 
 import contextlib
 import socket
@@ -18,7 +18,7 @@ REPLY_MIB = 256
 
 
 def free_port() -> int:
-    """A low one: an engine's own sockets take higher ones while it starts, before it binds this."""
+    """A port below the ephemeral range, so that the engine's own sockets cannot take it during start-up."""
     for _ in range(1000):
         port = 10_000 + uuid.uuid4().int % 9000
         if port_is_free(port):

@@ -22,30 +22,30 @@ MARKUP = re.compile(
     r"</?(\w{1,20}:)?tool_calls?>|</(invoke|parameter)>|<(invoke|parameter) name="
     r"|\]<\][\w ]{1,30}\[>\[|\]~!?b[\[\]]|\[e~\["
 )
-"""Of tool calls, and the tokens that frame a turn or an image."""
-MOST_CALLS = 3
+"""Tool-call tags, and the special tokens around a turn or an image. None may reach a client."""
+MAX_CALLS = 3
 
 
-def _room(tested: ServerUnderTest) -> int:
-    """The tokens that an answer may take."""
+def _max_tokens(tested: ServerUnderTest) -> int:
+    """How many tokens an answer may take. Skips the check if the model is untrained."""
     if not tested.trained:
         raise Skipped("the model is not trained")
     return min(THINKING_TOKENS, tested.context // 2) if tested.context else THINKING_TOKENS
 
 
 def known_answers(tested: ServerUnderTest) -> str:
-    room = _room(tested)
+    max_tokens = _max_tokens(tested)
     for question, right in KNOWN.items():
-        said = sane(tested.chat(question, room).choices[0].message.content, trained=True)
+        said = sane(tested.chat(question, max_tokens).choices[0].message.content, trained=True)
         if right not in said.lower():
             raise Wrong(f"to {question!r} it said {said[-50:]!r}. If it is not trained, give --untrained")
     return f"{len(KNOWN)} of {len(KNOWN)}"
 
 
 def thinking_markers(tested: ServerUnderTest) -> str:
-    room, question = _room(tested), "Is 91 a prime number? Answer in one sentence."
-    whole = tested.chat(question, room).choices[0].message.content
-    pieces = tested.stream_chat(question, room)
+    max_tokens, question = _max_tokens(tested), "Is 91 a prime number? Answer in one sentence."
+    whole = tested.chat(question, max_tokens).choices[0].message.content
+    pieces = tested.stream_chat(question, max_tokens)
     streamed = "".join(piece.delta.content or "" for piece in pieces)
     for how, content in (("", whole), (" when streaming", streamed)):
         _require_plain(sane(content, trained=True), "content", how)
@@ -73,7 +73,7 @@ class _Call:
 
 
 def _assembled(deltas: Iterable[Any]) -> list[_Call]:
-    """As clients do it: pieces with one index are one call."""
+    """Join streamed pieces as clients do: those with the same index make one call."""
     calls: dict[int, _Call] = {}
     for piece in (piece for delta in deltas for piece in delta.tool_calls or ()):
         if piece.index is None:
@@ -83,7 +83,7 @@ def _assembled(deltas: Iterable[Any]) -> list[_Call]:
 
 
 def _require_calls(tool: Tool, calls: list[_Call], content: str, cut_short: bool, how: str) -> None:
-    if cut_short or len(calls) > MOST_CALLS:
+    if cut_short or len(calls) > MAX_CALLS:
         raise Wrong(f"the answer did not end{how}, after {len(calls)} calls")
     if not calls:
         raise Wrong(
@@ -106,16 +106,16 @@ def _require_calls(tool: Tool, calls: list[_Call], content: str, cut_short: bool
 
 
 def _try_tool(tested: ServerUnderTest, tool: Tool) -> None:
-    room = _room(tested)
+    max_tokens = _max_tokens(tested)
     try:
-        whole = tested.chat(tool.question, room, tools=[tool.definition]).choices[0]
+        whole = tested.chat(tool.question, max_tokens, tools=[tool.definition]).choices[0]
     except BAD_REQUEST as error:
-        if tool is not WEATHER:  # It has already taken that one.
+        if tool is not WEATHER:  # The server accepted the first tool, so this is a failure.
             raise
         raise Skipped(f"the server takes no tools ({error.message[:120]})") from None
     calls = [_Call().add(call) for call in whole.message.tool_calls or ()]
     _require_calls(tool, calls, whole.message.content or "", whole.finish_reason == "length", "")
-    pieces = tested.stream_chat(tool.question, room, tools=[tool.definition])
+    pieces = tested.stream_chat(tool.question, max_tokens, tools=[tool.definition])
     deltas = [piece.delta for piece in pieces if piece.delta]
     streamed, content = _assembled(deltas), "".join(delta.content or "" for delta in deltas)
     cut_short = any(piece.finish_reason == "length" for piece in pieces)

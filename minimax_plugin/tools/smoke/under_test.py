@@ -23,7 +23,7 @@ class ServerUnderTest(Endpoint):
     status_folder: Path | None = None
     expected: Expected = field(default_factory=Expected)
     gauges: Gauges | None = None
-    """What its `/metrics` showed. `None` if we started it, so that its status folder is its own for sure."""
+    """What its `/metrics` showed. `None` if `smoke` started it, and so knows whose the status folder is."""
 
     def ask(self, prompt: str, **options: Any) -> Any:
         return self._whole(self.client.api.completions.create, {"prompt": prompt, **options})
@@ -49,7 +49,7 @@ class ServerUnderTest(Endpoint):
             prompt_tokens=usage and usage.prompt_tokens,
             cached_tokens=usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens,
             tokens=(choice.logprobs and choice.logprobs.tokens) or (),
-            rivals=(choice.logprobs and choice.logprobs.top_logprobs) or (),
+            top_logprobs=(choice.logprobs and choice.logprobs.top_logprobs) or (),
         )
 
     def _request(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +85,6 @@ def _chat(question: str, max_tokens: int, options: dict[str, Any]) -> dict[str, 
     return {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens, **options}
 
 
-def thoughts(message: Any) -> str:
-    """The reasoning in a chat message or in a piece of one, under either name that engines give it."""
+def reasoning_of(message: Any) -> str:
+    """The reasoning text of a chat message or delta. The engines use two names for that field."""
     return getattr(message, "reasoning", None) or getattr(message, "reasoning_content", None) or ""

@@ -1,4 +1,4 @@
-"""Whether the plugin ran, by its workers' status files."""
+"""The "plugin ran" check, which reads the workers' status files."""
 
 import json
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def _judge(workers: list[Worker], folder: Path, expected: Expected) -> str:
     )
     if expected.parts is not None:
         for worker in workers:
-            _require_just(expected.parts, worker)
+            _require_exactly(expected.parts, worker)
         if nowhere := expected.parts - set(running):
             raise Wrong(f"no worker runs {', '.join(sorted(nowhere))}")
     elif not running:
@@ -93,7 +93,7 @@ def _read_workers(folder: Path) -> list[Worker]:
     return list(workers.values())
 
 
-def _require_just(parts: frozenset[str], worker: Worker) -> None:
+def _require_exactly(parts: frozenset[str], worker: Worker) -> None:
     """A pipeline stage may hold no layer for a part. Its row then says that nothing runs."""
     for row in worker.rows:
         if row["runs"] == "plugin" and row["part"] not in parts:

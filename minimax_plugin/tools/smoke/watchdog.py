@@ -1,6 +1,6 @@
-"""Finds the processes of a tree. Run as a script, it ends them if the command that started them dies.
+"""Find a server's processes. Run as a script, this is a watchdog that stops them if `smoke` itself dies.
 
-That command holds the other end of its input, which closes even under SIGKILL.
+The watchdog waits for the end of its stdin. `smoke` holds that pipe, which closes even after SIGKILL.
 """
 
 import contextlib
@@ -15,7 +15,10 @@ GRACE_SECONDS = 3
 
 
 def members(tree_id: str, session: int | None, seen: Container[psutil.Process] = ()) -> list[psutil.Process]:
-    """Ours by descent, by session or by environment: engines daemonise, and overwrite their environ."""
+    """The tree's living processes: those seen as its children, in its session, or with its id variable.
+
+    No one test is enough, because engines start new sessions and overwrite their environments.
+    """
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
