@@ -123,20 +123,24 @@ def test_swiglu_keys_in_the_quant_config_come_first(load):
         (b"\x80\x81\x82\x83", "not UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"[]", "this is a list"),
-        (b'{"a": 1, "a": 2}', "'a' stands twice"),
+        (b'{"a": 1, "a": 2}', "'a' appears twice"),
         (b"[" * 100_000, "nested more than"),
-        (b'{"a":' * 40 + b"1" + b"}" * 40, "nested more than"),
+        (b'{"a":' * 100_000, "nested more than"),
         ({"model_type": "llama"}, "not a MiniMax-M2 or M3 config: this one is for 'llama'"),
         ({"model_type": "minimax"}, "not a MiniMax-M2 or M3 config"),
-        ({**m3(), "text_config": 3}, "text_config must be an object"),
+        ({**m3(), "text_config": 3}, "text_config must be a valid dictionary, got 3"),
         (m3(num_experts_per_tok=129), "more than the 128"),
         (m3(num_local_experts=None), "num_local_experts is missing"),
-        (m3(num_hidden_layers=2.5), "num_hidden_layers must be a whole number"),
+        (m3(num_hidden_layers=2.5), "num_hidden_layers must be a valid integer, got 2.5"),
         (m3(num_hidden_layers=4), "an entry for each of 4 layers"),
         (m3(swiglu_limit=-7), "swiglu_limit must be above 0"),
-        (m3(scoring_func="tanh"), "sigmoid, softmax, sqrtsoftplus"),
+        (m3(scoring_func="tanh"), "scoring_func must be 'sigmoid', 'softmax' or 'sqrtsoftplus', got 'tanh'"),
         (m3(routed_scaling_factor=0), "routed_scaling_factor"),
         (m3(index_n_heads=2), "they must agree"),
+        (m3(num_local_experts=True), "num_local_experts must be a valid integer, got 'true'"),
+        (m3(num_local_experts=10**6), "num_local_experts must be less than or equal to"),
+        (m3(routed_scaling_factor="inf"), "routed_scaling_factor must be a finite number"),
+        (m3(quantization_config={"quant_method": "awq", "group_size": "big"}), "config.group_size must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -145,6 +149,10 @@ def test_one_line_names_the_file_and_the_cause(load, tmp_path, content, cause):
         load(content)
     assert str(caught.value).startswith(f"{tmp_path / 'config.json'}: ")
     assert "\n" not in str(caught.value)
+
+
+def test_keys_named_like_our_fields_are_not_read(load):
+    assert load(m3(top_k=50, scale=3, heads=9, layers=[0], renormalize=False)) == load(m3())
 
 
 def test_a_missing_and_a_huge_file(tmp_path):

@@ -9,43 +9,67 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from ..common.limits import BLOCK_SIZE, MAX_EXPERTS, SCORING_FUNCS
+from pydantic import AliasChoices, Field
+
+from ..common.limits import BLOCK_SIZE, MAX_EXPERTS
 from ..swiglu import SwigluParams, resolve_swiglu
 from .config_file import ConfigError, read_json
 from .quantization import Quantization, read_quantization
-from .values import as_bool, as_choice, as_int, as_number, lookup
+from .values import Count, CountOrZero, Flag, Lenient, as_int, lookup, parse, without_nulls
 
 Family = Literal["m2", "m3"]
 Config = Mapping[str, Any]
 MAX_LAYERS = 10_000
-DEFAULT_SCALES = {"m2": 1.0, "m3": 2.0}
-"""Of the routed experts' weights, as in transformers."""
 MODELOPT_FILE = "hf_quant_config.json"
+DEFAULTS = {
+    "m2": {"routed_scaling_factor": 1.0, "n_shared_experts": 0},
+    "m3": {"routed_scaling_factor": 2.0, "n_shared_experts": 1},
+}
+"""As in transformers."""
+INDEXER_DEFAULTS = {
+    "index_block_size": BLOCK_SIZE,
+    "index_local_blocks": 1,
+    "sparse_init_block": 0,
+    "sparse_score_type": "max",
+}
+RENAMED = {
+    "sparse_num_index_heads": "index_n_heads",
+    "sparse_index_dim": "index_head_dim",
+    "sparse_block_size": "index_block_size",
+    "sparse_topk_blocks": "index_topk_blocks",
+    "sparse_local_block": "index_local_blocks",
+}
+"""From the published keys to those that transformers saves."""
+
+
+def _key(name: str, **limits: Any) -> Any:
+    """Marks a field as read from this key of the config, in either dialect."""
+    return Field(validation_alias=AliasChoices(name, RENAMED.get(name, name)), **limits)
 
 
 @dataclass(frozen=True)
 class Routing:
-    experts: int
-    top_k: int
-    scoring_func: str
-    use_bias: bool
+    experts: Annotated[Count, _key("num_local_experts", le=MAX_EXPERTS)]
+    top_k: Annotated[Count, _key("num_experts_per_tok")]
+    scoring_func: Annotated[Literal["sigmoid", "softmax", "sqrtsoftplus"], Lenient]
+    use_bias: Annotated[Flag, _key("use_routing_bias")]
     renormalize: bool
-    scale: float
-    shared_experts: int
+    scale: Annotated[float, _key("routed_scaling_factor", gt=0, allow_inf_nan=False), Lenient]
+    shared_experts: Annotated[CountOrZero, _key("n_shared_experts", le=MAX_EXPERTS)]
     layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Indexer:
-    heads: int
-    dim: int
-    block_size: int
-    top_k: int
-    init_blocks: int
-    local_blocks: int
-    score_type: str
+    heads: Annotated[Count, _key("sparse_num_index_heads")]
+    dim: Annotated[Count, _key("sparse_index_dim")]
+    block_size: Annotated[Count, _key("sparse_block_size")]
+    top_k: Annotated[Count, _key("sparse_topk_blocks")]
+    init_blocks: Annotated[CountOrZero, _key("sparse_init_block")]
+    local_blocks: Annotated[CountOrZero, _key("sparse_local_block")]
+    score_type: Annotated[Literal["max", "lse"], _key("sparse_score_type"), Lenient]
     layers: tuple[int, ...]
 
 
@@ -69,11 +93,13 @@ def load_config(path: str | os.PathLike[str]) -> ModelSettings:
 
 
 def read_config(file: Path) -> Config:
-    """With ModelOpt's file, where that lies beside it and stands for its `quantization_config`."""
-    config = read_json(file)
-    modelopt = file.with_name(MODELOPT_FILE)
+    """If the config has no `quantization_config`, ModelOpt's file beside it supplies one."""
+    config, modelopt = read_json(file), file.with_name(MODELOPT_FILE)
     if quant_config_of(config) is None and file.name == "config.json" and modelopt.is_file():
-        config["quantization_config"] = {"quant_method": "modelopt", **_modelopt_keys(modelopt)}
+        keys = read_json(modelopt).get("quantization")
+        if not isinstance(keys, dict):
+            raise ConfigError(f"{modelopt}: it has no quantization object")
+        config["quantization_config"] = {"quant_method": "modelopt", **keys}
     return config
 
 
@@ -104,7 +130,7 @@ def quant_config_of(config: object) -> Any:
 
 def text_keys(config: Config) -> Config:
     """The language model's keys that are set, whether `text_config` is nested or flattened."""
-    return {key: value for part in (config, _section(config, "text_config")) for key, value in _set(part)}
+    return {**without_nulls(config), **_section("text_config", config.get("text_config"))}
 
 
 def parse_config(config: Config) -> ModelSettings:
@@ -118,15 +144,14 @@ def parse_config(config: Config) -> ModelSettings:
         what = f"this one is for {reprlib.repr(found)}" if found else "it has no model_type or architectures"
         raise ValueError(f"not a MiniMax-M2 or M3 config: {what}")
     text = text_keys(config)
-    layers = _int(text, "num_hidden_layers", low=1, high=MAX_LAYERS)
-    quant = _section({"quantization_config": quant_config_of(config)}, "quantization_config")
-    context = _int(text, "max_position_embeddings", low=1) if "max_position_embeddings" in text else None
+    layers = as_int("num_hidden_layers", text.get("num_hidden_layers"), 1, MAX_LAYERS)
+    quant = _section("quantization_config", quant_config_of(config))
     return ModelSettings(
         family=family,
         layers=layers,
-        max_context=context,
+        max_context=parse(Count | None, text.get("max_position_embeddings"), "max_position_embeddings"),
         routing=_routing(text, family, layers),
-        # A re-saved M3 says `hidden_act: silu` and is SwiGLU-OAI all the same.
+        # An M3 that transformers saved says `hidden_act: silu`, but it still uses SwiGLU-OAI.
         swiglu=_swiglu(quant, text) if family == "m3" else None,
         indexer=_indexer(text, layers) if family == "m3" else None,
         quantization=read_quantization(quant) if quant else None,
@@ -141,48 +166,29 @@ def _swiglu(quant: Config, text: Config) -> SwigluParams:
 
 
 def _routing(text: Config, family: Family, layers: int) -> Routing:
-    experts = _int(text, "num_local_experts", low=1, high=MAX_EXPERTS)
-    top_k = _int(text, "num_experts_per_tok", low=1)
-    if top_k > experts:
-        raise ValueError(f"num_experts_per_tok is {top_k}, more than the {experts} of num_local_experts")
-    scale = as_number("routed_scaling_factor", text.get("routed_scaling_factor", DEFAULT_SCALES[family]))
-    if not 0 < scale < math.inf:
-        raise ValueError(f"routed_scaling_factor must be finite and above 0, got {scale:g}")
     moe_layers = _layers(text, layers, "mlp_layer_types", ("dense", "sparse"), "moe_layer_freq")
-    return Routing(
-        experts=experts,
-        top_k=top_k,
-        scoring_func=as_choice("scoring_func", text.get("scoring_func", "sigmoid"), SCORING_FUNCS),
-        use_bias=as_bool("use_routing_bias", text.get("use_routing_bias", True)),
-        renormalize=True,
-        scale=scale,
-        shared_experts=_int(text, "n_shared_experts", low=0, high=MAX_EXPERTS, default=int(family == "m3")),
-        layers=tuple(range(layers)) if moe_layers is None else moe_layers,
-    )
+    keys = {"scoring_func": "sigmoid", "use_routing_bias": True, **DEFAULTS[family], **text}
+    keys |= {"renormalize": True, "layers": range(layers) if moe_layers is None else moe_layers}
+    routing: Routing = parse(Routing, keys)
+    if routing.top_k > routing.experts:
+        raise ValueError(f"num_experts_per_tok is {routing.top_k}, more than the {routing.experts} experts")
+    return routing
 
 
 def _indexer(text: Config, layers: int) -> Indexer | None:
-    keys = {**text, **dict(_set(_section(text, "sparse_attention_config")))}
-    if not as_bool("use_sparse_attention", keys.get("use_sparse_attention", True)):
+    keys = {**text, **_section("sparse_attention_config", text.get("sparse_attention_config"))}
+    if not parse(Flag, keys.get("use_sparse_attention", True), "use_sparse_attention"):
         return None
     kinds = ("full_attention", "minimax_m3_sparse", "indexed_attention")
     sparse_layers = _layers(keys, layers, "layer_types", kinds, "sparse_attention_freq")
     if sparse_layers is None and "sparse_attention_config" in text:
-        raise ValueError(
-            "sparse_attention_config has no sparse_attention_freq to say which layers are sparse"
-        )
+        raise ValueError("sparse_attention_config has no sparse_attention_freq to mark the sparse layers")
     if not sparse_layers:
         return None
-    indexer = Indexer(
-        heads=_int(keys, "sparse_num_index_heads", "index_n_heads", low=1),
-        dim=_int(keys, "sparse_index_dim", "index_head_dim", low=1),
-        block_size=_int(keys, "sparse_block_size", "index_block_size", low=1, default=BLOCK_SIZE),
-        top_k=_int(keys, "sparse_topk_blocks", "index_topk_blocks", low=1),
-        init_blocks=_int(keys, "sparse_init_block", low=0, default=0),
-        local_blocks=_int(keys, "sparse_local_block", "index_local_blocks", low=0, default=1),
-        score_type=as_choice("sparse_score_type", keys.get("sparse_score_type", "max"), ("max", "lse")),
-        layers=sparse_layers,
-    )
+    for spellings in RENAMED.items():
+        if len({as_int(key, keys[key], 0) for key in spellings if key in keys}) > 1:
+            raise ValueError(" and ".join(f"{key} is {keys[key]}" for key in spellings) + "; they must agree")
+    indexer: Indexer = parse(Indexer, {**INDEXER_DEFAULTS, **keys, "layers": sparse_layers})
     if indexer.init_blocks + indexer.local_blocks > indexer.top_k:
         raise ValueError(
             f"{indexer.init_blocks} initial and {indexer.local_blocks} local blocks are forced, "
@@ -194,45 +200,17 @@ def _indexer(text: Config, layers: int) -> Indexer | None:
 def _layers(
     config: Config, layers: int, types_key: str, types: tuple[str, ...], flags_key: str
 ) -> tuple[int, ...] | None:
-    """The layers marked by any but the first of `types` in one list, or by a true flag in the other."""
+    """The sparse layers. A config lists each layer's type, with `types[0]` for dense, or a flag for each."""
     key = types_key if types_key in config else flags_key
     if key not in config:
         return None
-    marks = config[key]
-    if not isinstance(marks, list) or len(marks) < layers:
-        raise ValueError(
-            f"{key} must be a list with an entry for each of {layers} layers, got {reprlib.repr(marks)}"
-        )
-    if key == types_key:
-        return tuple(i for i in range(layers) if as_choice(key, marks[i], types) != types[0])
-    return tuple(i for i in range(layers) if as_bool(key, marks[i]))
+    marks = parse(list, config[key], key)[:layers]
+    if len(marks) < layers:
+        raise ValueError(f"{key} must have an entry for each of {layers} layers, but has {len(marks)}")
+    kind, dense = (Annotated[Literal[types], Lenient], types[0]) if key == types_key else (Flag, False)
+    return tuple(i for i, mark in enumerate(marks) if parse(kind, mark, key) != dense)
 
 
-def _int(config: Config, *spellings: str, low: int, high: int = 2**31, default: int | None = None) -> int:
-    values = {key: as_int(key, config[key], low, high) for key in spellings if key in config}
-    if len(set(values.values())) > 1:
-        raise ValueError(
-            " and ".join(f"{key} is {value}" for key, value in values.items()) + "; they must agree"
-        )
-    value = next(iter(values.values()), default)
-    if value is None:
-        raise ValueError(f"{' or '.join(spellings)} is missing")
-    return value
-
-
-def _section(config: Config, key: str) -> Config:
-    section = config.get(key)
-    if section is not None and not isinstance(section, Mapping):
-        raise ValueError(f"{key} must be an object, got {reprlib.repr(section)}")
-    return section or {}
-
-
-def _set(config: Config) -> list[tuple[str, Any]]:
-    return [(key, value) for key, value in config.items() if value is not None]
-
-
-def _modelopt_keys(file: Path) -> Config:
-    keys = read_json(file).get("quantization")
-    if not isinstance(keys, Mapping):
-        raise ConfigError(f"{file}: it has no quantization object")
+def _section(key: str, section: object) -> Config:
+    keys: Config = without_nulls(parse(dict | None, section, key) or {})
     return keys

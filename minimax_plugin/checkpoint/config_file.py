@@ -8,7 +8,6 @@ from typing import Any
 from .values import printable
 
 MAX_BYTES = 64 * 2**20
-MAX_DEPTH = 32
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -21,32 +20,25 @@ class ConfigError(ValueError):
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return _parse(read_bytes(path))
+        with path.open("rb") as file:
+            return _parse(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def read_bytes(path: Path) -> bytes:
-    if path.stat().st_size <= MAX_BYTES:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)  # A pipe or a device has no size.
-        if len(data) <= MAX_BYTES:
-            return data
-    raise ValueError(f"over {MAX_BYTES // 2**20} MiB, which is too large for a config")
-
-
 def _parse(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"over {MAX_BYTES // 2**20} MiB, which is too large for a config")
     if not data.strip():
         raise ValueError("the file is empty")
     if data.startswith(LFS_POINTER):
         raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
-    too_deep = ValueError(f"nested more than {MAX_DEPTH} deep, which no config is")
     try:
-        config = json.loads(data, object_pairs_hook=_without_conflicts)  # Detects UTF-8, -16, -32 and marks.
+        config = json.loads(data, object_pairs_hook=_without_conflicts)  # It detects the encoding.
     except RecursionError:
-        raise too_deep from None
+        raise ValueError("nested more than Python can read, which no config is") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"not UTF-8 or UTF-16 text (byte {error.start})") from None
     except json.JSONDecodeError as error:
@@ -56,12 +48,6 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise ValueError(f"{kind} at line {error.lineno}, column {error.colno} ({error.msg}){hint}") from None
     if not isinstance(config, dict):
         raise ValueError(f"a config is a JSON object, but this is a {type(config).__name__}")
-    level: list[Any] = [config]
-    for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
     return config
 
 
@@ -69,6 +55,6 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, value in pairs:
         if key in config and config[key] != value:
-            raise ValueError(f"the key {reprlib.repr(key)} stands twice, with different values")
+            raise ValueError(f"the key {reprlib.repr(key)} appears twice, with different values")
         config[key] = value
     return config

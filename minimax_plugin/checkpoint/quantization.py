@@ -1,14 +1,26 @@
-"""What a checkpoint's `quantization_config` says about its routed experts."""
+"""A checkpoint's `quantization_config`, and the format of its routed experts."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from .values import as_int, lookup
+from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, model_validator
+
+from .values import Lenient, lookup, parse, without_nulls
 
 BIT_WIDTH_METHODS = "awq|gptq|round|wna16|^inc$"
 """The methods whose `bits` is the width of a plain integer or float. In EXL3, for one, it is an average."""
+UNQUANTIZED = "unquantized"
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+Name = Annotated[str, Lenient]
+Size = Annotated[int, Field(ge=-1, le=2**31), Lenient]
+"""A group size of -1 means one scale for each row."""
+Sizes = Annotated[list[Size], BeforeValidator(as_list)]
 
 
 @dataclass(frozen=True)
@@ -19,71 +31,94 @@ class Quantization:
     """The format that the routed experts are really in, such as `fp8`, `mxfp8`, `nvfp4` or `int4`."""
 
 
-def read_quantization(quant: Mapping[str, Any]) -> Quantization:
-    method = str(quant.get("quant_method") or ("modelopt" if quant.get("quant_algo") else "")).strip().lower()
+class _Section(BaseModel):
+    _unset = model_validator(mode="before")(without_nulls)
+
+
+class Format(_Section):
+    """A number format, under the keys that the various quantisers use for it."""
+
+    quant_algo: Name = ""
+    bits: Size = Field(default=0, validation_alias=AliasChoices("num_bits", "bits", "w_bit"))
+    act_bits: Size = 16
+    dtype: Name = Field(default="", validation_alias=AliasChoices("data_type", "type", "dtype"))
+    group_size: Sizes = Field(default=[], validation_alias=AliasChoices("group_size", "q_group_size"))
+    block: Sizes = Field(default=[], validation_alias=AliasChoices("weight_block_size", "block_structure"))
+
+    @property
+    def name(self) -> str | None:
+        """AWQ and GPTQ store integers. auto-round has a `data_type`, such as `fp8`, `mx_fp` or `nv_fp4`."""
+        if self.bits >= 16:
+            return UNQUANTIZED
+        if self.bits <= 0:
+            return None
+        if floating := re.match(r"(?:block)?(mx|nv|)(fp|float)", self.dtype.replace("_", "")):
+            return f"{floating[1]}fp{self.bits}"
+        return f"w{self.bits}a{self.act_bits}" if 0 < self.act_bits < 16 else f"int{self.bits}"
+
+
+class Group(_Section):
+    """One of compressed-tensors' `config_groups`."""
+
+    targets: Annotated[list[str], BeforeValidator(as_list)] = []
+    weights: Format = Format()
+    input_activations: Format = Format()
+
+    @property
+    def name(self) -> str:
+        bits, activations = self.weights.bits, self.input_activations.bits
+        if not bits:
+            return UNQUANTIZED
+        if self.weights.dtype == "float":
+            return {16: "nv", 32: "mx"}.get(max(self.weights.group_size, default=0), "") + f"fp{bits}"
+        return f"w{bits}a{activations}" if activations else f"int{bits}"
+
+
+class QuantConfig(Format):
+    quant_method: Name = ""
+    moe_quant_algo: Name = ""
+    """M3.1-Flash's routed experts. Its `quant_method` describes the other weights."""
+    quantized_layers: dict[str, Format] = {}
+    """ModelOpt's mixed precision."""
+    config_groups: dict[str, Group] = {}
+    extra_config: dict[str, Format] = {}
+    """auto-round's overrides, by module."""
+    quark: Annotated[list[Format], BeforeValidator(as_list)] = Field(
+        default=[], validation_alias=AliasPath("global_quant_config", "weight")
+    )
+    """One format for each stage of quantisation. The weights are stored in the last."""
+
+    def overridden(self, override: Format) -> Format:
+        return self.model_copy(update=override.model_dump(exclude_unset=True))
+
+
+def parse_quant_config(quant: Any) -> QuantConfig:
+    if not re.search(BIT_WIDTH_METHODS, str(lookup(quant, "quant_method")).strip().lower()):
+        quant = {key: value for key, value in quant.items() if key != "bits"}
+    parsed: QuantConfig = parse(QuantConfig, quant, "quantization_config")
+    return parsed
+
+
+def read_quantization(keys: Any) -> Quantization:
+    quant = parse_quant_config(keys)
+    method = quant.quant_method or ("modelopt" if quant.quant_algo else "")
     if not method:
         raise ValueError("quantization_config has no quant_method")
-    return Quantization(method, _expert_format(quant, method).strip().lower())
+    return Quantization(method, "+".join(sorted({name or method for name in _expert_formats(quant)})))
 
 
-def _expert_format(quant: Mapping[str, Any], method: str) -> str:
-    if quant.get("moe_quant_algo"):
-        return str(quant["moe_quant_algo"])
-    by_layer = _entries(quant, "quantized_layers")
-    formats = {str(lookup(layer, "quant_algo")).lower() for name, layer in by_layer if ".experts" in name}
-    if formats:
-        return "+".join(sorted(formats))
-    if quant.get("quant_algo"):
-        return str(quant["quant_algo"])
-    groups = [group for _, group in _entries(quant, "config_groups")]
-    groups = [group for group in groups if "experts" in str(lookup(group, "targets"))] or groups
-    if groups:
-        return "+".join(sorted({scheme_format(group) for group in groups}))
-    if quark := lookup(quant.get("global_quant_config"), "weight"):
-        dtype = str(lookup(quark, "dtype")).lower().partition("_")[0]
-        return f"mx{dtype}" if dtype.startswith("fp") and _whole(quark, "group_size") == 32 else dtype
-    if not re.search(BIT_WIDTH_METHODS, method):
-        return method
-    overrides = [
-        layer for name, layer in _entries(quant, "extra_config") if re.search(r"(?<!shared_)experts", name)
-    ]
-    layers = [{**quant, **layer} for layer in overrides if isinstance(layer, Mapping)] or [{**quant}]
-    return "+".join(sorted({_bits_format(layer) or method for layer in layers}))
-
-
-def _bits_format(scheme: Mapping[str, Any]) -> str | None:
-    """AWQ's and GPTQ's are integers. auto-round has a `data_type`, such as `fp8`, `mx_fp` or `nv_fp4`."""
-    bits = _whole(scheme, "bits") or _whole(scheme, "w_bit")
-    if not bits:
-        return None
-    if bits >= 16:
-        return "unquantized"
-    kind = str(scheme.get("data_type")).strip().lower().replace("_", "")
-    if floating := re.match(r"(mx|nv|)(fp|float)", kind.removeprefix("block")):
-        return f"{floating[1]}fp{bits}"
-    activations = _whole(scheme, "act_bits") or 16
-    return f"int{bits}" if activations >= 16 else f"w{bits}a{activations}"
-
-
-def _entries(quant: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
-    section = quant.get(key) or {}
-    if not isinstance(section, Mapping):
-        raise ValueError(f"{key} in quantization_config must be an object, got a {type(section).__name__}")
-    return list(section.items())
-
-
-def _whole(section: object, key: str) -> int | None:
-    value = lookup(section, key)
-    return None if value is None else as_int(key, value, -1)
-
-
-def scheme_format(scheme: object) -> str:
-    """The usual name of a compressed-tensors scheme."""
-    weights = lookup(scheme, "weights")
-    bits, group = _whole(weights, "num_bits"), _whole(weights, "group_size")
-    if bits is None:
-        return "unquantized"
-    if str(lookup(weights, "type")).strip().lower() == "float":
-        return f"nvfp{bits}" if group == 16 else f"mxfp{bits}" if group == 32 else f"fp{bits}"
-    activations = _whole(lookup(scheme, "input_activations"), "num_bits")
-    return f"int{bits}" if activations is None else f"w{bits}a{activations}"
+def _expert_formats(quant: QuantConfig) -> list[str | None]:
+    """`None` stands for a format that only the method's name describes."""
+    if quant.moe_quant_algo:
+        return [quant.moe_quant_algo]
+    if layers := [layer for name, layer in quant.quantized_layers.items() if ".experts" in name]:
+        return [layer.quant_algo for layer in layers]
+    if quant.quant_algo:
+        return [quant.quant_algo]
+    if groups := list(quant.config_groups.values()):
+        return [group.name for group in [each for each in groups if "experts" in str(each.targets)] or groups]
+    if quant.quark:
+        dtype, group_size = quant.quark[-1].dtype.partition("_")[0], quant.quark[-1].group_size
+        return [f"mx{dtype}" if dtype.startswith("fp") and group_size == [32] else dtype]
+    overrides = [keys for name, keys in quant.extra_config.items() if re.search("(?<!shared_)experts", name)]
+    return [quant.overridden(keys).name for keys in overrides] or [quant.name]

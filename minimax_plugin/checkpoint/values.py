@@ -1,8 +1,37 @@
-"""Config values as people and engines write them: in mappings or objects, as numbers or as text."""
+"""Pydantic types for config values as people write them, so that `7`, `7.0` and `"7.0"` are the same."""
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, conint
+
+Lenient = BeforeValidator(lambda x: str(x).strip().lower() if isinstance(x, str | bool) else x)
+"""Ignores case and surrounding spaces. It turns a bool into text, so that `true` is not read as 1."""
+Count = Annotated[int, Field(ge=1, le=2**31), Lenient]
+CountOrZero = Annotated[int, Field(ge=0, le=2**31), Lenient]
+Flag = Annotated[bool, Lenient]
+_adapter = cache(TypeAdapter)
+
+
+def parse(kind: Any, value: Any, *path: str) -> Any:
+    """Validate `value`, which lies under the keys in `path`. A `ValueError` names the key and the cause."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    key = ".".join(part for part in (*path, *error["loc"]) if isinstance(part, str))
+    if error["type"] == "missing" or error["input"] is None:
+        raise ValueError(f"{key} is missing")
+    wanted = error["msg"].removeprefix("Input should be ")
+    if wanted.startswith("a valid "):  # The rest of pydantic's message describes the value, or our classes.
+        wanted = wanted.partition(",")[0].partition(" or instance")[0]
+    raise ValueError(f"{key} must be {wanted}, got {reprlib.repr(error['input'])}")
+
+
+def as_int(key: str, value: Any, low: int, high: int = 2**31) -> int:
+    return int(parse(Annotated[conint(ge=low, le=high), Lenient], value, key))
 
 
 def lookup(config: object, key: str) -> Any:
@@ -11,7 +40,7 @@ def lookup(config: object, key: str) -> Any:
 
 
 def as_number(key: str, value: Any) -> float:
-    """`7`, `7.0` and `"7.0"` alike, or a backend's tensor with a copy of it for each expert."""
+    """A number, or a tensor with a copy of it for each expert. Plain Python, so `torch.compile` traces it."""
     if hasattr(value, "flatten"):
         copies = set(value.flatten().tolist())
         if len(copies) != 1:
@@ -25,29 +54,11 @@ def as_number(key: str, value: Any) -> float:
     raise ValueError(f"{key} must be a number, got {reprlib.repr(value)}")
 
 
-def as_int(key: str, value: Any, low: int, high: int = 2**31) -> int:
-    number = as_number(key, value)
-    if not number.is_integer() or not low <= number <= high:
-        wanted = f"of at least {low}" if high == 2**31 and not number > high else f"from {low} to {high}"
-        raise ValueError(f"{key} must be a whole number {wanted}, got {reprlib.repr(value)}")
-    return int(number)
-
-
-def as_bool(key: str, value: Any) -> bool:
-    spellings = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-    text = str(value).strip().lower()
-    if text not in spellings:
-        raise ValueError(f"{key} must be true or false, got {reprlib.repr(value)}")
-    return spellings[text]
-
-
-def as_choice(key: str, value: Any, choices: tuple[str, ...]) -> str:
-    text = str(value).strip().lower()
-    if text not in choices:
-        raise ValueError(f"{key} must be one of {', '.join(choices)}, got {reprlib.repr(value)}")
-    return text
+def without_nulls(keys: Any) -> Any:
+    """In a config, `null` means unset. Anything but a mapping is left for pydantic to refuse."""
+    return {k: v for k, v in keys.items() if v is not None} if isinstance(keys, Mapping) else keys
 
 
 def printable(text: str) -> str:
-    """With line breaks, and whatever else would steer a terminal, spelt as escapes."""
+    """Escape line breaks and every other character that could control a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

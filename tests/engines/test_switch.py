@@ -47,7 +47,7 @@ def test_the_scratch_limit(monkeypatch):
     monkeypatch.setenv("MINIMAX_PLUGIN_SCRATCH_MIB", "64")
     assert options.scratch_limit() == 64 * 2**20
     monkeypatch.setenv("MINIMAX_PLUGIN_SCRATCH_MIB", "1G")
-    with pytest.raises(ValueError, match="MINIMAX_PLUGIN_SCRATCH_MIB must be a number"):
+    with pytest.raises(ValueError, match="MINIMAX_PLUGIN_SCRATCH_MIB must be a valid integer"):
         options.scratch_limit()
 
 
@@ -70,7 +70,7 @@ def test_the_variable_that_switches_parts_off(monkeypatch, value, parts):
     ("name", "read", "words"),
     [
         ("DISABLE", options.disabled, "must be 1, all, 0 or a list of parts: unknown part 'rooter'"),
-        ("RANK_TIMEOUT", options.rank_timeout, "must be a number"),
+        ("RANK_TIMEOUT", options.rank_timeout, "must be a valid integer"),
     ],
 )
 def test_a_mistyped_variable_is_named(monkeypatch, name, read, words):

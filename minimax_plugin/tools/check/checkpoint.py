@@ -1,4 +1,4 @@
-"""A checkpoint as `check` reads it: its config, its name, and its weights' header where they lie beside."""
+"""A checkpoint as `check` reads it: its config, its name, and the header of any weights beside it."""
 
 import re
 import warnings
@@ -14,17 +14,17 @@ from .schemes import EXPERTS, Schemes
 from .weights import Header, read_header
 
 FLASH = "MiniMax-M3.1-Flash"
-SHARED_EXPERT, DENSE_MLP, O_PROJ = (
-    "block_sparse_moe.shared_experts.down_proj",
-    "mlp.down_proj",
-    "self_attn.o_proj",
-)
+SHARED_EXPERT = "block_sparse_moe.shared_experts.down_proj"
+DENSE_MLP = "mlp.down_proj"
+O_PROJ = "self_attn.o_proj"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     config: Config
+    text: Config
+    """The language model's keys."""
     settings: ModelSettings
     header: Header
     conflicts: list[str]
@@ -40,31 +40,27 @@ class Checkpoint:
 
     @property
     def formats(self) -> set[str]:
-        """Of the routed experts."""
+        """The formats of the routed experts."""
         return set(self.settings.quantization.experts.split("+")) if self.settings.quantization else set()
 
     @property
     def has_flash_format(self) -> bool:
-        """M3.1-Flash's: it says MXFP8, which holds for all but the routed experts."""
+        """M3.1-Flash's format: MXFP8, except for the routed experts, which are NVFP4."""
         return self.settings.family == "m3" and self.method == "mxfp8" and self.formats == {"nvfp4"}
 
     @cached_property
     def schemes(self) -> Schemes:
         return Schemes(self.quant, self.settings)
 
-    @cached_property
-    def _text(self) -> Config:
-        return text_keys(self.config)
-
     def count(self, key: str) -> int | None:
         """A size of the language model, if the config has a valid one."""
         try:
-            return as_int(key, self._text.get(key), 1)
+            return as_int(key, self.text.get(key), 1)
         except ValueError:
             return None
 
     def widths(self, layer: int) -> dict[str, int]:
-        """A layer's matrices, each with its side that is not the hidden size. An MLP is its down matrix."""
+        """For each matrix of a layer, the dimension that is not the hidden size. An MLP is listed once."""
         routing, indexer, count = self.settings.routing, self.settings.indexer, self.count
         dim, width = count("head_dim") or HEAD_DIM, count("intermediate_size") or 0
         queries, keys = (dim * (count(f"num_{kind}_heads") or 0) for kind in ("attention", "key_value"))
@@ -88,7 +84,10 @@ def read_checkpoint(path: str) -> Checkpoint:
         warnings.simplefilter("always", SwigluConflictWarning)
         settings = settings_of(config, file)
     name = _name(settings, f"{config.get('_name_or_path')} {file.absolute()}")
-    return Checkpoint(name, config, settings, read_header(file), [str(each.message) for each in caught])
+    header = read_header(file.parent) if file.name == "config.json" else Header()
+    return Checkpoint(
+        name, config, text_keys(config), settings, header, [str(each.message) for each in caught]
+    )
 
 
 def _name(settings: ModelSettings, called: str) -> str:

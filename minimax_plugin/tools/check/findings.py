@@ -1,10 +1,10 @@
-"""One answer for all the stacks in question, as `--json` prints it."""
+"""The findings for all candidate stacks, as `--json` prints them."""
 
 from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Any
 
-from ...checkpoint.config import Indexer, ModelSettings
+from ...checkpoint.config import Indexer
 from ...engines.core import options
 from ...engines.core.report import ranges
 from ...engines.swiglu_guard import rules
@@ -19,13 +19,13 @@ KEY_BYTES = {"bf16": 2, "fp8": 1}
 
 def findings_for(path: str, stacks: list[Stack]) -> dict[str, Any]:
     checkpoint = read_checkpoint(path)
-    settings = checkpoint.settings
+    settings, indexer = checkpoint.settings, checkpoint.settings.indexer
     found = {stack: list(traps.find(checkpoint, stack)) for stack in stacks}
     serving = [stack for stack in stacks if not any(trap.fatal for trap in found[stack])]
     parts = {stack: takeover.parts(checkpoint, stack) for stack in serving}
 
     def summary(name: str) -> dict[str, Any]:
-        """Of the first GPU that serves it: `engine` if either engine keeps the part there."""
+        """Who runs the part on the first GPU that serves the model: `engine` if either engine keeps it."""
         there = [parts[stack][name] for stack in serving if stack.gpu == serving[0].gpu]
         kept = (part for part in there if part.runs == takeover.ENGINE)
         return next(kept, takeover.Part() if there else takeover.Part("nothing"))._asdict()
@@ -33,8 +33,7 @@ def findings_for(path: str, stacks: list[Stack]) -> dict[str, Any]:
     return {
         "routing": {**_routing(checkpoint, stacks), "runs": summary("router")["runs"]},
         "swiglu": settings.swiglu and {**asdict(settings.swiglu), "runs": summary("swiglu")["runs"]},
-        "indexer": settings.indexer
-        and _indexer(settings, settings.indexer, stacks[0].tp) | summary("indexer"),
+        "indexer": indexer and _indexer(indexer, settings.max_context, stacks[0].tp) | summary("indexer"),
         "quantization": settings.quantization and asdict(settings.quantization),
         "warnings": _warnings(found, serving),
         "model": checkpoint.name,
@@ -66,7 +65,7 @@ def _memory(checkpoint: Checkpoint, stack: Stack) -> dict[str, Any] | None:
 
 
 def _routing(checkpoint: Checkpoint, stacks: list[Stack]) -> dict[str, Any]:
-    """A value that the config leaves out, and an engine does not assume, is `None`."""
+    """A value is `None` if the config leaves it out and an engine has no right default for it."""
     routing = checkpoint.settings.routing
     missing = {key for stack in stacks for key in rules.missing_keys(stack.engine, checkpoint.config)}
     fields = {"scoring_func": "scoring_func", "use_routing_bias": "use_bias"}
@@ -75,7 +74,7 @@ def _routing(checkpoint: Checkpoint, stacks: list[Stack]) -> dict[str, Any]:
 
 
 def _warnings(found: dict[Stack, list[traps.Trap]], serving: list[Stack]) -> list[dict[str, Any]]:
-    """Each once. What rules out only some of the GPUs in question is no fatal flaw of the checkpoint."""
+    """Merge the stacks' equal traps. A trap is not fatal if its engine can serve on another candidate GPU."""
     places: dict[traps.Trap, dict[Stack, str | None]] = defaultdict(dict)
     for stack, met in found.items():
         for trap in met:
@@ -91,7 +90,7 @@ def _warnings(found: dict[Stack, list[traps.Trap]], serving: list[Stack]) -> lis
     return sorted(warnings, key=lambda warning: not warning["fatal"])
 
 
-def _indexer(settings: ModelSettings, indexer: Indexer, tp: int) -> dict[str, Any]:
+def _indexer(indexer: Indexer, max_context: int | None, tp: int) -> dict[str, Any]:
     try:
         scratch = options.scratch_limit()
     except ValueError as error:
@@ -100,8 +99,8 @@ def _indexer(settings: ModelSettings, indexer: Indexer, tp: int) -> dict[str, An
         **asdict(indexer),
         "layers": ranges(indexer.layers),
         "heads_per_rank": max(1, indexer.heads // tp),
-        # All heads share one key, so every rank holds all of them.
+        # All heads share one key for each token, so every rank holds the whole key cache.
         "key_bytes_per_token": {name: len(indexer.layers) * indexer.dim * n for name, n in KEY_BYTES.items()},
-        "max_context": settings.max_context,
+        "max_context": max_context,
         "scratch_limit_bytes": scratch,
     }

@@ -1,4 +1,4 @@
-"""NVFP4 weights whose gate and up have different global scales, where the engines fuse them under one."""
+"""NVFP4 weights whose gate and up have different global scales, though the engines keep only one."""
 
 import math
 import re
@@ -28,7 +28,7 @@ def mismatches(scales: dict[str, float]) -> Iterator[Problem]:
 
 
 def _ratios(scales: dict[str, float]) -> Iterator[tuple[str, float]]:
-    """Each MLP with up's scale over the gate's."""
+    """Each MLP, with the ratio of up's scale to the gate's."""
     for name, gate in scales.items():
         if (parts := GATE.fullmatch(name)) is None:
             continue

@@ -10,7 +10,7 @@ from ..errors import CannotRun
 class Architecture(NamedTuple):
     name: str
     sm: int
-    """The compute capability that stands for the family. 0 for AMD."""
+    """The family's lowest compute capability. 0 for AMD."""
 
 
 AMPERE, ADA, HOPPER = Architecture("Ampere", 80), Architecture("Ada", 89), Architecture("Hopper", 90)
@@ -63,7 +63,7 @@ class Gpu(NamedTuple):
 
 
 def gpu_named(text: str) -> Gpu:
-    """By model, architecture or compute capability. A stated memory, as in `A100 40GB`, beats the model's."""
+    """By model, architecture or compute capability. A stated size, as in `A100 40GB`, is used."""
     typed = text.strip().lower()
     count, memory = COUNT.search(typed), MEMORY.search(typed)
     names = [name for name in SEPARATOR.split(MEMORY.sub(" ", COUNT.sub(" ", typed))) if name.strip()]

@@ -14,7 +14,7 @@ SHORT_NAMES = {
     name.lower(): f"MiniMaxAI/MiniMax-{release}"
     for release in RELEASES
     for name in (f"MiniMax-{release}", release)
-    if name not in ("M2", "M3")  # As likely a folder that is missing.
+    if name not in ("M2", "M3")  # These are just as likely the name of a missing folder.
 }
 
 
@@ -33,6 +33,6 @@ def locate(path: str) -> Path:
         raise CannotRun(
             f"{path}: no such folder, and Hugging Face gave no config ({printable(first_line(error))})"
         ) from None
-    with contextlib.suppress(Exception):  # Few checkpoints have it. It lands beside the config.
+    with contextlib.suppress(Exception):  # Few checkpoints have it. It is saved beside the config.
         hf_hub_download(path, MODELOPT_FILE)
     return file

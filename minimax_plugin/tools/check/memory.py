@@ -18,12 +18,12 @@ NODE = 8
 
 
 class Weights(NamedTuple):
-    """In bytes, by how ranks share them."""
+    """Sizes in bytes, by how the weights are sharded."""
 
     experts: float
-    """The routed ones, shared by the tensor-parallel or the expert-parallel ranks."""
+    """The routed experts, sharded over the tensor-parallel or the expert-parallel ranks."""
     sharded: float
-    """Shared by the tensor-parallel ranks."""
+    """Sharded over the tensor-parallel ranks."""
     replicated: float
 
     def per_gpu(self, stack: Stack) -> int:
@@ -60,7 +60,7 @@ def shortage(checkpoint: Checkpoint, stack: Stack) -> Iterator[tuple[Problem, bo
     if needed > USABLE * stack.memory_gib:
         fatal = needed > stack.memory_gib
         verdict = "do not fit" if fatal else "leave little room for the KV cache"
-        what = f"the weights {verdict}: each GPU would hold {needed:,.0f} GiB, and has {stack.memory_gib:g}"
+        what = f"the weights {verdict}: each GPU needs {needed:,.0f} GiB and has {stack.memory_gib:g}"
         yield Problem(what, _advice(checkpoint, stack, weights, USABLE * stack.memory_gib * GIB)), fatal
 
 

@@ -14,4 +14,4 @@ _SGLANG = """
     petit_nvfp4 quark_int4fp8_moe quark_mxfp4 w8a8_fp8 w8a8_int8
 """
 METHODS = {"vllm": {*_COMMON.split(), *_VLLM.split()}, "sglang": {*_COMMON.split(), *_SGLANG.split()}}
-"""In any supported release."""
+"""A method is listed if any supported release has it."""

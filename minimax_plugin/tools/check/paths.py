@@ -18,7 +18,7 @@ VLLM_BACKENDS = {
 
 
 def default_backend(checkpoint: Checkpoint, stack: Stack) -> str | None:
-    """As the engine's MoE backend flag spells it. `None` where the config and the GPU do not settle it."""
+    """As the engine's MoE backend flag spells it. `None` if the config and the GPU do not determine it."""
     if stack.engine == "vllm":
         return _vllm_backend(checkpoint, stack)
     path = default_path(checkpoint, stack)
@@ -54,7 +54,7 @@ def _cuts_a_group(checkpoint: Checkpoint, stack: Stack) -> bool:
 
 
 def default_path(checkpoint: Checkpoint, stack: Stack) -> paths.Path | None:
-    """SGLang's. `None` where the config does not settle it."""
+    """SGLang's default kernel for the experts. `None` if the config does not determine it."""
     formats, on_blackwell = checkpoint.formats, stack.gpu == BLACKWELL
     is_m3 = checkpoint.settings.family == "m3"
 

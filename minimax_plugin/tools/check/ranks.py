@@ -1,4 +1,4 @@
-"""Numbers of ranks among which an engine cannot share a model out."""
+"""Tensor-parallel and expert-parallel sizes that cannot shard a model."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ FINEST_GROUP = 32
 
 
 def heads(checkpoint: Checkpoint, tp: int) -> Iterator[Problem]:
-    """Ranks may hold copies of one key head, but not of a query head."""
+    """KV heads and index heads can be replicated across ranks. Query heads cannot."""
     indexer = checkpoint.settings.indexer
     counts = {
         "attention": checkpoint.count("num_attention_heads"),
@@ -35,9 +35,7 @@ def heads(checkpoint: Checkpoint, tp: int) -> Iterator[Problem]:
     }
     for kind, count in counts.items():
         if count and count % tp and (kind == "attention" or tp % count):
-            yield Problem(
-                f"{count} {kind} heads cannot be shared out among {tp} ranks", f"Use a divisor of {count}."
-            )
+            yield _indivisible(count, f"{kind} heads", tp)
 
 
 def experts(checkpoint: Checkpoint, stack: Stack) -> Iterator[Problem]:
@@ -48,9 +46,13 @@ def experts(checkpoint: Checkpoint, stack: Stack) -> Iterator[Problem]:
     elif stack.engine == "sglang" and tp % ep:
         yield Problem(f"--ep {ep} does not divide --tp {tp}", f"Use a divisor of {tp}.")
     elif ep > count or (stack.engine == "sglang" and count % ep):
-        yield Problem(f"{count} experts cannot be shared out among {ep} ranks", f"Use a divisor of {count}.")
+        yield _indivisible(count, "experts", ep)
     else:
         yield from _splits(checkpoint, stack)
+
+
+def _indivisible(count: int, things: str, ranks: int) -> Problem:
+    return Problem(f"{count} {things} cannot be divided among {ranks} ranks", f"Use a divisor of {count}.")
 
 
 def _splits(checkpoint: Checkpoint, stack: Stack) -> Iterator[Problem]:
@@ -71,18 +73,17 @@ def _split(checkpoint: Checkpoint, stack: Stack, module: str, width: int, scheme
     fused = stack.engine == "sglang" and stack.ep == 1 and module == SHARED_EXPERT
     if is_expert := module == EXPERTS:
         ranks = max(1, stack.tp // stack.ep)
-        cure += ", or pass " + (
-            "--enable-expert-parallel" if stack.engine == "vllm" else f"--ep-size {stack.tp}"
-        )
+        flag = "--enable-expert-parallel" if stack.engine == "vllm" else f"--ep-size {stack.tp}"
+        cure += f", or pass {flag}"
     if width % ranks:
-        what = f"{name}, {width} wide, cannot be shared out among {ranks} ranks"
+        what = f"{name}, {width} wide, cannot be divided among {ranks} ranks"
         return None if module == O_PROJ else Problem(what, f"{cure}.")  # `heads` reports the attention.
     columns = width // ranks
     if ranks == 1 or columns % scheme.group == 0 or stack.gpu == AMD:  # On AMD, AITER may pad them.
         return None
     if (is_expert or fused) and math.gcd(scheme.group, columns) >= FINEST_GROUP:
         if stack.engine == "sglang" and checkpoint.method == "fp8" and older_than(stack.version, "1.0.1"):
-            cure += ". SGLang 1.0.1 refines the blocks"
+            cure += ". SGLang 1.0.1 loads it, with smaller blocks"
         elif checkpoint.method in REFINED[stack.engine]:
             return None
     what = (

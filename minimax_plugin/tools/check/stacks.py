@@ -10,7 +10,7 @@ from .gpus import BLACKWELL, HOPPER, Architecture, Gpu, gpu_named
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 ASSUMED_VERSIONS = {"vllm": "0.36.0", "sglang": "0.5.23"}
-"""Where the engine is not installed: the releases that the whole test suite runs on."""
+"""Assumed if the engine is not installed. The whole test suite runs on these releases."""
 KV_CACHE_DTYPES = {
     "auto": "auto",
     "bf16": "bf16",
@@ -20,7 +20,7 @@ KV_CACHE_DTYPES = {
     "fp8_e5m2": "fp8_e5m2",
     "nvfp4": "nvfp4",
 }
-"""From either engine's spellings to one."""
+"""Each engine's spellings, mapped to one name."""
 
 
 class Stack(NamedTuple):
@@ -34,23 +34,25 @@ class Stack(NamedTuple):
     kv_cache_dtype: str
 
 
-def in_question(
-    engine: str | None,
-    version: str | None,
-    gpu: str | None,
-    tp: int | None,
-    ep: int,
+def candidates(
+    engine: str | None = None,
+    engine_version: str | None = None,
+    gpu: str | None = None,
+    tp: int | None = None,
+    ep: int = 1,
     pp: int = 1,
     kv_cache_dtype: str = "auto",
 ) -> list[Stack]:
-    """Every stack that the flags leave open. Without `tp`, a number of GPUs as in `8xH200` settles it."""
-    if version is not None and not engine:
+    """Every stack that matches the flags. `tp` defaults to the number of GPUs, as in `8xH200`."""
+    if engine_version is not None and not engine:
         raise CannotRun("--engine-version needs --engine")
-    if version is not None and not release(version):
-        raise CannotRun(f"--engine-version takes a release such as 0.35.0, got {reprlib.repr(version)}")
+    if engine_version is not None and not release(engine_version):
+        raise CannotRun(
+            f"--engine-version takes a release such as 0.35.0, got {reprlib.repr(engine_version)}"
+        )
     gpus = (Gpu(HOPPER), Gpu(BLACKWELL)) if gpu is None else (gpu_named(gpu),)
     tp = tp or max(1, (gpus[0].number or 1) // pp)
-    versions = {name: version or _installed(name) for name in ([engine] if engine else ENGINES)}
+    versions = {name: engine_version or _installed(name) for name in ([engine] if engine else ENGINES)}
     cache = KV_CACHE_DTYPES[kv_cache_dtype]
     return [
         Stack(name, each.removeprefix("v"), card.architecture, card.memory_gib, tp, ep, pp, cache)

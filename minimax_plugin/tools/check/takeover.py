@@ -1,4 +1,4 @@
-"""Which parts the plain flag would take over on a stack, with the engine's default flags."""
+"""Which parts `--plugin minimax` would take over on a stack, with the engine's default flags."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from .paths import TRTLLM, default_backend, default_path
 from .stacks import Stack
 
 PLUGIN, ENGINE, EITHER = "plugin", "engine", "either"
+HOPPER_ONLY = "the plugin's kernel has been measured on Hopper only"
 VLLM_BLACKWELL_TOP_K = 16
 """The only top-k that vLLM's indexers for Blackwell and RTX Blackwell support."""
+MODELOPT_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 FLASHINFER_GROUPS = (1, 2, 4, 8, 16)
 """The numbers of query heads for a KV head that FlashInfer's indexer and attention take on RTX Blackwell."""
 
@@ -39,14 +41,14 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
         found["attention"] = (
             Part(ENGINE, reason) if reason else Part(PLUGIN, _kept_batches(checkpoint, stack))
         )
-    untimed = None if stack.gpu == HOPPER else "ours has been timed on Hopper only"
+    untimed = None if stack.gpu == HOPPER else HOPPER_ONLY
     reason = untimed or held_back("gate", stack.engine, checkpoint.settings.family)
     found["gate"] = Part(ENGINE, reason) if reason else found["router"]
     if stack.gpu == AMD:
         return dict.fromkeys(found, Part(ENGINE, "the plugin runs on NVIDIA GPUs only"))
     if within(stack.version, *READ[stack.engine]):
         return found
-    return dict.fromkeys(found, Part(EITHER, "this release's hooks may not match"))
+    return dict.fromkeys(found, Part(EITHER, "the plugin was not checked against this release"))
 
 
 def router(checkpoint: Checkpoint, stack: Stack) -> Part:
@@ -59,7 +61,7 @@ def router(checkpoint: Checkpoint, stack: Stack) -> Part:
 
 
 def _indexer(checkpoint: Checkpoint, stack: Stack, top_k: int) -> Part:
-    own = Part(ENGINE, "the engine has its own for this GPU")
+    own = Part(ENGINE, "the engine has its own indexer for this GPU")
     if stack.engine == "vllm":
         flashinfer = (
             stack.gpu == RTX_BLACKWELL
@@ -74,7 +76,7 @@ def _indexer(checkpoint: Checkpoint, stack: Stack, top_k: int) -> Part:
         return Part(ENGINE, f"SGLang's default page size is 1 on this GPU; pass --page-size {BLOCK_SIZE}")
     if checkpoint.has_flash_format:
         return own
-    return Part(EITHER, "SGLang has its own if fmha_sm100 is installed")
+    return Part(EITHER, "SGLang uses its own if fmha_sm100 is installed")
 
 
 def _attention(checkpoint: Checkpoint, stack: Stack) -> str | None:
@@ -83,19 +85,16 @@ def _attention(checkpoint: Checkpoint, stack: Stack) -> str | None:
         return f"its heads are not {HEAD_DIM} wide, or more than {MAX_GROUP} share a KV head"
     if stack.kv_cache_dtype in ("fp8_e5m2", "nvfp4"):
         return f"its KV cache is {stack.kv_cache_dtype}, not bf16 or fp8 e4m3"
-    return None if stack.gpu == HOPPER else "ours has been measured on Hopper only"
+    return None if stack.gpu == HOPPER else HOPPER_ONLY
 
 
 def _kept_batches(checkpoint: Checkpoint, stack: Stack) -> str | None:
     """Which batches stay with the engine where our attention is installed."""
-    quant = checkpoint.quant
+    quant, cache = checkpoint.quant, stack.kv_cache_dtype
     # vLLM resolves `auto` to the cache format that a ModelOpt checkpoint names.
-    named = checkpoint.method == "modelopt" and (
-        quant.get("kv_cache_scheme") or quant.get("kv_cache_quant_algo")
-    )
-    if stack.engine == "vllm" and (
-        stack.kv_cache_dtype == "bf16" or (stack.kv_cache_dtype == "auto" and not named)
-    ):
+    if cache == "auto" and checkpoint.method == "modelopt" and any(map(quant.get, MODELOPT_CACHE_KEYS)):
+        return None
+    if stack.engine == "vllm" and cache in ("auto", "bf16"):
         return "on a 16-bit KV cache, vLLM's kernel is kept for plain decode"
     return None
 

@@ -1,4 +1,4 @@
-"""The findings, for people."""
+"""The findings as text."""
 
 import textwrap
 from typing import Any
@@ -10,13 +10,14 @@ from .stacks import ENGINES
 VERBS = {"engine": "leaves", "either": "may leave", "plugin": "shares"}
 
 
-def render(findings: dict[str, Any], servers: list[str]) -> str:
+def render(findings: dict[str, Any]) -> str:
+    swiglu, quant = findings["swiglu"], findings["quantization"]
     sections = {
         "model": [findings["model"]],
         "routing": _routing(findings["routing"]),
-        "swiglu": _swiglu(findings["swiglu"]),
+        "swiglu": [_swiglu(swiglu) if swiglu else "none: plain SiLU"],
         "indexer": _indexer(findings["indexer"]),
-        "experts": [_experts(findings["quantization"])],
+        "experts": [f"{quant['experts']} (quant_method {quant['method']})" if quant else "not quantised"],
         "weights": [_weights(findings["memory"])],
         "plugin": [line for server in findings["servers"] for line in _takeover(server)],
     }
@@ -32,18 +33,17 @@ def render(findings: dict[str, Any], servers: list[str]) -> str:
         label = "WRONG" if trap["fatal"] else "warning"
         indents: dict[str, Any] = {"initial_indent": f"{label:9}", "subsequent_indent": " " * 9}
         lines.append(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False, **indents))
-    return "\n".join([*lines, printable(_verdict(findings, servers))])
+    return "\n".join([*lines, printable(_verdict(findings))])
 
 
-def _verdict(findings: dict[str, Any], servers: list[str]) -> str:
+def _verdict(findings: dict[str, Any]) -> str:
     names = {engine: f"{ENGINES[engine]} {version}" for engine, version in findings["versions"].items()}
-    if not servers:
+    gpus: dict[str, list[str]] = {}
+    for server in findings["servers"]:
+        gpus.setdefault(names[server["engine"]], []).append(server["gpu"])
+    if not gpus:
         return f"It would be served wrongly, or not at all, by {' and '.join(names.values())}."
-    gpus = {
-        engine: [each["gpu"] for each in findings["servers"] if each["engine"] == engine]
-        for engine in servers
-    }
-    return f"It can be served by {', or by '.join(names[engine] + _on(gpus[engine]) for engine in servers)}."
+    return f"It can be served by {', or by '.join(name + _on(each) for name, each in gpus.items())}."
 
 
 def _on(gpus: list[str] | None) -> str:
@@ -60,10 +60,8 @@ def _routing(routing: dict[str, Any]) -> list[str]:
     ]
 
 
-def _swiglu(swiglu: dict[str, Any] | None) -> list[str]:
-    if swiglu is None:
-        return ["none: plain SiLU"]
-    return [str(SwigluParams(swiglu["alpha"], swiglu["beta"], swiglu["clamp"], swiglu["source"]))]
+def _swiglu(swiglu: dict[str, Any]) -> str:
+    return str(SwigluParams(swiglu["alpha"], swiglu["beta"], swiglu["clamp"], swiglu["source"]))
 
 
 def _indexer(indexer: dict[str, Any] | None) -> list[str]:
@@ -81,12 +79,6 @@ def _indexer(indexer: dict[str, Any] | None) -> list[str]:
     ]
 
 
-def _experts(quantization: dict[str, str] | None) -> str:
-    if quantization is None:
-        return "not quantised"
-    return f"{quantization['experts']} (quant_method {quantization['method']})"
-
-
 def _weights(memory: dict[str, Any] | None) -> str:
     if memory is None:
         return "size unknown, so whether they fit was not checked"
@@ -94,7 +86,7 @@ def _weights(memory: dict[str, Any] | None) -> str:
     if memory["gpus"] > 1:
         size += f", {memory['weight_bytes_per_gpu'] / 2**30:,.1f} on each of {memory['gpus']} GPUs"
     if memory["fits"] is None:
-        return f"{size}; name a model in --gpu to see whether they fit"
+        return f"{size}; name a GPU model in --gpu to see whether they fit"
     verdict = "fit" if memory["fits"] else "do not fit"
     return f"{size}; they {verdict} in a GPU's {memory['gpu_bytes'] / 2**30:g} GiB"
 

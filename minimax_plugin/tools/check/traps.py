@@ -1,6 +1,6 @@
 """Known ways for a checkpoint to be served wrongly, or without the plugin, and the cure for each.
 
-What stops a worker comes from the guard's own rules. What the engine itself refuses comes from its source.
+Traps that stop a worker come from the guard's rules. What an engine refuses was read from its source.
 """
 
 import os
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ...engines.core import options
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard import advice, rules, sglang_paths
+from ...engines.swiglu_guard.rules import Problem
 from ...engines.swiglu_guard.versions import READ, within
 from . import global_scales, memory, ranks, storage, takeover
 from .checkpoint import FLASH, Checkpoint
@@ -25,7 +26,7 @@ FLASH_FROM = {"vllm": "0.34.0", "sglang": "0.5.23"}
 @dataclass(frozen=True)
 class Trap:
     engine: str | None
-    """`None` for both."""
+    """`None` if it applies to both."""
     problem: str
     cure: str
     fatal: bool = False
@@ -38,8 +39,8 @@ def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
     yield from _fatal(engine, ranks.experts(checkpoint, stack))
     yield from _fatal(engine, rules.misreadings(engine, stack.version, checkpoint.config))
     yield from (Trap(None, *problem, fatal=fatal) for problem, fatal in memory.shortage(checkpoint, stack))
-    if refused := list(_fatal(engine, _unloadable(checkpoint, stack))):
-        yield from refused
+    if refused := _unloadable(checkpoint, stack):
+        yield Trap(engine, *refused, fatal=True)
     elif stack.gpu == AMD:
         problem = "the plugin's kernels do not run on AMD, and the engine's own there were not checked"
         yield Trap(None, problem, "See the engine's manual for the formats that its AMD kernels take.")
@@ -51,13 +52,13 @@ def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
     yield from (Trap(None, *each) for each in global_scales.mismatches(checkpoint.header.global_scales))
     if reason := checkpoint.header.unreadable:
         yield Trap(None, f"the weights were not checked: {reason}", "Download that file again.")
-    yield from (Trap(None, conflict, "Take the wrong value out.") for conflict in checkpoint.conflicts)
-    if (dtype := checkpoint.header.bias_dtype) not in (None, "F32", "F64"):
-        problem = f"the router's bias is stored in {dtype}, which rounds away what tells close experts apart"
+    yield from (Trap(None, conflict, "Remove the wrong value.") for conflict in checkpoint.conflicts)
+    for dtype in sorted(checkpoint.header.bias_dtypes - {"F32", "F64"}):
+        problem = f"the router's bias is stored in {dtype}, which is too coarse to tell close experts apart"
         yield Trap(None, problem, "Copy e_score_correction_bias in fp32 from the original checkpoint.")
     if checkpoint.formats and not refused and takeover.router(checkpoint, stack).runs == takeover.EITHER:
-        problem = "the default kernel for these experts may route for itself, without our router"
-        yield Trap(engine, problem, f"That is right and fast. For ours, pick another {advice.FLAGS[engine]}.")
+        problem = "the default MoE kernel may route for itself, and then the plugin's router does not run"
+        yield Trap(engine, problem, f"That is harmless. To use ours, pick another {advice.FLAGS[engine]}.")
     if _leaves_us_out(engine):
         problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
         yield Trap(engine, problem, f"Add {options.NAME} to that list, or unset it.")
@@ -66,44 +67,39 @@ def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
         yield Trap(engine, problem, "Read the table that each worker logs as it starts.")
 
 
-def _fatal(engine: str | None, problems: Iterable[rules.Problem]) -> Iterator[Trap]:
+def _fatal(engine: str | None, problems: Iterable[Problem]) -> Iterator[Trap]:
     return (Trap(engine, *problem, fatal=True) for problem in problems)
 
 
 def _leaves_us_out(engine: str) -> bool:
-    """vLLM takes an empty list for none, and its names as they stand. SGLang takes it for all."""
+    """An empty list means no plugins to vLLM, and all to SGLang. Only SGLang strips spaces from names."""
     listed = os.environ.get(PLUGIN_LISTS[engine])
     if engine == "vllm":
         return listed is not None and options.NAME not in listed.split(",")
     return bool(listed) and options.NAME not in map(str.strip, str(listed).split(","))
 
 
-def _unloadable(checkpoint: Checkpoint, stack: Stack) -> Iterator[rules.Problem]:
-    engine, gpu = stack.engine, stack.gpu
+def _unloadable(checkpoint: Checkpoint, stack: Stack) -> Problem | None:
+    engine, gpu, cache = stack.engine, stack.gpu, stack.kv_cache_dtype
     if checkpoint.method and checkpoint.method not in METHODS[engine]:
         what = f"there is no built-in loader for quant_method {checkpoint.method}"
-        yield rules.Problem(
-            what, "It needs another plugin, one that adds that method. Or use another format."
-        )
-    elif checkpoint.has_flash_format and older_than(stack.version, FLASH_FROM[engine]):
+        return Problem(what, "Install another plugin that adds this method, or use another format.")
+    if checkpoint.has_flash_format and older_than(stack.version, FLASH_FROM[engine]):
         what = f"this release cannot load the NVFP4 experts of {FLASH}"
-        yield rules.Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
-    elif gpu == AMD:
-        return
-    elif engine == "vllm":
-        if checkpoint.settings.indexer and stack.kv_cache_dtype == "nvfp4" and gpu != BLACKWELL:
-            what = "its sparse attention takes an NVFP4 KV cache only on Blackwell"
-            yield rules.Problem(what, "Use --kv-cache-dtype fp8.")
+        return Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
+    if gpu == AMD:
+        return None
+    if engine == "vllm":
+        if checkpoint.settings.indexer and cache == "nvfp4" and gpu != BLACKWELL:
+            return Problem("M3 takes an NVFP4 KV cache only on Blackwell", "Use --kv-cache-dtype fp8.")
     elif checkpoint.has_flash_format:
         if gpu not in (HOPPER, BLACKWELL):
-            yield rules.Problem(
-                f"it has no default kernels for {FLASH} on this GPU", "Use Hopper or Blackwell."
-            )
-        elif gpu == BLACKWELL and stack.kv_cache_dtype not in ("auto", "fp8_e4m3"):
-            what = f"on Blackwell it serves {FLASH} only with an fp8 e4m3 KV cache"
-            yield rules.Problem(what, "Use --kv-cache-dtype fp8_e4m3.")
+            return Problem(f"it has no default kernels for {FLASH} on this GPU", "Use Hopper or Blackwell.")
+        if gpu == BLACKWELL and cache not in ("auto", "fp8_e4m3"):
+            return Problem(f"{FLASH} needs an fp8 KV cache on Blackwell", "Use --kv-cache-dtype fp8_e4m3.")
     elif checkpoint.method == "mxfp8" and gpu.sm < BLACKWELL.sm:
-        yield rules.Problem("it loads MXFP8 only on Blackwell", "Use vLLM, or the bf16 checkpoint.")
+        return Problem("it loads MXFP8 only on Blackwell", "Use vLLM, or the bf16 checkpoint.")
+    return None
 
 
 def _activation_on_sglang(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
@@ -121,7 +117,7 @@ def _activation_on_sglang(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap
 
 
 def _ignored_by_vllm(checkpoint: Checkpoint) -> Iterator[Trap]:
-    """It has M3's published values built in."""
+    """vLLM has M3's published values hard-coded."""
     settings, indexer = checkpoint.settings, checkpoint.settings.indexer
     differs = {
         "scoring_func": settings.routing.scoring_func != "sigmoid",

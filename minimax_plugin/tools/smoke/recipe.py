@@ -5,10 +5,10 @@ import difflib
 import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -21,7 +21,7 @@ from pydantic import (
     create_model,
 )
 
-from ...checkpoint.values import as_bool, as_choice, as_int, as_number
+from ...checkpoint import values
 from ...engines.core import options
 from ..arguments import ENGINES
 from ..errors import CannotRun
@@ -33,9 +33,9 @@ MAX_BYTES, MAX_EXTENDS_DEPTH = 2**20, 32
 SET_BY_SMOKE = ("model", "model-path", "plugin", "host", "port", "nnodes", "node-rank", "api-key")
 
 
-def _as(convert: Callable[..., Any], *limits: Any) -> BeforeValidator:
+def _as(kind: Any) -> BeforeValidator:
     """Convert a value as leniently as a model's config does, so that 600, 600.0 and "600" are the same."""
-    return BeforeValidator(lambda value, info: convert(info.field_name, value, *limits))
+    return BeforeValidator(lambda value, info: values.parse(kind, value, info.field_name))
 
 
 def _model(text: str, info: ValidationInfo) -> str:
@@ -91,22 +91,22 @@ def _environment(table: Mapping[str, Any]) -> dict[str, str]:
 
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Count = Annotated[int, _as(as_int, 1)]
+Count = Annotated[int, _as(values.Count)]
 
 
 @dataclass(frozen=True)
 class Accuracy:
     task: Text
     metric: Text = "exact_match,flexible-extract"
-    shots: Annotated[int, _as(as_int, 0)] = 5
+    shots: Annotated[int, _as(values.CountOrZero)] = 5
     limit: Count | None = None
-    published: Annotated[float, _as(as_number), AfterValidator(_share)] | None = None
+    published: Annotated[float, _as(Annotated[float, values.Lenient]), AfterValidator(_share)] | None = None
     task_folder: Annotated[Text, AfterValidator(_task_folder)] | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    engine: Annotated[str, _as(as_choice, ENGINES)]
+    engine: Annotated[str, _as(Annotated[Literal[ENGINES], values.Lenient])]
     model: Annotated[Text, AfterValidator(_model)]
     """`tiny-m2`, `tiny-m3`, a folder, or a name on Hugging Face."""
     about: Text = ""
@@ -116,7 +116,7 @@ class Recipe:
     ready_seconds: Count = 900
     context: Count | None = None
     """The context length, for a server that does not state it."""
-    trained: Annotated[bool, _as(as_bool)] | None = None
+    trained: Annotated[bool, _as(values.Flag)] | None = None
     flags: Annotated[Mapping[str, Any], AfterValidator(_flags)] = field(default_factory=dict)
     environment: Annotated[Mapping[str, Any], AfterValidator(_environment)] = field(default_factory=dict)
     accuracy: (

@@ -12,9 +12,10 @@ from sglang.srt.server_args import ServerArgs
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.sglang.compat import SGLANG
 from minimax_plugin.engines.swiglu_guard import rules
-from minimax_plugin.tools.check import check, checkpoint, methods, paths, stacks
+from minimax_plugin.tools.check import checkpoint, methods, paths, stacks
 from minimax_plugin.tools.tiny import configs
 
+from ...tools.check.support import servers
 from .test_experts import backends, model, one_rank  # noqa: F401
 
 MXFP8 = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
@@ -34,7 +35,7 @@ def test_a_config_is_refused_where_sglangs_has_no_default(tmp_path, family, key)
     config = configs.m2() if family == "m2" else configs.m3(4)
     config.get("text_config", config).pop(key, None)
     live = ModelConfig(saved(tmp_path, config), trust_remote_code=False)
-    assert bool(check(str(tmp_path), "sglang", 1)[1]) == (key is None)
+    assert bool(servers(tmp_path, "sglang")) == (key is None)
     if key is None:
         rules.enforce(SGLANG, live.hf_config)
     else:
@@ -48,7 +49,7 @@ def test_fp8_blocks_pass_where_sglang_builds_the_layer(tmp_path):
     folder = saved(tmp_path, {**configs.m2(), "intermediate_size": 1536, "quantization_config": quant})
     eight = {"tp_size": 8, "attn_tp_size": 8, "moe_tp_size": 8, "tp_group": SimpleNamespace(world_size=8)}
     with backends(), runtime_context.get_parallel().override(**eight):
-        if check(folder, "sglang", 8)[1]:
+        if servers(folder, "sglang", tp=8):
             assert model("block fp8", width=1536).layers["3"].experts.w2_weight.shape[2] == 192
         else:
             with pytest.raises(ValueError, match="192 is not divisible"):
@@ -62,7 +63,7 @@ def test_the_default_path_is_the_one_that_sglang_picks(tmp_path, quant, gpu):
     if quant == FLASH and SGLANG.version == "0.5.22":
         pytest.skip("M3.1 came with 0.5.23")
     folder = saved(tmp_path, {**configs.m3(4), "quantization_config": quant})
-    (stack,) = stacks.in_question("sglang", None, gpu, 1, 1)
+    (stack,) = stacks.candidates("sglang", gpu=gpu)
     ours, new = paths.default_path(checkpoint.read_checkpoint(folder), stack), gpu == "B200"
     arguments = ServerArgs(model_path="dummy", moe_a2a_backend="none")
     arguments._quantization_explicitly_unset = False

@@ -9,9 +9,9 @@ from vllm.models.minimax_m3.nvidia.model import _sparse_attention_layer_ids
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.swiglu_guard import rules
 from minimax_plugin.engines.vllm.compat import VLLM
-from minimax_plugin.tools.check import check
 from minimax_plugin.tools.check.methods import METHODS
 
+from ...tools.check.support import servers
 from .support import config_for, edited
 
 
@@ -21,8 +21,8 @@ def verdicts(folder):
     try:
         rules.enforce(VLLM, config)
     except PluginError:
-        return config, bool(check(str(folder), "vllm", 1)[1]), False
-    return config, bool(check(str(folder), "vllm", 1)[1]), True
+        return config, bool(servers(folder, "vllm")), False
+    return config, bool(servers(folder, "vllm")), True
 
 
 @pytest.mark.window
@@ -56,7 +56,7 @@ def test_fp8_blocks_pass_where_vllm_refines_them(tiny, tmp_path, width):
         lambda config: config.update(quantization_config=quant, intermediate_size=width),
     )
     layer = SimpleNamespace(intermediate_size_per_partition=width // 8, tp_size=8, hidden_dim=256)
-    assert bool(check(str(folder), "vllm", 8)[1]) == bool(refine_fp8_moe_block_shape(layer, [128, 128]))
+    assert bool(servers(folder, "vllm", tp=8)) == bool(refine_fp8_moe_block_shape(layer, [128, 128]))
 
 
 def test_check_knows_every_quant_method():
@@ -83,5 +83,5 @@ def test_the_indexer_on_sm_120_is_left_where_vllm_picks_flashinfers(tiny, monkey
     picked = stock.minimax_m3_use_flashinfer_msa(
         **sizes, kv_cache_dtype=cache, indexer_kv_dtype="bf16", model_dtype=None
     )
-    findings, _ = check(str(tiny["m3"]), "vllm", 1, gpu="sm_120", kv_cache_dtype=cache)
-    assert findings["indexer"]["runs"] == ("engine" if picked else "plugin")
+    (server,) = servers(tiny["m3"], "vllm", gpu="sm_120", kv_cache_dtype=cache)
+    assert server["parts"]["indexer"]["runs"] == ("engine" if picked else "plugin")

@@ -1,3 +1,5 @@
+from minimax_plugin.tools.check.findings import findings_for
+from minimax_plugin.tools.check.stacks import candidates
 from minimax_plugin.tools.tiny import configs
 
 INT4 = {"num_bits": 4, "type": "int"}
@@ -21,3 +23,8 @@ def m2(**changes):
 
 def runs(findings):
     return [{name: part["runs"] for name, part in each["parts"].items()} for each in findings["servers"]]
+
+
+def servers(folder, engine, **flags):
+    """The stacks that `check` says can serve it."""
+    return findings_for(str(folder), candidates(engine, **flags))["servers"]

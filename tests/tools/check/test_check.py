@@ -161,7 +161,7 @@ def test_a_stack_that_is_not_known(check, flags, words):
 def test_the_installed_release_counts(monkeypatch):
     versions = {"vllm": "0.34.0+cu130", "sglang": "0.0.0.dev1+g1234"}
     monkeypatch.setattr(stacks.importlib.metadata, "version", versions.get)
-    assert [stack.version for stack in stacks.in_question(None, None, "H100", 1, 1)] == [
+    assert [stack.version for stack in stacks.candidates(gpu="H100")] == [
         "0.34.0+cu130",
         "0.5.23",
     ]
