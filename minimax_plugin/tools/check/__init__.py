@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ..arguments import MOST, at_least
+from ..arguments import MAX_COUNT, at_least
 from . import stacks
 
 
@@ -14,9 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine", choices=tuple(stacks.ENGINES), type=str.lower, help="default: both are checked")
     add("--engine-version", metavar="VERSION", help="of --engine; default: the installed one")
     add("--gpu", metavar="GPU", help="such as 8xH200, B200 or sm_90; default: Hopper and Blackwell")
-    add("--tp", type=at_least(1, MOST), metavar="N", help="tensor-parallel ranks; default: --gpu's count")
-    add("--ep", type=at_least(1, MOST), default=1, metavar="N", help="expert-parallel ranks")
-    add("--pp", type=at_least(1, MOST), default=1, metavar="N", help="pipeline stages")
+    add(
+        "--tp", type=at_least(1, MAX_COUNT), metavar="N", help="tensor-parallel ranks; default: --gpu's count"
+    )
+    add("--ep", type=at_least(1, MAX_COUNT), default=1, metavar="N", help="expert-parallel ranks")
+    add("--pp", type=at_least(1, MAX_COUNT), default=1, metavar="N", help="pipeline stages")
     add("--kv-cache-dtype", choices=tuple(stacks.KV_CACHE_DTYPES), type=str.lower, default="auto")
     add("--json", action="store_true", help="print the findings as JSON")
 
