@@ -54,13 +54,14 @@ def sparse_attention(
     """`softmax(scale * k_scale * q · k) @ v * v_scale`, over a token's chosen blocks up to its own position.
 
     A padding token, or one with no visible chosen position, gets zeros. The same inputs give the same bits.
+    A mistake that only the GPU can see, such as a bound that is too low, gives NaN in the tokens it affects.
 
     Args:
         query: `[tokens, heads, 128]` in bf16 or fp16. Head `h` reads KV head `h // (heads / kv_heads)`.
         key_pages, value_pages: `[pages, kv_heads, 128, 128]` in the query's dtype or e4m3, with any strides.
-        blocks: each token's distinct blocks for each KV head, and -1 for none.
+        blocks: each token's blocks for each KV head, and -1 for none. A repeated id counts once.
         scale: by default `128 ** -0.5`. It and `k_scale` are above 0.
-        out: like the query, to write into.
+        out: like the query, to write into. Neither it nor `scratch` may overlap another argument.
         scratch: a contiguous tensor to hold partial results, or a limit in bytes (default 640 MiB).
 
     The rest are as in `select_blocks`.
@@ -87,10 +88,17 @@ class SparseAttentionPlan:
     The values in the requests' tensors may change between runs, within their bounds. Their shapes may not.
     """
 
+    __slots__ = ("__weakref__", "_requests", "_steps")
+
     def __init__(self, requests: Requests) -> None:
         check_requests(requests)
-        self.requests = requests
+        self._requests = requests
         self._steps: dict[bool, StepPlan] = {}
+
+    @property
+    def requests(self) -> Requests:
+        """Read-only, since the launches are fixed for them. Other requests need another plan."""
+        return self._requests
 
     def run(
         self,

@@ -25,8 +25,7 @@ def sparse_attention(
 ) -> torch.Tensor:
     """In fp64, a block at a time, rounded once to the dtype of `out` or else of the query."""
     tokens, _, dim = query.shape
-    if slot_table:
-        block_table = block_table[:, ::BLOCK_SIZE] // BLOCK_SIZE
+    entries_per_page = BLOCK_SIZE if slot_table else 1
     rows = range(len(seq_lens)) if table_rows is None else table_rows.tolist()
     ids, starts = blocks.view(Layout.TOKEN_MAJOR), query_start.tolist()
     queries = query.double().unflatten(1, (key_pages.shape[1], -1)) * (
@@ -40,10 +39,11 @@ def sparse_attention(
         position = token + length - starts[request + 1]
         for head in range(key_pages.shape[1]):
             chosen = ids[token, head]
-            chosen = chosen.masked_fill(chosen * BLOCK_SIZE > position[:, None], -1)
+            chosen = chosen.masked_fill(chosen > position[:, None] // BLOCK_SIZE, -1)
             for block in chosen[chosen >= 0].unique().tolist():
                 theirs = (chosen == block).any(1)
-                at, page = (token[theirs], head), block_table[rows[request], block]
+                at = (token[theirs], head)
+                page = _page(block_table, rows[request], block, entries_per_page, len(key_pages))
                 keys, values = (
                     pages[page, head, : length - block * BLOCK_SIZE].double()
                     for pages in (key_pages, value_pages)
@@ -58,3 +58,16 @@ def sparse_attention(
                 lse[at] = joint
     result = result.flatten(1, 2) * v_scale
     return result.to(query.dtype) if out is None else out.copy_(result)
+
+
+def _page(table: torch.Tensor, row: int, block: int, entries_per_page: int, pages: int) -> int:
+    """A block's page. Left to torch, a negative index would count from the end."""
+    if not 0 <= row < len(table):
+        raise ValueError(f"table_rows must hold rows from 0 to {len(table) - 1}, got {row}")
+    if block * entries_per_page >= table.shape[1]:
+        raise ValueError(f"block_table must be wide enough for block {block}, got {table.shape[1]} columns")
+    entry = int(table[row, block * entries_per_page])
+    page, within = divmod(entry, entries_per_page)
+    if within or not 0 <= page < pages:
+        raise ValueError(f"block_table must point to the start of one of the {pages} pages, got {entry}")
+    return page

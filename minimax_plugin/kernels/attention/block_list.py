@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.device import reduce_or
 from ..common.paging import LANES, visible_blocks
 
 MAX_LIST_LEN = tl.constexpr(64)
@@ -53,16 +54,30 @@ def load_ids(selected: SelectedBlocks, tile: Tile, tile_token: tl.tensor, slot: 
 
 
 @triton.jit
-def token_masks(ids: tl.tensor, selected: SelectedBlocks, tile: Tile, TOP_K_PAD: tl.constexpr) -> tl.tensor:
+def is_repeat(ids: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """Which of one token's ids also stand in an earlier slot. It takes only shuffles within a warp."""
+    repeat = slot < 0
+    for flip in tl.static_range(1, ids.shape[0]):
+        repeat |= (tl.gather(ids, slot ^ flip, 0) == ids) & ((slot ^ flip) < slot)
+    return repeat
+
+
+@triton.jit
+def token_masks(ids: tl.tensor, selected: SelectedBlocks, tile: Tile, TOP_K_PAD: tl.constexpr) -> tl.tuple:
+    """For each of the tile's ids: the mask of the tokens that chose it, and whether it is a repeat."""
     BLOCK_Q: tl.constexpr = ids.shape[0] // TOP_K_PAD
+    slot, entry = tl.arange(0, TOP_K_PAD), tl.arange(0, BLOCK_Q * TOP_K_PAD)
     if BLOCK_Q == 1:
-        return tl.full([TOP_K_PAD], 1, tl.int32)
+        return tl.full([TOP_K_PAD], 1, tl.int32), is_repeat(ids, slot)
     else:
         bits = tl.zeros([TOP_K_PAD, BLOCK_Q * TOP_K_PAD], tl.int32)
         for tile_token in tl.range(BLOCK_Q, loop_unroll_factor=4):
-            token_ids = load_ids(selected, tile, tl.cast(tile_token, tl.int32), tl.arange(0, TOP_K_PAD))
+            token_ids = load_ids(selected, tile, tl.cast(tile_token, tl.int32), slot)
             bits |= tl.where(token_ids[:, None] == ids[None, :], 1 << tile_token, 0)
-        return tl.sum(bits, axis=0)
+        # Masks have 16 bits, so bit 16 can carry a match in an earlier slot through the same reduction.
+        own_token = bits >> (entry // TOP_K_PAD)[None, :] & 1
+        bits = reduce_or(bits | tl.where(slot[:, None] < (entry % TOP_K_PAD)[None, :], own_token << 16, 0))
+        return bits & 0xFFFF, bits >> 16 != 0
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from ..common.device import wait_for_inputs
 from ..common.paging import BLOCK, Batch, BlockTable
 from .block_list import SelectedBlocks, Tile, list_entry, pack_list
-from .softmax import M_INIT, online_softmax, store_result, to_fp16
+from .softmax import M_INIT, initial_sum, online_softmax, store_result, to_fp16
 from .tensors import (
     DIM,
     Cache,
@@ -42,6 +42,7 @@ class Rows(NamedTuple):
     q: tl.tensor
     scale: tl.tensor
     tile_token: tl.tensor
+    invalid: tl.tensor  # One mask for all rows, with a bit for each token whose result must be NaN.
 
 
 @triton.jit
@@ -62,7 +63,7 @@ def _attend_blocks(
     length = tile.position + tl.where(only_token < 0, tile.count, only_token + 1)
     key = tl.arange(0, BLOCK_N)
     acc = tl.zeros([ROWS, DIM], tl.float32)
-    m_i, l_i = tl.full([ROWS], M_INIT, tl.float32), tl.zeros([ROWS], tl.float32)
+    m_i, l_i = tl.full([ROWS], M_INIT, tl.float32), initial_sum(rows.invalid >> rows.tile_token & 1 != 0)
     for n in range(list_range[0] * STEPS, list_range[1] * STEPS):
         index, offset = tl.cast(n, tl.int32) // STEPS, tl.cast(n, tl.int32) % STEPS * BLOCK_N
         start, page, token_mask = (
@@ -181,13 +182,13 @@ def _attend_q_major(
     split = tl.program_id(1)
     wait_for_inputs(USE_PDL)
     token_range = request_token_range(batch)
-    tile, row_index = find_tile(inputs, BLOCK_Q, DECODE)
+    tile, row_index = find_tile(inputs, out, GROUP, BLOCK_Q, DECODE)
     if tile.count > 0:
         row, dim = tl.arange(0, max(16, BLOCK_Q * GROUP_PAD)), tl.arange(0, DIM)
         tile_token, head = row // GROUP_PAD, row % GROUP_PAD
         token, live = tile.first + tile_token, (tile_token < tile.count) & (head < GROUP)
         q = tl.load(head_ptrs(queries, token, head, dim, GROUP), mask=live[:, None], other=0.0)
-        entries, count, splits = build_block_list(
+        entries, count, splits, invalid = build_block_list(
             inputs, tile, row_index, tl.num_programs(1), BLOCK_Q, TOP_K_PAD, DECODE
         )
         block_list, list_range = pack_list(entries), (split * count // splits, (split + 1) * count // splits)
@@ -195,9 +196,9 @@ def _attend_q_major(
         scale = tl.zeros(row.shape, tl.float32) + qk_scale
         if key_pages_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
             in_range, inverse = to_fp16(q)
-            rows = Rows(in_range, scale * inverse, tile_token)
+            rows = Rows(in_range, scale * inverse, tile_token, invalid)
         else:
-            rows = Rows(q, scale, tile_token)
+            rows = Rows(q, scale, tile_token, invalid)
         only_token, retry_tokens = tl.where(split < splits, -1, 0), tl.cast(0, tl.int32)
         while only_token < retry_tokens:
             acc, m_i, l_i = _attend_blocks(

@@ -19,7 +19,7 @@ from ..common.device import wait_for_inputs
 from ..common.gluon import barrier, copy_to_shared
 from ..common.paging import BLOCK
 from .sm90 import MEMORY, MMA, OPERAND, ROW, SHARED, as_words, mma, widened
-from .softmax import M_INIT, online_softmax, store_result, to_fp16
+from .softmax import M_INIT, initial_sum, online_softmax, store_result, to_fp16
 from .tensors import DIM, ROWS, Cache, Heads, Partials, head_ptrs, lse_ptrs, partials_view
 from .tiles import HEADER, RECORD
 
@@ -46,6 +46,7 @@ class Item(NamedTuple):
     split: tl.tensor
     begin: tl.tensor
     end: tl.tensor
+    invalid: tl.tensor  # A bit for each token whose result must be NaN.
 
 
 class Ring(NamedTuple):
@@ -72,9 +73,8 @@ def _item(work: Work, number: tl.tensor) -> Item:
     )
     count = gl.where(split < splits, count, 0)
     list_len, splits = gl.where(split < splits, list_len, 0), gl.maximum(splits, 1)
-    return Item(
-        record + HEADER, first, count, split, split * list_len // splits, (split + 1) * list_len // splits
-    )
+    begin, end = split * list_len // splits, (split + 1) * list_len // splits
+    return Item(record + HEADER, first, count, split, begin, end, gl.load(record + 4))
 
 
 @gluon.jit
@@ -211,11 +211,8 @@ def _consume(
                 q.store(loaded)
             barrier()
 
-            acc, m_i, l_i = (
-                zeros,
-                gl.full([ROWS], M_INIT, tl.float32, ROW),
-                gl.zeros([ROWS], tl.float32, ROW),
-            )
+            acc, m_i = zeros, gl.full([ROWS], M_INIT, tl.float32, ROW)
+            l_i = initial_sum(item.invalid >> tile_token & 1 != 0)
             next_packed = gl.load(item.list_ptr + 2 * item.begin + 1, mask=item.begin < item.end, other=0)
             for index in range(item.begin, item.end):
                 packed = next_packed

@@ -23,6 +23,15 @@ def to_fp16(q: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def initial_sum(invalid: tl.tensor) -> tl.tensor:
+    """`l_i` before the first key: 0, or NaN for a row whose token's arguments are invalid.
+
+    The NaN reaches that row's result and no other, and the loop over the keys needs no check.
+    """
+    return tl.where(invalid, float("nan"), 0.0)
+
+
+@triton.jit
 def online_softmax(
     qk: tl.tensor, scale: tl.tensor, chose: tl.tensor, m_i: tl.tensor, l_i: tl.tensor
 ) -> tl.tuple:

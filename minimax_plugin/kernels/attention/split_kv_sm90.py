@@ -18,14 +18,15 @@ from ..common.paging import (
     LANES,
     Batch,
     BlockTable,
-    entry_ptr,
+    checked_row,
     find_token,
+    load_pages,
     request_tokens,
-    table_row,
     visible_blocks,
 )
+from .block_list import is_repeat
 from .sm90 import as_words, widened
-from .softmax import M_INIT, to_fp16
+from .softmax import M_INIT, initial_sum, to_fp16
 from .tensors import DIM, Cache, Heads, head_ptrs, lse_ptrs, partial_rows, partials_view
 from .tiles import TILE_UNSPECIALIZED
 
@@ -81,11 +82,11 @@ def _renumbered(x: tl.tensor, OUTER: tl.constexpr, INNER: tl.constexpr, RUN: tl.
 def _locate(batch: Batch, table: BlockTable, token: tl.tensor) -> tl.tuple:
     """A token's position and its row of the block table. In plain decode, token `i` is request `i`."""
     begin, end, position_offset = request_tokens(batch, token)
-    position, row_index = token + position_offset, table_row(table, token, token < batch.requests, "")
+    position, row_index = token + position_offset, checked_row(table, token, token < batch.requests)
     if (token < begin) | (token >= end):
         lane = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         request, position = find_token(batch, token, lane)
-        row_index = table_row(table, request, position >= 0, "")
+        row_index = checked_row(table, request, position >= 0)
     return position, row_index
 
 
@@ -118,10 +119,11 @@ def _attend_blocks(
     qk_scale: tl.tensor,
     caches: tl.tuple,
     selected: tl.tuple,
+    invalid: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
 ) -> tl.tuple:
-    """Each warp's `acc`, `m_i` and `l_i`."""
+    """Each warp's `acc`, `m_i` and `l_i`. If any slot is `invalid`, the result will be NaN."""
     WARPS: tl.constexpr = gl.num_warps()
     DTYPE: tl.constexpr = caches[0].ptr.dtype.element_ty
     RUN: tl.constexpr = 128 // DTYPE.primitive_bitwidth
@@ -134,7 +136,9 @@ def _attend_blocks(
         gl.zeros([WARPS, BLOCK_M, DIM], tl.float32, MMA),
     )
     m_i = gl.full([WARPS, BLOCK_M], M_INIT, tl.float32, gl.SliceLayout(2, MMA))
-    l_i, zeros = gl.zeros_like(m_i), gl.zeros([WARPS, BLOCK_M, BLOCK // WARPS], tl.float32, MMA)
+    # This reduction comes after the first loads, so that they do not wait for it.
+    l_i = gl.zeros_like(m_i) + initial_sum(gl.max(invalid.to(tl.int32), axis=0) != 0)
+    zeros = gl.zeros([WARPS, BLOCK_M, BLOCK // WARPS], tl.float32, MMA)
     for index in range(begin, end):
         keys = _renumbered(widened(k, DTYPE), 4, RUN // 2, 2).permute((0, 2, 1))
         qk = mma_v2(q, gl.convert_layout(keys, _operand(1, WARPS), assert_trivial=True), zeros)
@@ -264,13 +268,15 @@ def _attend_split_kv_sm90(
     )
     position, row_index = _locate(batch, table, token)
     seen = (ids >= 0) & (ids < gl.minimum(visible_blocks(position), max_blocks))
-    page = gl.load(entry_ptr(table, row_index, ids), mask=seen, other=0) // ENTRIES_PER_PAGE
-    page = gl.minimum(gl.maximum(page.to(tl.int32), 0), num_pages - 1)
+    page, no_page = load_pages(table, row_index, ids, seen, num_pages)
     count = gl.max(gl.where(seen, slot + 1, 0), axis=0)
     list_range = (split * count // gl.num_programs(1), (split + 1) * count // gl.num_programs(1))
 
-    visible = gl.where(seen, position + 1 - ids * BLOCK, 0)
-    acc, m_i, l_i = _attend_blocks(q, qk_scale, caches, (slot, page, visible), list_range[0], list_range[1])
+    visible = gl.where(seen & ~is_repeat(ids, slot), position + 1 - ids * BLOCK, 0)
+    invalid = no_page | (visible_blocks(position) > max_blocks)
+    acc, m_i, l_i = _attend_blocks(
+        q, qk_scale, caches, (slot, page, visible), invalid, list_range[0], list_range[1]
+    )
     acc, m_i, l_i = _reduce_warps(acc, m_i, l_i)
     result = (acc * gl.where(l_i == 0, 0.0, v_scale / l_i)).to(q.dtype)
     head, dim = (

@@ -5,19 +5,28 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.device import provided, wait_for_inputs
-from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr, request_tokens, table_row
+from ..common.device import provided, reduce_or, wait_for_inputs
+from ..common.paging import (
+    BLOCK,
+    LANES,
+    Batch,
+    BlockTable,
+    checked_row,
+    load_pages,
+    request_tokens,
+    visible_blocks,
+)
 from .block_list import MAX_LIST_LEN, BlockList, SelectedBlocks, Tile, is_common, load_ids, token_masks
 from .tensors import DIM, UNSPECIALIZED, Heads, Overflow, Partials, head_ptrs, overflow_view, partials_view
 
 CLEAR_WORDS = tl.constexpr(4096)
-HEADER = tl.constexpr(4)
+HEADER = tl.constexpr(5)
 RECORD = tl.constexpr(HEADER + 2 * MAX_LIST_LEN)
 """The int32 words of a tile's record, which `_attend_plan_tiles` writes.
 
-The header holds the first token, the number of tokens, the list's length and the number of splits. Each list
-entry follows as a page and a packed word. The low 16 bits of that word are the token mask. The high bits are
-the first token's position relative to the block's start, capped at `BLOCK`.
+The header holds the first token, the number of tokens, the list's length, the number of splits and the mask
+of invalid tokens. Each list entry follows as a page and a packed word. The low 16 bits of that word are the
+token mask. The high bits are the first token's position relative to the block's start, capped at `BLOCK`.
 """
 TILE_UNSPECIALIZED = (
     *UNSPECIALIZED,
@@ -44,6 +53,17 @@ class TileInputs(NamedTuple):
 
 
 @triton.jit
+def _fill_token(
+    inputs: TileInputs, out: Heads, token: tl.tensor, VALUE: tl.constexpr, GROUP: tl.constexpr
+) -> None:
+    """Write the result of a token that is in no tile, and tell the later kernels to leave it alone."""
+    head, dim = tl.arange(0, 16), tl.arange(0, DIM)
+    tl.store(head_ptrs(out, token + 0 * head, head, dim, GROUP), VALUE, mask=(head < GROUP)[:, None])
+    tl.store(inputs.partials.used_ptr + inputs.partials.origin + token, 0)
+    tl.store(inputs.overflow.flags_ptr + inputs.partials.origin + token, 0)
+
+
+@triton.jit
 def _search(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
     """This program's request, and the number of its tile within that request.
 
@@ -64,10 +84,13 @@ def _search(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def find_tile(inputs: TileInputs, BLOCK_Q: tl.constexpr, DECODE: tl.constexpr) -> tl.tuple:
+def find_tile(
+    inputs: TileInputs, out: Heads, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, DECODE: tl.constexpr
+) -> tl.tuple:
     """This program's tile, which may have no tokens, and its request's row of the block table.
 
-    A decode whose requests each fit in one tile has a program for each request, and needs no search.
+    A decode whose requests each fit in one tile has a program for each request, and needs no search. If
+    `max_query_len` was too low, a request does not fit after all, and its tokens past the tile get NaN.
     """
     if DECODE and tl.num_programs(0) <= inputs.batch.requests:
         request, number = tl.program_id(0), tl.cast(0, tl.int32)
@@ -76,7 +99,11 @@ def find_tile(inputs: TileInputs, BLOCK_Q: tl.constexpr, DECODE: tl.constexpr) -
     begin, end, position_offset = request_tokens(inputs.batch, request)
     first = begin + number * BLOCK_Q
     tile = Tile(first, tl.minimum(end - first, BLOCK_Q), first + position_offset)
-    return tile, table_row(inputs.table, request, request < inputs.batch.requests, "")
+    row = checked_row(inputs.table, request, request < inputs.batch.requests)
+    if DECODE and tl.num_programs(0) <= inputs.batch.requests:
+        for token in range(first + BLOCK_Q, end):
+            _fill_token(inputs, out, tl.cast(token, tl.int32), float("nan"), GROUP)
+    return tile, row
 
 
 @triton.jit
@@ -103,20 +130,23 @@ def build_block_list(
     TOP_K_PAD: tl.constexpr,
     DECODE: tl.constexpr,
 ) -> tl.tuple:
-    """Returns an entry for each of the tile's block ids, the length of the list, and the number of splits.
+    """Returns an entry for each of the tile's ids, the list's length, the splits and the invalid tokens.
 
-    Of the entries for one block, only the first token's is listed. If more than `max_list_len` would be, the
-    tile overflows: its less common blocks go to the kv-major kernel, and it is not split. `DECODE` tiles are
-    small enough never to overflow.
+    Of the entries for one block, only the first is listed. If more than `max_list_len` would be, the tile
+    overflows: its less common blocks go to the kv-major kernel, and it is not split. `DECODE` tiles are small
+    enough never to overflow. A token's bit is set in the invalid mask if it lies past `max_blocks`, or chose
+    a block that has no page.
     """
     entry, token = tl.arange(0, BLOCK_Q * TOP_K_PAD), tl.arange(0, BLOCK_Q)
-    ids = load_ids(inputs.selected, tile, entry // TOP_K_PAD, entry % TOP_K_PAD)
-    page = (
-        tl.load(entry_ptr(inputs.table, row_index, ids), mask=ids >= 0, other=0)
-        // inputs.table.entries_per_page
+    entry_token = entry // TOP_K_PAD
+    ids, token_bit = (
+        load_ids(inputs.selected, tile, entry_token, entry % TOP_K_PAD),
+        tl.full([], 1, tl.int32) << entry_token,
     )
-    token_mask = token_masks(ids, inputs.selected, tile, TOP_K_PAD)
-    listed = (ids >= 0) & ((token_mask & -token_mask) == tl.full([], 1, tl.int32) << entry // TOP_K_PAD)
+    page, no_page = load_pages(inputs.table, row_index, ids, ids >= 0, inputs.num_pages)
+    token_mask, repeat = token_masks(ids, inputs.selected, tile, TOP_K_PAD)
+    counted = (ids >= 0) & ~repeat
+    listed = counted & ((token_mask & -token_mask) == token_bit)
     used = tl.zeros([BLOCK_Q], tl.int64) + ((1 << (splits - 1)) - 1)
     token_index, write_mask = (
         inputs.partials.origin + tile.first + token,
@@ -124,7 +154,7 @@ def build_block_list(
     )
     if not DECODE:
         overflows = tl.sum(listed.to(tl.int32)) > inputs.max_list_len
-        overflow = provided((ids >= 0) & (ids < tile.position // BLOCK) & ~is_common(token_mask), overflows)
+        overflow = provided(counted & (ids < tile.position // BLOCK) & ~is_common(token_mask), overflows)
         listed &= ~overflow
         bits = overflow.to(tl.int64) << (entry % TOP_K_PAD).to(tl.int64)
         used = tl.where(overflows, tl.sum(tl.reshape(bits, [BLOCK_Q, TOP_K_PAD]), axis=1), used)
@@ -134,12 +164,10 @@ def build_block_list(
             _write_overflow(inputs, tile, ids, overflow, TOP_K_PAD)
     tl.store(inputs.partials.used_ptr + token_index, used, mask=write_mask)
     index = tl.where(listed, tl.cumsum(listed.to(tl.int32)) - 1, -1)
-    page = tl.minimum(tl.maximum(page.to(tl.int32), 0), inputs.num_pages - 1)
-    return (
-        BlockList(index, ids, page, token_mask),
-        tl.minimum(tl.sum(listed.to(tl.int32)), MAX_LIST_LEN),
-        splits,
-    )
+    length = tl.minimum(tl.sum(listed.to(tl.int32)), MAX_LIST_LEN)
+    past_bound = visible_blocks(tile.position + entry_token) > inputs.selected.max_blocks
+    invalid = reduce_or(tl.where(no_page | past_bound, token_bit, 0))
+    return BlockList(index, ids, page, token_mask), length, splits, invalid
 
 
 @triton.jit
@@ -152,22 +180,14 @@ def request_token_range(batch: Batch) -> tl.tuple:
 @triton.jit
 def zero_padding(inputs: TileInputs, token_range: tl.tuple, out: Heads, GROUP: tl.constexpr) -> None:
     """Write zeros for the tokens outside `token_range`, which belong to no request."""
-    batch, partials = inputs.batch, inputs.partials
+    batch = inputs.batch
     begin = tl.minimum(tl.maximum(token_range[0].to(tl.int32), batch.first_token), batch.end_token)
     end = tl.minimum(tl.maximum(token_range[1].to(tl.int32), begin), batch.end_token)
-    head = tl.arange(0, 16)
     program = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     for index in range(
         batch.first_token + program, batch.end_token - (end - begin), tl.num_programs(0) * tl.num_programs(1)
     ):
-        token = tl.where(index < begin, index, index + (end - begin))
-        tl.store(
-            head_ptrs(out, token + 0 * head, head, tl.arange(0, DIM), GROUP),
-            0.0,
-            mask=(head < GROUP)[:, None],
-        )
-        tl.store(partials.used_ptr + partials.origin + token, 0)
-        tl.store(inputs.overflow.flags_ptr + partials.origin + token, 0)
+        _fill_token(inputs, out, tl.where(index < begin, index, index + (end - begin)), 0.0, GROUP)
 
 
 @triton.jit(do_not_specialize=[*TILE_UNSPECIALIZED, "splits"])
@@ -250,15 +270,17 @@ def _attend_plan_tiles(
     record = (scratch_ptr + records_offset).to(tl.pointer_type(tl.int32)) + number * RECORD
     wait_for_inputs(USE_PDL)
     token_range = request_token_range(batch)
-    tile, row_index = find_tile(inputs, BLOCK_Q, False)
+    tile, row_index = find_tile(inputs, out, GROUP, BLOCK_Q, False)
     if tile.count > 0:
-        entries, count, splits = build_block_list(inputs, tile, row_index, splits, BLOCK_Q, TOP_K_PAD, False)
+        entries, count, splits, invalid = build_block_list(
+            inputs, tile, row_index, splits, BLOCK_Q, TOP_K_PAD, False
+        )
         in_record = (entries.index >= 0) & (entries.index < MAX_LIST_LEN)
         packed = tl.minimum(tile.position - entries.block * BLOCK, BLOCK) * 2**16 + entries.token_mask
         tl.store(record + HEADER + 2 * entries.index, entries.page, mask=in_record)
         tl.store(record + HEADER + 2 * entries.index + 1, packed, mask=in_record)
     else:
-        count, splits = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+        count, splits, invalid = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     for word in tl.static_range(HEADER):
-        tl.store(record + word, (tile.first, tile.count, count, splits)[word])
+        tl.store(record + word, (tile.first, tile.count, count, splits, invalid)[word])
     zero_padding(inputs, token_range, out, GROUP)

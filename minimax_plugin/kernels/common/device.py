@@ -95,6 +95,16 @@ def provided(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reduce_or(bits: tl.tensor) -> tl.tensor:
+    """The bitwise OR of non-negative int32 along the first axis. The interpreter's own is a Python loop."""
+    if INTERPRETED:
+        bit = tl.arange(0, 32)
+        return tl.sum(tl.max(tl.expand_dims(bits, -1) >> bit & 1, axis=0) << bit, axis=-1)
+    else:
+        return tl.reduce_or(bits, 0)
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """`x` in fp32, exactly. The interpreter's own conversion loses bf16 subnormals and fp8 NaNs."""
     if INTERPRETED and x.dtype == tl.bfloat16:

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ...common import limits
 from ...common.batch import Requests
+from .device import provided
 
 BLOCK = tl.constexpr(limits.BLOCK_SIZE)
 LANES = tl.constexpr(32)
@@ -117,3 +118,24 @@ def table_row(table: BlockTable, request: tl.tensor, real: tl.tensor, CACHE: tl.
 @triton.jit
 def entry_ptr(table: BlockTable, row: tl.tensor, block: tl.tensor) -> tl.tensor:
     return table.ptr + row.to(tl.int64) * table.stride_row + block * table.stride_block
+
+
+@triton.jit
+def checked_row(table: BlockTable, request: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """A request's row of the block table for `load_pages`, or -1 if the table has no such row."""
+    if table.rows_ptr is None:
+        return request
+    else:
+        row = tl.load(table.rows_ptr + request * table.stride_rows, mask=real, other=0)
+        return tl.where((row >= 0) & (row < table.height), row, -1).to(tl.int32)
+
+
+@triton.jit
+def load_pages(
+    table: BlockTable, row: tl.tensor, block: tl.tensor, mask: tl.tensor, num_pages: tl.tensor
+) -> tl.tuple:
+    """The blocks' pages, and which blocks in `mask` have none. Those get page 0, which is safe to read."""
+    entry = tl.load(entry_ptr(table, row, block), mask=provided(mask, row >= 0), other=-1)
+    page = entry // table.entries_per_page
+    exists = (entry >= 0) & (page < num_pages) & (entry % table.entries_per_page == 0)
+    return tl.where(exists, page, 0).to(tl.int32), mask & ~exists
