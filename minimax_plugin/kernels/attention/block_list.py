@@ -42,15 +42,11 @@ class BlockList(NamedTuple):
 @triton.jit
 def load_ids(selected: SelectedBlocks, tile: Tile, tile_token: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The ids in these slots of the tile's tokens, and -1 for any that the token cannot see."""
-    ptrs = (
-        selected.ptr
-        + (tile.first + tile_token).to(tl.int64) * selected.stride_token
-        + slot * selected.stride_slot
-    )
+    row = selected.ptr + (tile.first + tile_token).to(tl.int64) * selected.stride_token
+    ptrs = row + slot * selected.stride_slot
     ids = tl.load(ptrs, mask=tl.where(tile_token < tile.count, slot < selected.top_k, False), other=-1)
-    return tl.where(
-        ids < tl.minimum(visible_blocks(tile.position + tile_token), selected.max_blocks), ids, -1
-    )
+    visible = tl.minimum(visible_blocks(tile.position + tile_token), selected.max_blocks)
+    return tl.where(ids < visible, ids, -1)
 
 
 @triton.jit

@@ -9,19 +9,7 @@ import triton
 import triton.language as tl
 
 from ..common.paging import BLOCK
-from .tensors import (
-    DIM,
-    ROWS,
-    Cache,
-    Heads,
-    Partials,
-    dot,
-    head_ptrs,
-    lse_ptrs,
-    narrow,
-    partial_rows,
-    slot_ptrs,
-)
+from .tensors import DIM, ROWS, Heads, Partials, dot, head_ptrs, lse_ptrs, narrow, partial_rows, slot_ptrs
 
 SLOT_RANGE = tl.constexpr(64)
 """A list entry is the token's index within its request times this, plus the block's slot in its ids."""
@@ -34,8 +22,7 @@ class GatherJob(NamedTuple):
     page: tl.tensor
     next_page: tl.tensor
     queries: Heads
-    key_pages: Cache
-    value_pages: Cache
+    caches: tl.tuple  # The keys and the values.
     partials: Partials
     qk_scale: tl.tensor
     v_scale: tl.tensor
@@ -82,13 +69,12 @@ def store_partials(
 @triton.jit
 def attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None:
     row, slot, dim = tl.arange(0, ROWS), tl.arange(0, BLOCK), tl.arange(0, DIM)
-    k = tl.load(slot_ptrs(job.key_pages, job.page, job.page * 0, slot, dim))
-    v = tl.load(slot_ptrs(job.value_pages, job.page, job.page * 0, slot, dim))
+    k = tl.load(slot_ptrs(job.caches[0], job.page, job.page * 0, slot, dim))
+    v = tl.load(slot_ptrs(job.caches[1], job.page, job.page * 0, slot, dim))
     for first in range(0, job.count, ROWS // GROUP_PAD):
         entry = load_entries(job, first, row, GROUP, GROUP_PAD)
         q = load_queries(job, entry, row % GROUP_PAD, dim, GROUP)
-        p, factor = block_softmax(
-            job, dot(q, k.T, tl.zeros([ROWS, BLOCK], tl.float32)), entry, row % GROUP_PAD, GROUP
-        )
+        qk = dot(q, k.T, tl.zeros([ROWS, BLOCK], tl.float32))
+        p, factor = block_softmax(job, qk, entry, row % GROUP_PAD, GROUP)
         acc = dot(narrow(p, q.dtype), v, tl.zeros([ROWS, DIM], tl.float32))
         store_partials(job, narrow(acc * factor, q.dtype), entry, row % GROUP_PAD, dim, GROUP)

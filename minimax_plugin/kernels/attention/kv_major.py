@@ -10,9 +10,9 @@ import triton.language as tl
 from ..common.device import wait_for_inputs
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr, find_token, request_tokens, table_row
 from .gather import SLOT_RANGE, GatherJob, attend
-from .tensors import UNSPECIALIZED, Cache, Heads, Overflow, Partials, overflow_view, partials_view
+from .tensors import Heads, Overflow, Partials, cache_views, kernel, overflow_view, partials_view
+from .workspace import Offsets
 
-NOT_SPECIALIZED = (*UNSPECIALIZED, "max_blocks", "chunk", "block_q")
 SCAN = tl.constexpr(1024)
 """The tokens that are scanned at a time."""
 
@@ -52,30 +52,24 @@ def _list_tokens(
     for first in range(token_range[0], token_range[1], SCAN):
         token = first + ARANGE(SCAN)
         tile_token = (token - begin) & (block_q - 1)
-        place = (
-            (partials.origin + token - tile_token) * overflow.stride_token
-            + block * tl.minimum(end - token + tile_token, block_q)
-            + tile_token
-        )
-        slot = tl.load(overflow.map_ptr + place, mask=token < token_range[1], other=0).to(tl.int32) - 1
+        in_range, tile_size = token < token_range[1], tl.minimum(end - token + tile_token, block_q)
+        tile_map = (partials.origin + token - tile_token) * overflow.stride_token
+        place = tile_map + block * tile_size + tile_token
+        slot = tl.load(overflow.map_ptr + place, mask=in_range, other=0).to(tl.int32) - 1
         # Only tiles that overflowed wrote their part of the map. The rest of it is stale.
-        chose = (
-            tl.load(overflow.flags_ptr + partials.origin + token, mask=token < token_range[1], other=0) != 0
-        ) & (slot >= 0)
-        tl.store(
-            list_ptr + count + tl.cumsum(chose.to(tl.int32)) - 1,
-            (token - begin) * SLOT_RANGE + slot,
-            mask=chose,
-        )
+        overflowed = tl.load(overflow.flags_ptr + partials.origin + token, mask=in_range, other=0) != 0
+        chose = overflowed & (slot >= 0)
+        entry_ptrs = list_ptr + count + tl.cumsum(chose.to(tl.int32)) - 1
+        tl.store(entry_ptrs, (token - begin) * SLOT_RANGE + slot, mask=chose)
         count += tl.sum(chose.to(tl.int32))
     return count
 
 
 @triton.jit
 def _page(table: BlockTable, row: tl.tensor, block: tl.tensor, num_pages: tl.tensor) -> tl.tensor:
-    return tl.minimum(
-        tl.maximum(tl.load(entry_ptr(table, row, block)) // table.entries_per_page, 0), num_pages - 1
-    )
+    """Clamped, to be safe to read. The q-major kernel has given NaN to a token whose page does not exist."""
+    page = tl.load(entry_ptr(table, row, block)) // table.entries_per_page
+    return tl.minimum(tl.maximum(page, 0), num_pages - 1)
 
 
 def _attend_kv_major(
@@ -89,13 +83,8 @@ def _attend_kv_major(
     table_rows_ptr: tl.tensor,
     qk_scale: tl.tensor,
     v_scale: tl.tensor,
-    stride_q_token: tl.tensor,
-    stride_q_head: tl.tensor,
-    stride_q_dim: tl.tensor,
-    stride_k_page: tl.tensor,
-    stride_k_head: tl.tensor,
-    stride_v_page: tl.tensor,
-    stride_v_head: tl.tensor,
+    q_strides: tl.tuple,
+    cache_strides: tl.tuple,
     num_pages: tl.tensor,
     stride_query_start: tl.tensor,
     stride_seq_lens: tl.tensor,
@@ -106,14 +95,10 @@ def _attend_kv_major(
     stride_table_block: tl.tensor,
     stride_table_rows: tl.tensor,
     table_height: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
-    flags_offset: tl.tensor,
-    overflow_offset: tl.tensor,
     stride_overflow: tl.tensor,
     max_blocks: tl.tensor,
-    token_lists_offset: tl.tensor,
     chunk: tl.tensor,
     block_q: tl.tensor,
     GROUP: tl.constexpr,
@@ -143,21 +128,12 @@ def _attend_kv_major(
         table_height,
         ENTRIES_PER_PAGE,
     )
-    kv_head = tl.program_id(2).to(tl.int64)
-    queries = Heads(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
-    keys = Cache(key_pages_ptr + kv_head * stride_k_head, stride_k_page, PAGE_STRIDES[0], PAGE_STRIDES[1])
-    values = Cache(value_pages_ptr + kv_head * stride_v_head, stride_v_page, PAGE_STRIDES[2], PAGE_STRIDES[3])
-    partials = partials_view(
-        scratch_ptr,
-        lse_offset,
-        partials_offset,
-        num_partials,
-        (first_token, end_token),
-        query_ptr.dtype.element_ty,
-    )
-    overflow = overflow_view(scratch_ptr, flags_offset, overflow_offset, stride_overflow)
+    queries = Heads(query_ptr, *q_strides)
+    caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, query_ptr)
+    overflow = overflow_view(scratch_ptr, offsets, stride_overflow)
     program = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-    list_ptr = (scratch_ptr + token_lists_offset).to(tl.pointer_type(tl.int32)) + program * chunk
+    list_ptr = (scratch_ptr + offsets.token_lists).to(tl.pointer_type(tl.int32)) + program * chunk
     wait_for_inputs(USE_PDL)
 
     found, item = _next_overflow(partials, overflow, first_token, end_token, ARANGE), tl.program_id(0)
@@ -170,12 +146,8 @@ def _attend_kv_major(
         while item < items:
             block, first = item % blocks, begin + item // blocks * chunk
             page = _page(table, row_index, block, num_pages)
-            next_page = _page(
-                table,
-                row_index,
-                tl.where(item + tl.num_programs(0) < items, item + tl.num_programs(0), item) % blocks,
-                num_pages,
-            )
+            next_item = tl.where(item + tl.num_programs(0) < items, item + tl.num_programs(0), item)
+            next_page = _page(table, row_index, next_item % blocks, num_pages)
             token_range = (first, tl.minimum(first + chunk, end))
             count = _list_tokens(
                 partials, overflow, (begin, end), token_range, block, list_ptr, block_q, ARANGE
@@ -183,17 +155,7 @@ def _attend_kv_major(
             tl.debug_barrier()
             if count > 0:
                 job = GatherJob(
-                    list_ptr,
-                    count,
-                    begin,
-                    page,
-                    next_page,
-                    queries,
-                    keys,
-                    values,
-                    partials,
-                    qk_scale,
-                    v_scale,
+                    list_ptr, count, begin, page, next_page, queries, caches, partials, qk_scale, v_scale
                 )
                 ATTEND(job, GROUP, GROUP_PAD)
                 tl.debug_barrier()  # The list is written again next.
@@ -202,6 +164,6 @@ def _attend_kv_major(
         found = _next_overflow(partials, overflow, tl.maximum(end, found + 1), end_token, ARANGE)
 
 
-KERNEL = triton.jit(_attend_kv_major, do_not_specialize=NOT_SPECIALIZED)
+KERNEL = kernel(triton.jit)(_attend_kv_major)
 HELPERS = {"ARANGE": _arange, "ATTEND": attend}
 """The kernel's constexpr arguments that differ between Triton and Gluon."""

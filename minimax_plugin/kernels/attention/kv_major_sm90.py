@@ -11,7 +11,7 @@ from ..common.paging import BLOCK
 from . import kv_major
 from .gather import GatherJob, block_softmax, load_entries, load_queries, store_partials
 from .sm90 import MEMORY, MMA, OPERAND, ROW, SHARED, mma
-from .tensors import DIM, ROWS, Cache, slot_ptrs
+from .tensors import DIM, ROWS, Cache, kernel, slot_ptrs
 
 
 @gluon.jit
@@ -24,12 +24,9 @@ def _prefetch(cache: Cache, page: tl.tensor) -> None:
     """Prefetch a page into L2. If one block overflowed, the next one most likely did too."""
     LINE: tl.constexpr = 1024 // cache.ptr.dtype.element_ty.primitive_bitwidth
     LINES: tl.constexpr = gl.BlockedLayout([1, DIM // LINE], [32, 1], [4, 1], [1, 0])
-    slot, dim = (
-        gl.arange(0, BLOCK, gl.SliceLayout(1, LINES)),
-        gl.arange(0, DIM // LINE, gl.SliceLayout(0, LINES)) * LINE,
-    )
-    ptrs = slot_ptrs(cache, page, page * 0, slot, dim).to(tl.int64)
-    prefetch_to_l2(ptrs)
+    slot = gl.arange(0, BLOCK, gl.SliceLayout(1, LINES))
+    dim = gl.arange(0, DIM // LINE, gl.SliceLayout(0, LINES)) * LINE
+    prefetch_to_l2(slot_ptrs(cache, page, page * 0, slot, dim).to(tl.int64))
 
 
 @gluon.jit
@@ -42,35 +39,30 @@ def _attend_gathered(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexp
     DTYPE: tl.constexpr = job.queries.ptr.dtype.element_ty
     row, slot = gl.arange(0, ROWS, gl.SliceLayout(1, MEMORY)), gl.arange(0, BLOCK, gl.SliceLayout(1, MEMORY))
     dim, acc_row = gl.arange(0, DIM, gl.SliceLayout(0, MEMORY)), gl.arange(0, ROWS, ROW)
-    entry, next_entry = (
-        load_entries(job, 0, row, GROUP, GROUP_PAD),
-        load_entries(job, STEP, row, GROUP, GROUP_PAD),
-    )
-    k = gl.load(slot_ptrs(job.key_pages, job.page, job.page * 0, slot, dim))
-    v = gl.load(slot_ptrs(job.value_pages, job.page, job.page * 0, slot, dim))
+    entry = load_entries(job, 0, row, GROUP, GROUP_PAD)
+    next_entry = load_entries(job, STEP, row, GROUP, GROUP_PAD)
+    k = gl.load(slot_ptrs(job.caches[0], job.page, job.page * 0, slot, dim))
+    v = gl.load(slot_ptrs(job.caches[1], job.page, job.page * 0, slot, dim))
     next_q = load_queries(job, entry, row % GROUP_PAD, dim, GROUP)
     keys = gl.allocate_shared_memory(DTYPE, [BLOCK, DIM], SHARED, k.to(DTYPE))
     values = gl.allocate_shared_memory(DTYPE, [BLOCK, DIM], SHARED, v.to(DTYPE))
     hopper.fence_async_shared()
     barrier()
-    _prefetch(job.key_pages, job.next_page)
-    _prefetch(job.value_pages, job.next_page)
+    _prefetch(job.caches[0], job.next_page)
+    _prefetch(job.caches[1], job.next_page)
     unset = gl.zeros([ROWS, DIM], tl.float32, MMA)
     for first in range(0, job.count, STEP):
-        q, acc_entry = (
-            gl.convert_layout(next_q, OPERAND),
-            load_entries(job, first, acc_row, GROUP, GROUP_PAD),
-        )
+        q = gl.convert_layout(next_q, OPERAND)
+        acc_entry = load_entries(job, first, acc_row, GROUP, GROUP_PAD)
         next_q = load_queries(job, next_entry, row % GROUP_PAD, dim, GROUP)
         later_entry = load_entries(job, first + 2 * STEP, row, GROUP, GROUP_PAD)
         qk = mma(q, keys.permute((1, 0)), unset, False)
         p, factor = block_softmax(job, qk, acc_entry, acc_row % GROUP_PAD, GROUP)
         acc = mma(gl.convert_layout(p.to(DTYPE), OPERAND), values, unset, False)
-        store_partials(
-            job, gl.convert_layout((acc * factor).to(DTYPE), MEMORY), entry, row % GROUP_PAD, dim, GROUP
-        )
+        result = gl.convert_layout((acc * factor).to(DTYPE), MEMORY)
+        store_partials(job, result, entry, row % GROUP_PAD, dim, GROUP)
         entry, next_entry = next_entry, later_entry
 
 
-KERNEL = gluon.jit(kv_major.KERNEL.fn, do_not_specialize=kv_major.NOT_SPECIALIZED)
+KERNEL = kernel(gluon.jit)(kv_major.KERNEL.fn)
 HELPERS = {"ARANGE": _arange, "ATTEND": _attend_gathered}

@@ -6,7 +6,8 @@ import triton.language as tl
 from ..common.device import prefetch_to_l2, provided, wait_for_inputs, widen
 from ..common.paging import LANES
 from .softmax import M_INIT
-from .tensors import DIM, Heads, Partials, head_ptrs, lse_ptrs, narrow, partial_rows, partials_view
+from .tensors import DIM, Heads, Partials, head_ptrs, kernel, lse_ptrs, narrow, partial_rows, partials_view
+from .workspace import Offsets
 
 UNROLL = tl.constexpr(8)
 """The slots whose loads are in flight together."""
@@ -31,16 +32,11 @@ def _merge_token(
         lses: tl.tuple = ()
         m_new = tl.maximum(m_i, M_INIT)
         for slot in tl.static_range(UNROLL):
-            slot_mask, rows = (
-                provided(real, used >> slot & 1 != 0),
-                partial_rows(partials, token, first + slot, head, GROUP),
-            )
+            slot_mask = provided(real, used >> slot & 1 != 0)
+            rows = partial_rows(partials, token, first + slot, head, GROUP)
             partial_values += (tl.load(rows[:, None] + dim[None, :], mask=slot_mask[:, None], other=0.0),)
-            lses += (
-                tl.load(
-                    lse_ptrs(partials, token, first + slot, head, GROUP), mask=slot_mask, other=float("-inf")
-                ),
-            )
+            lse = lse_ptrs(partials, token, first + slot, head, GROUP)
+            lses += (tl.load(lse, mask=slot_mask, other=float("-inf")),)
             m_new = tl.maximum(m_new, lses[slot])
         alpha = tl.exp2(m_i - m_new)
         acc, l_i, m_i = acc * alpha[:, None], l_i * alpha, m_new
@@ -52,17 +48,14 @@ def _merge_token(
     tl.store(results, narrow(result, own.dtype), mask=real[:, None])
 
 
-@triton.jit(do_not_specialize=["first_token", "end_token", "num_partials"])
+@kernel(triton.jit)
 def _attend_merge(
     out_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    out_strides: tl.tuple,
     first_token: tl.tensor,
     end_token: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
     GROUP: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -72,15 +65,8 @@ def _attend_merge(
 
     Most often none of those tokens has a partial result, and the warp ends after one load.
     """
-    out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
-    partials = partials_view(
-        scratch_ptr,
-        lse_offset,
-        partials_offset,
-        num_partials,
-        (first_token, end_token),
-        out_ptr.dtype.element_ty,
-    )
+    out = Heads(out_ptr, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
     tokens = first_token + tl.program_id(0) + tl.arange(0, LANES) * tl.num_programs(0)
     wait_for_inputs(USE_PDL)
     used = tl.load(partials.used_ptr + partials.origin + tokens, mask=tokens < end_token, other=0)
@@ -90,32 +76,22 @@ def _attend_merge(
         token = tl.min(tl.where((used != 0) & (tokens > token), tokens, end_token))
 
 
-@triton.jit(do_not_specialize=["first_token", "end_token", "num_partials"])
+@kernel(triton.jit)
 def _attend_merge_splits(
     out_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    out_strides: tl.tuple,
     first_token: tl.tensor,
     end_token: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
     GROUP: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Merge the split-KV kernel's results. It fills every slot, so all loads can be issued at once."""
-    out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
-    partials = partials_view(
-        scratch_ptr,
-        lse_offset,
-        partials_offset,
-        num_partials,
-        (first_token, end_token),
-        out_ptr.dtype.element_ty,
-    )
+    out = Heads(out_ptr, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
     token, head = first_token + tl.program_id(0), tl.program_id(1)
     dim, one, m_i = tl.arange(0, DIM), tl.zeros([1], tl.int32), M_INIT
     lse, rows = lse_ptrs(partials, token, 0, head, GROUP), partial_rows(partials, token, 0, head, GROUP) + dim

@@ -16,24 +16,19 @@ from .block_list import SelectedBlocks, Tile, list_entry, pack_list
 from .softmax import M_INIT, initial_sum, online_softmax, store_result, to_fp16
 from .tensors import (
     DIM,
-    Cache,
     Heads,
+    cache_views,
     dot,
     head_ptrs,
+    kernel,
     lse_ptrs,
     narrow,
     overflow_view,
     partials_view,
     slot_ptrs,
 )
-from .tiles import (
-    TILE_UNSPECIALIZED,
-    TileInputs,
-    build_block_list,
-    find_tile,
-    request_token_range,
-    zero_padding,
-)
+from .tiles import TileInputs, build_block_list, find_tile, request_token_range, zero_padding
+from .workspace import Offsets
 
 
 class Rows(NamedTuple):
@@ -49,8 +44,7 @@ class Rows(NamedTuple):
 def _attend_blocks(
     rows: Rows,
     tile: Tile,
-    keys: Cache,
-    values: Cache,
+    caches: tl.tuple,
     block_list: tl.tuple,
     list_range: tl.tuple,
     only_token: tl.tensor,
@@ -66,27 +60,23 @@ def _attend_blocks(
     m_i, l_i = tl.full([ROWS], M_INIT, tl.float32), initial_sum(rows.invalid >> rows.tile_token & 1 != 0)
     for n in range(list_range[0] * STEPS, list_range[1] * STEPS):
         index, offset = tl.cast(n, tl.int32) // STEPS, tl.cast(n, tl.int32) % STEPS * BLOCK_N
-        start, page, token_mask = (
-            list_entry(block_list, index, 1) * BLOCK + offset,
-            list_entry(block_list, index, 2),
-            list_entry(block_list, index, 3),
-        )
+        start = list_entry(block_list, index, 1) * BLOCK + offset
+        page = list_entry(block_list, index, 2)
+        token_mask = list_entry(block_list, index, 3)
         readable = (key < tl.where((token_mask & wanted) != 0, length - start, 0))[:, None]
-        k = tl.load(slot_ptrs(keys, page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
-        v = tl.load(slot_ptrs(values, page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
+        k = tl.load(slot_ptrs(caches[0], page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
+        v = tl.load(slot_ptrs(caches[1], page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
         qk = dot(rows.q, k.T, tl.zeros([ROWS, BLOCK_N], tl.float32))
         if start + BLOCK_N > tile.position:
-            qk = tl.where(
-                key[None, :] <= (tile.position - start + rows.tile_token)[:, None], qk, float("-inf")
-            )
-        p, alpha, m_i, l_i = online_softmax(
-            qk, rows.scale, (token_mask >> rows.tile_token & 1) != 0, m_i, l_i
-        )
+            last_key = tile.position - start + rows.tile_token
+            qk = tl.where(key[None, :] <= last_key[:, None], qk, float("-inf"))
+        chose = (token_mask >> rows.tile_token & 1) != 0
+        p, alpha, m_i, l_i = online_softmax(qk, rows.scale, chose, m_i, l_i)
         acc = dot(narrow(p, rows.q.dtype), v, acc * alpha[:, None])
     return acc, m_i, l_i
 
 
-@triton.jit(do_not_specialize=TILE_UNSPECIALIZED)
+@kernel(triton.jit)
 def _attend_q_major(
     query_ptr: tl.tensor,
     key_pages_ptr: tl.tensor,
@@ -100,13 +90,8 @@ def _attend_q_major(
     table_rows_ptr: tl.tensor,
     qk_scale: tl.tensor,
     v_scale: tl.tensor,
-    stride_q_token: tl.tensor,
-    stride_q_head: tl.tensor,
-    stride_q_dim: tl.tensor,
-    stride_k_page: tl.tensor,
-    stride_k_head: tl.tensor,
-    stride_v_page: tl.tensor,
-    stride_v_head: tl.tensor,
+    q_strides: tl.tuple,
+    cache_strides: tl.tuple,
     num_pages: tl.tensor,
     stride_query_start: tl.tensor,
     stride_seq_lens: tl.tensor,
@@ -117,18 +102,13 @@ def _attend_q_major(
     stride_table_block: tl.tensor,
     stride_table_rows: tl.tensor,
     table_height: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
-    flags_offset: tl.tensor,
-    overflow_offset: tl.tensor,
     stride_overflow: tl.tensor,
     stride_blocks_token: tl.tensor,
     stride_blocks_head: tl.tensor,
     stride_blocks_slot: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    out_strides: tl.tuple,
     top_k: tl.tensor,
     max_blocks: tl.tensor,
     max_list_len: tl.tensor,
@@ -161,24 +141,14 @@ def _attend_q_major(
         table_height,
         ENTRIES_PER_PAGE,
     )
-    kv_head = tl.program_id(2).to(tl.int64)
-    out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
-    partials = partials_view(
-        scratch_ptr,
-        lse_offset,
-        partials_offset,
-        num_partials,
-        (first_token, end_token),
-        out_ptr.dtype.element_ty,
-    )
-    selected = SelectedBlocks(
-        blocks_ptr + kv_head * stride_blocks_head, stride_blocks_token, stride_blocks_slot, top_k, max_blocks
-    )
-    overflow = overflow_view(scratch_ptr, flags_offset, overflow_offset, stride_overflow)
+    out = Heads(out_ptr, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    blocks_ptr += tl.program_id(2).to(tl.int64) * stride_blocks_head
+    selected = SelectedBlocks(blocks_ptr, stride_blocks_token, stride_blocks_slot, top_k, max_blocks)
+    overflow = overflow_view(scratch_ptr, offsets, stride_overflow)
     inputs = TileInputs(batch, table, num_pages, selected, partials, overflow, max_list_len)
-    queries = Heads(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
-    keys = Cache(key_pages_ptr + kv_head * stride_k_head, stride_k_page, PAGE_STRIDES[0], PAGE_STRIDES[1])
-    values = Cache(value_pages_ptr + kv_head * stride_v_head, stride_v_page, PAGE_STRIDES[2], PAGE_STRIDES[3])
+    queries = Heads(query_ptr, *q_strides)
+    caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
     split = tl.program_id(1)
     wait_for_inputs(USE_PDL)
     token_range = request_token_range(batch)
@@ -201,9 +171,7 @@ def _attend_q_major(
             rows = Rows(q, scale, tile_token, invalid)
         only_token, retry_tokens = tl.where(split < splits, -1, 0), tl.cast(0, tl.int32)
         while only_token < retry_tokens:
-            acc, m_i, l_i = _attend_blocks(
-                rows, tile, keys, values, block_list, list_range, only_token, BLOCK_N
-            )
+            acc, m_i, l_i = _attend_blocks(rows, tile, caches, block_list, list_range, only_token, BLOCK_N)
             store_mask = live & (tile_token == tl.where(only_token < 0, tile_token, only_token))
             result = narrow(acc * tl.where(l_i == 0, 0.0, v_scale / l_i)[:, None], q.dtype)
             store_result(result, out, partials, split, (token, head, dim), store_mask, GROUP)

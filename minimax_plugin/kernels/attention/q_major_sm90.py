@@ -20,8 +20,20 @@ from ..common.gluon import barrier, copy_to_shared
 from ..common.paging import BLOCK
 from .sm90 import MEMORY, MMA, OPERAND, ROW, SHARED, as_words, mma, widened
 from .softmax import M_INIT, initial_sum, online_softmax, store_result, to_fp16
-from .tensors import DIM, ROWS, Cache, Heads, Partials, head_ptrs, lse_ptrs, partials_view
+from .tensors import (
+    DIM,
+    ROWS,
+    Cache,
+    Heads,
+    Partials,
+    cache_views,
+    head_ptrs,
+    kernel,
+    lse_ptrs,
+    partials_view,
+)
 from .tiles import HEADER, RECORD
+from .workspace import Offsets
 
 STAGES = tl.constexpr(3)
 """Blocks in the ring, each a buffer of keys and one of values."""
@@ -65,12 +77,10 @@ class Results(NamedTuple):
 @gluon.jit
 def _item(work: Work, number: tl.tensor) -> Item:
     record, split = work.records_ptr + number // work.splits * RECORD, number % work.splits
-    first, count, list_len, splits = (
-        gl.load(record),
-        gl.load(record + 1),
-        gl.load(record + 2),
-        gl.load(record + 3),
-    )
+    first = gl.load(record)
+    count = gl.load(record + 1)
+    list_len = gl.load(record + 2)
+    splits = gl.load(record + 3)
     count = gl.where(split < splits, count, 0)
     list_len, splits = gl.where(split < splits, list_len, 0), gl.maximum(splits, 1)
     begin, end = split * list_len // splits, (split + 1) * list_len // splits
@@ -82,9 +92,8 @@ def _list_entry(work: Work, item: Item, index: tl.tensor) -> tl.tuple:
     """The entry's page, and how many of its keys to load: none past the item's end."""
     page = gl.load(item.list_ptr + 2 * index, mask=index < item.end, other=0)
     packed = gl.load(item.list_ptr + 2 * index + 1, mask=index < item.end, other=0)
-    return page, gl.where(
-        index < item.end, (packed >> 16) + gl.where(work.only_token < 0, item.count, work.only_token + 1), 0
-    )
+    tokens = gl.where(work.only_token < 0, item.count, work.only_token + 1)
+    return page, gl.where(index < item.end, (packed >> 16) + tokens, 0)
 
 
 @gluon.jit
@@ -121,9 +130,8 @@ def _produce(work: Work, ring: Ring, caches: tl.tuple) -> None:
 @gluon.jit
 def _load_words(cache: Cache, entry: tl.tuple) -> tl.tensor:
     """Load an fp8 block as packed int32 words, in a layout that avoids bank conflicts."""
-    ptrs, readable = _block_ptrs(
-        as_words(cache), entry, DIM // 4, gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])
-    )
+    LOADS: tl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])
+    ptrs, readable = _block_ptrs(as_words(cache), entry, DIM // 4, LOADS)
     return gl.load(ptrs, mask=readable, other=0, cache_modifier=".cg")
 
 
@@ -168,11 +176,8 @@ def _release(ring: Ring, buffer: tl.tensor) -> None:
 def _rows(work: Work, item: Item, row: tl.tensor, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> tl.tuple:
     """Each row's token and head, and whether its result is wanted."""
     tile_token, head = row // GROUP_PAD, row % GROUP_PAD
-    store_mask = (
-        (tile_token < item.count)
-        & (head < GROUP)
-        & (tile_token == gl.where(work.only_token < 0, tile_token, work.only_token))
-    )
+    wanted = tile_token == gl.where(work.only_token < 0, tile_token, work.only_token)
+    store_mask = (tile_token < item.count) & (head < GROUP) & wanted
     return item.first + tile_token, head, store_mask
 
 
@@ -252,7 +257,7 @@ def _consume(
     nan_probes.store(nan_probe)
 
 
-@gluon.jit(do_not_specialize=["first_token", "end_token", "num_partials", "tiles", "splits"])
+@kernel(gluon.jit)
 def _attend_q_major_sm90(
     query_ptr: tl.tensor,
     key_pages_ptr: tl.tensor,
@@ -261,22 +266,13 @@ def _attend_q_major_sm90(
     scratch_ptr: tl.tensor,
     qk_scale: tl.tensor,
     v_scale: tl.tensor,
-    stride_q_token: tl.tensor,
-    stride_q_head: tl.tensor,
-    stride_q_dim: tl.tensor,
-    stride_k_page: tl.tensor,
-    stride_k_head: tl.tensor,
-    stride_v_page: tl.tensor,
-    stride_v_head: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    q_strides: tl.tuple,
+    cache_strides: tl.tuple,
+    out_strides: tl.tuple,
     first_token: tl.tensor,
     end_token: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
-    records_offset: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
     GROUP: tl.constexpr,
@@ -286,38 +282,23 @@ def _attend_q_major_sm90(
     USE_PDL: tl.constexpr,
 ) -> None:
     FP8: tl.constexpr = key_pages_ptr.dtype.element_ty == tl.float8e4nv
+    DTYPE: tl.constexpr = tl.float16 if FP8 else key_pages_ptr.dtype.element_ty
     CONSUMERS: tl.constexpr = (BLOCK_Q * GROUP_PAD + ROWS - 1) // ROWS
     kv_head = gl.program_id(2)
-    queries = Heads(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
-    caches = (
-        Cache(key_pages_ptr + kv_head.to(tl.int64) * stride_k_head, stride_k_page, PAGE_STRIDES[0], 1),
-        Cache(value_pages_ptr + kv_head.to(tl.int64) * stride_v_head, stride_v_page, PAGE_STRIDES[2], 1),
-    )
-    results = Results(
-        Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim),
-        partials_view(
-            scratch_ptr,
-            lse_offset,
-            partials_offset,
-            num_partials,
-            (first_token, end_token),
-            out_ptr.dtype.element_ty,
-        ),
-        qk_scale,
-        v_scale,
-    )
-    records_ptr = (scratch_ptr + records_offset).to(tl.pointer_type(tl.int32)) + kv_head * tiles * RECORD
+    queries = Heads(query_ptr, *q_strides)
+    caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    results = Results(Heads(out_ptr, *out_strides), partials, qk_scale, v_scale)
+    records_ptr = (scratch_ptr + offsets.records).to(tl.pointer_type(tl.int32)) + kv_head * tiles * RECORD
     ring = Ring(
-        gl.allocate_shared_memory(
-            tl.float16 if FP8 else key_pages_ptr.dtype.element_ty, [2 * STAGES, BLOCK, DIM], SHARED
-        ),
+        gl.allocate_shared_memory(DTYPE, [2 * STAGES, BLOCK, DIM], SHARED),
         gl.allocate_shared_memory(tl.int64, [2 * STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(tl.int64, [2 * STAGES, 1], mbarrier.MBarrierLayout()),
     )
     nan_probes = gl.allocate_shared_memory(
         tl.float32, [CONSUMERS, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])
     )
-    shared = (gl.allocate_shared_memory(ring.buffers.dtype, [CONSUMERS, ROWS, DIM], SHARED), nan_probes)
+    shared = (gl.allocate_shared_memory(DTYPE, [CONSUMERS, ROWS, DIM], SHARED), nan_probes)
     wait_for_inputs(USE_PDL)
     only_token, retry_tokens = gl.to_tensor(-1), gl.to_tensor(0)
     while only_token < retry_tokens:

@@ -21,7 +21,9 @@ class Schedule(NamedTuple):
     group_pad: int
     top_k: int
     top_k_pad: int
+    num_requests: int
     max_query_len: int
+    max_blocks: int
     config: configs.Config
     block_q: int
     splits: int
@@ -46,15 +48,37 @@ class Schedule(NamedTuple):
             return self.splits
         return self.splits - 1  # Split 0 writes its partial result to `out`.
 
-    def workspace(self, requests: Requests) -> WorkspaceLayout:
+    def num_tiles(self, tokens: int) -> int:
+        """One for each request if each fits in a tile. Otherwise, enough for any way to divide the tokens."""
+        if self.config.decode and self.max_query_len <= self.block_q and self.num_requests:
+            return self.num_requests
+        return tokens // self.block_q + self.num_requests + 1
+
+    def arguments(self) -> dict[str, int]:
+        """By the names of the kernels' parameters."""
+        return {
+            "top_k": self.top_k,
+            "max_blocks": self.max_blocks,
+            "max_list_len": configs.OVERFLOW_LIST_LEN if self.can_overflow else 2**30,
+            "splits": self.splits,
+            "num_partials": self.num_partials,
+            "GROUP": self.group,
+            "GROUP_PAD": self.group_pad,
+            "TOP_K_PAD": self.top_k_pad,
+            "BLOCK_Q": self.block_q,
+            "BLOCK_N": self.config.block_n,
+            "DECODE": self.config.decode,
+        }
+
+    def workspace(self) -> WorkspaceLayout:
         record = RECORD.value if self.sm90 else 0
         return WorkspaceLayout(
             group=self.group,
             num_partials=self.num_partials,
-            overflow_bytes=triton.cdiv(requests.max_blocks, 4) * 4 if self.can_overflow else 0,
+            overflow_bytes=triton.cdiv(self.max_blocks, 4) * 4 if self.can_overflow else 0,
             token_list_words=self.kv_major_programs if self.can_overflow else 0,
             record_words=triton.cdiv(record, self.block_q),
-            spare_words=(len(requests.seq_lens) + 1) * self.kv_heads * record,
+            spare_words=(self.num_requests + 1) * self.kv_heads * record,
         )
 
 
@@ -76,7 +100,9 @@ def choose_schedule(
         group_pad=group_pad,
         top_k=top_k,
         top_k_pad=top_k_pad,
+        num_requests=num_requests,
         max_query_len=max_query_len,
+        max_blocks=requests.max_blocks,
         config=config,
         block_q=block_q,
         splits=configs.splits_for(gpu, config, tiles * kv_heads, top_k),

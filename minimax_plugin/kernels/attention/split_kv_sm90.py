@@ -27,8 +27,8 @@ from ..common.paging import (
 from .block_list import is_repeat
 from .sm90 import as_words, widened
 from .softmax import M_INIT, initial_sum, to_fp16
-from .tensors import DIM, Cache, Heads, head_ptrs, lse_ptrs, partial_rows, partials_view
-from .tiles import TILE_UNSPECIALIZED
+from .tensors import DIM, Cache, Heads, cache_views, head_ptrs, kernel, lse_ptrs, partial_rows, partials_view
+from .workspace import Offsets
 
 BLOCK_M = tl.constexpr(16)
 """The rows of an MMA. Those past the group's heads are unused."""
@@ -131,10 +131,8 @@ def _attend_blocks(
     k, v = _load(caches[0], entry, False), _load(caches[1], entry, True)
     q, scale = _as_operand(query, qk_scale, DTYPE.primitive_bitwidth == 8, RUN)
     MMA: tl.constexpr = q.type.layout.parent
-    key, acc = (
-        _key_numbers(gl.SliceLayout(1, MMA))[:, None, :],
-        gl.zeros([WARPS, BLOCK_M, DIM], tl.float32, MMA),
-    )
+    key = _key_numbers(gl.SliceLayout(1, MMA))[:, None, :]
+    acc = gl.zeros([WARPS, BLOCK_M, DIM], tl.float32, MMA)
     m_i = gl.full([WARPS, BLOCK_M], M_INIT, tl.float32, gl.SliceLayout(2, MMA))
     # This reduction comes after the first loads, so that they do not wait for it.
     l_i = gl.zeros_like(m_i) + initial_sum(gl.max(invalid.to(tl.int32), axis=0) != 0)
@@ -170,18 +168,14 @@ def _reduce_warps(acc: tl.tensor, m_i: tl.tensor, l_i: tl.tensor) -> tl.tuple:
     )
     m_shared = gl.allocate_shared_memory(tl.float32, m_i.shape, ROWS, m_i)
     l_shared = gl.allocate_shared_memory(tl.float32, l_i.shape, ROWS, l_i)
-    warp_m, warp_l = (
-        m_shared.load(gl.SliceLayout(2, JOINED))[:, :, None],
-        l_shared.load(gl.SliceLayout(2, JOINED))[:, :, None],
-    )
+    warp_m = m_shared.load(gl.SliceLayout(2, JOINED))[:, :, None]
+    warp_l = l_shared.load(gl.SliceLayout(2, JOINED))[:, :, None]
     m_max = gl.max(warp_m, axis=0)
     alpha = gl.exp2(warp_m - m_max[None, :, :])
     return gl.sum(acc_shared.load(JOINED) * alpha, axis=0), m_max, gl.sum(warp_l * alpha, axis=0)
 
 
-@gluon.jit(
-    do_not_specialize=[name for name in TILE_UNSPECIALIZED if name not in ("stride_overflow", "max_list_len")]
-)
+@kernel(gluon.jit)
 def _attend_split_kv_sm90(
     query_ptr: tl.tensor,
     key_pages_ptr: tl.tensor,
@@ -195,13 +189,8 @@ def _attend_split_kv_sm90(
     table_rows_ptr: tl.tensor,
     qk_scale: tl.tensor,
     v_scale: tl.tensor,
-    stride_q_token: tl.tensor,
-    stride_q_head: tl.tensor,
-    stride_q_dim: tl.tensor,
-    stride_k_page: tl.tensor,
-    stride_k_head: tl.tensor,
-    stride_v_page: tl.tensor,
-    stride_v_head: tl.tensor,
+    q_strides: tl.tuple,
+    cache_strides: tl.tuple,
     num_pages: tl.tensor,
     stride_query_start: tl.tensor,
     stride_seq_lens: tl.tensor,
@@ -212,15 +201,12 @@ def _attend_split_kv_sm90(
     stride_table_block: tl.tensor,
     stride_table_rows: tl.tensor,
     table_height: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
     stride_blocks_token: tl.tensor,
     stride_blocks_head: tl.tensor,
     stride_blocks_slot: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    out_strides: tl.tuple,
     top_k: tl.tensor,
     max_blocks: tl.tensor,
     GROUP: tl.constexpr,
@@ -252,11 +238,8 @@ def _attend_split_kv_sm90(
         ENTRIES_PER_PAGE,
     )
     token, split, kv_head = first_token + gl.program_id(0), gl.program_id(1), gl.program_id(2).to(tl.int64)
-    caches = (
-        Cache(key_pages_ptr + kv_head * stride_k_head, stride_k_page, PAGE_STRIDES[0], 1),
-        Cache(value_pages_ptr + kv_head * stride_v_head, stride_v_page, PAGE_STRIDES[2], 1),
-    )
-    queries = Heads(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
+    caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
+    queries = Heads(query_ptr, *q_strides)
     head = gl.arange(0, BLOCK_M, gl.SliceLayout(1, gl.SliceLayout(0, QUERY)))
     dim = gl.arange(0, DIM, gl.SliceLayout(0, gl.SliceLayout(0, QUERY)))
     slot = gl.arange(0, TOP_K_PAD, gl.BlockedLayout([max(TOP_K_PAD // 32, 1)], [32], [WARPS], [0]))
@@ -279,19 +262,15 @@ def _attend_split_kv_sm90(
     )
     acc, m_i, l_i = _reduce_warps(acc, m_i, l_i)
     result = (acc * gl.where(l_i == 0, 0.0, v_scale / l_i)).to(q.dtype)
-    head, dim = (
-        gl.arange(0, BLOCK_M, gl.SliceLayout(1, acc.type.layout)),
-        gl.arange(0, DIM, gl.SliceLayout(0, acc.type.layout)),
-    )
+    head = gl.arange(0, BLOCK_M, gl.SliceLayout(1, acc.type.layout))
+    dim = gl.arange(0, DIM, gl.SliceLayout(0, acc.type.layout))
     store_mask = (head < GROUP)[:, None]
     if num_partials > 0:
-        partials = partials_view(
-            scratch_ptr, lse_offset, partials_offset, num_partials, (first_token, end_token), q.dtype
-        )
+        partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
         gl.store(
             partial_rows(partials, token, split, head, GROUP)[:, None] + dim[None, :], result, mask=store_mask
         )
         gl.store(lse_ptrs(partials, token, split, head, GROUP)[:, None], m_i + gl.log2(l_i), mask=store_mask)
     else:
-        out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
+        out = Heads(out_ptr, *out_strides)
         gl.store(head_ptrs(out, token + 0 * head, head, dim, GROUP), result, mask=store_mask)

@@ -1,35 +1,33 @@
 """How the attention's kernels address the queries, the caches and the workspace."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ...common import limits
 from ..common.device import INTERPRETED, widen
+from .workspace import Offsets
 
 DIM = tl.constexpr(limits.HEAD_DIM)
 ROWS = tl.constexpr(64)
 """The query rows of one warp group's MMA. A row is one head of one token."""
-UNSPECIALIZED = (
-    *(
-        "block_table_ptr",
-        "table_rows_ptr",
-        "stride_table_row",
-        "stride_table_block",
-        "stride_table_rows",
-        "table_height",
-    ),
-    *(
-        "query_start_ptr",
-        "seq_lens_ptr",
-        "stride_query_start",
-        "stride_seq_lens",
-        "num_requests",
-        "first_token",
-    ),
-    *("end_token", "num_pages", "num_partials", "stride_overflow"),
-)
+ALIGNED_POINTERS = {"query_ptr", "key_pages_ptr", "value_pages_ptr", "out_ptr", "scratch_ptr"}
+
+
+def kernel(jit: Callable[..., Any]) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit` or `gluon.jit`, specialized only on those pointers and on the integers in tuples.
+
+    `do_not_specialize` does not reach into a tuple. So pass an integer that varies with the batch by itself,
+    or new batches will compile new variants.
+    """
+
+    def decorate(fn: Callable[..., None]) -> Any:
+        flat = {name for name, kind in fn.__annotations__.items() if kind is tl.tensor}
+        return jit(fn, do_not_specialize=sorted(flat - ALIGNED_POINTERS))
+
+    return decorate
 
 
 class Heads(NamedTuple):
@@ -64,36 +62,33 @@ class Overflow(NamedTuple):
     """The blocks that the q-major kernel leaves to the kv-major kernel."""
 
     flags_ptr: tl.tensor  # For each token, whether its tile overflowed.
-    map_ptr: (
-        tl.tensor
-    )  # For each such tile, `[block, token]`: 1 plus the block's slot in the token's ids, or 0.
+    map_ptr: tl.tensor  # For each such tile, `[block, token]`: 1 + the block's slot among the ids, or 0.
     stride_token: tl.tensor
 
 
 @triton.jit
-def overflow_view(
-    ptr: tl.tensor, flags_offset: tl.tensor, map_offset: tl.tensor, stride_token: tl.tensor
-) -> Overflow:
-    return Overflow(
-        (ptr + flags_offset).to(tl.pointer_type(tl.int8)),
-        (ptr + map_offset).to(tl.pointer_type(tl.int8)),
-        stride_token,
-    )
+def cache_views(keys: tl.tensor, values: tl.tensor, strides: tl.tuple, IN_PAGE: tl.constexpr) -> tl.tuple:
+    """This program's KV head in both caches. `IN_PAGE` has each one's strides of a slot and a dimension."""
+    k_page, k_head, v_page, v_head = strides
+    kv_head = tl.program_id(2).to(tl.int64)
+    key_cache = Cache(keys + kv_head * k_head, k_page, IN_PAGE[0], IN_PAGE[1])
+    return key_cache, Cache(values + kv_head * v_head, v_page, IN_PAGE[2], IN_PAGE[3])
+
+
+@triton.jit
+def overflow_view(ptr: tl.tensor, offsets: Offsets, stride_token: tl.tensor) -> Overflow:
+    INT8: tl.constexpr = tl.pointer_type(tl.int8)
+    return Overflow((ptr + offsets.flags).to(INT8), (ptr + offsets.overflow).to(INT8), stride_token)
 
 
 @triton.jit
 def partials_view(
-    ptr: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
-    num_partials: tl.tensor,
-    tokens: tl.tuple,
-    dtype: tl.constexpr,
+    ptr: tl.tensor, offsets: Offsets, slots: tl.tensor, first: tl.tensor, end: tl.tensor, like: tl.tensor
 ) -> Partials:
-    """The view for this program's KV head, which is the last axis of every kernel's grid."""
-    origin = tl.program_id(2) * (tokens[1] - tokens[0]) - tokens[0]
-    partial_values = (ptr + partials_offset).to(tl.pointer_type(dtype))
-    return Partials(ptr.to(tl.pointer_type(tl.int64)), ptr + lse_offset, partial_values, num_partials, origin)
+    """This program's KV head, for the tokens from `first` to `end`. The values have the dtype of `like`."""
+    origin = tl.program_id(2) * (end - first) - first
+    partial_values = (ptr + offsets.partials).to(like.dtype)
+    return Partials(ptr.to(tl.pointer_type(tl.int64)), ptr + offsets.lse, partial_values, slots, origin)
 
 
 @triton.jit
@@ -101,19 +96,16 @@ def lse_ptrs(
     partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     """Pointers to the log-sum-exp, in base 2. Slot -1 is that of the result in `out`."""
-    return (
-        partials.lse_ptr + ((partials.origin + token) * (partials.num_partials + 1) + slot + 1) * GROUP + head
-    )
+    row = (partials.origin + token) * (partials.num_partials + 1) + slot + 1
+    return partials.lse_ptr + row * GROUP + head
 
 
 @triton.jit
 def partial_rows(
     partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
-    return (
-        partials.values_ptr
-        + (((partials.origin + token) * partials.num_partials + slot) * GROUP + head) * DIM
-    )
+    row = (partials.origin + token) * partials.num_partials + slot
+    return partials.values_ptr + (row * GROUP + head) * DIM
 
 
 @triton.jit
@@ -121,10 +113,8 @@ def head_ptrs(
     heads: Heads, token: tl.tensor, head: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     """`head` counts within this program's group. The caller makes `dim`, since Gluon needs its layout."""
-    start = (
-        token.to(tl.int64) * heads.stride_token
-        + (tl.program_id(2) * GROUP + head).to(tl.int64) * heads.stride_head
-    )
+    head = tl.program_id(2) * GROUP + head
+    start = token.to(tl.int64) * heads.stride_token + head.to(tl.int64) * heads.stride_head
     return heads.ptr + start[:, None] + dim.to(tl.int64)[None, :] * heads.stride_dim
 
 
@@ -132,9 +122,8 @@ def head_ptrs(
 def slot_ptrs(cache: Cache, page: tl.tensor, first: tl.tensor, slot: tl.tensor, dim: tl.tensor) -> tl.tensor:
     slot, dim = slot.to(tl.int64), dim.to(tl.int64)
     within = slot[:, None] * cache.stride_slot + dim[None, :] * cache.stride_dim
-    return (
-        cache.ptr + (page.to(tl.int64) * cache.stride_page + first.to(tl.int64) * cache.stride_slot) + within
-    )
+    start = page.to(tl.int64) * cache.stride_page + first.to(tl.int64) * cache.stride_slot
+    return cache.ptr + start + within
 
 
 @triton.jit

@@ -17,7 +17,8 @@ from ..common.paging import (
     visible_blocks,
 )
 from .block_list import MAX_LIST_LEN, BlockList, SelectedBlocks, Tile, is_common, load_ids, token_masks
-from .tensors import DIM, UNSPECIALIZED, Heads, Overflow, Partials, head_ptrs, overflow_view, partials_view
+from .tensors import DIM, Heads, Overflow, Partials, head_ptrs, kernel, overflow_view, partials_view
+from .workspace import Offsets
 
 CLEAR_WORDS = tl.constexpr(4096)
 HEADER = tl.constexpr(5)
@@ -28,18 +29,6 @@ The header holds the first token, the number of tokens, the list's length, the n
 of invalid tokens. Each list entry follows as a page and a packed word. The low 16 bits of that word are the
 token mask. The high bits are the first token's position relative to the block's start, capped at `BLOCK`.
 """
-TILE_UNSPECIALIZED = (
-    *UNSPECIALIZED,
-    *(
-        "blocks_ptr",
-        "stride_blocks_token",
-        "stride_blocks_head",
-        "stride_blocks_slot",
-        "top_k",
-        "max_blocks",
-        "max_list_len",
-    ),
-)
 
 
 class TileInputs(NamedTuple):
@@ -64,7 +53,7 @@ def _fill_token(
 
 
 @triton.jit
-def _search(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
+def _search_tile(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
     """This program's request, and the number of its tile within that request.
 
     The grid has one program for each `BLOCK_Q` tokens, plus one for each request's last, partial tile.
@@ -72,12 +61,11 @@ def _search(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
     request, before = -1, 0
     for first in range(0, batch.requests, LANES):
         each = first + tl.arange(0, LANES)
-        start = tl.load(
-            batch.query_start_ptr + each * batch.stride_start, mask=each < batch.requests, other=0
-        )
+        real = each < batch.requests
+        start = tl.load(batch.query_start_ptr + each * batch.stride_start, mask=real, other=0)
         start = tl.minimum(tl.maximum(start.to(tl.int32), batch.first_token), batch.end_token)
         tiles = (start - batch.first_token) // BLOCK_Q + each
-        reached = (each < batch.requests) & (tiles <= tl.program_id(0))
+        reached = real & (tiles <= tl.program_id(0))
         request += tl.sum(reached.to(tl.int32))
         before = tl.maximum(before, tl.max(tl.where(reached, tiles, 0)))
     return tl.where(request < 0, batch.requests, request), tl.program_id(0) - before
@@ -95,7 +83,7 @@ def find_tile(
     if DECODE and tl.num_programs(0) <= inputs.batch.requests:
         request, number = tl.program_id(0), tl.cast(0, tl.int32)
     else:
-        request, number = _search(inputs.batch, BLOCK_Q)
+        request, number = _search_tile(inputs.batch, BLOCK_Q)
     begin, end, position_offset = request_tokens(inputs.batch, request)
     first = begin + number * BLOCK_Q
     tile = Tile(first, tl.minimum(end - first, BLOCK_Q), first + position_offset)
@@ -139,19 +127,15 @@ def build_block_list(
     """
     entry, token = tl.arange(0, BLOCK_Q * TOP_K_PAD), tl.arange(0, BLOCK_Q)
     entry_token = entry // TOP_K_PAD
-    ids, token_bit = (
-        load_ids(inputs.selected, tile, entry_token, entry % TOP_K_PAD),
-        tl.full([], 1, tl.int32) << entry_token,
-    )
+    ids = load_ids(inputs.selected, tile, entry_token, entry % TOP_K_PAD)
+    token_bit = tl.full([], 1, tl.int32) << entry_token
     page, no_page = load_pages(inputs.table, row_index, ids, ids >= 0, inputs.num_pages)
     token_mask, repeat = token_masks(ids, inputs.selected, tile, TOP_K_PAD)
     counted = (ids >= 0) & ~repeat
     listed = counted & ((token_mask & -token_mask) == token_bit)
     used = tl.zeros([BLOCK_Q], tl.int64) + ((1 << (splits - 1)) - 1)
-    token_index, write_mask = (
-        inputs.partials.origin + tile.first + token,
-        provided(token < tile.count, tl.program_id(1) == 0),
-    )
+    token_index = inputs.partials.origin + tile.first + token
+    write_mask = provided(token < tile.count, tl.program_id(1) == 0)
     if not DECODE:
         overflows = tl.sum(listed.to(tl.int32)) > inputs.max_list_len
         overflow = provided(counted & (ids < tile.position // BLOCK) & ~is_common(token_mask), overflows)
@@ -172,9 +156,8 @@ def build_block_list(
 
 @triton.jit
 def request_token_range(batch: Batch) -> tl.tuple:
-    return tl.load(batch.query_start_ptr), tl.load(
-        batch.query_start_ptr + batch.requests * batch.stride_start
-    )
+    starts = batch.query_start_ptr
+    return tl.load(starts), tl.load(starts + batch.requests * batch.stride_start)
 
 
 @triton.jit
@@ -184,13 +167,12 @@ def zero_padding(inputs: TileInputs, token_range: tl.tuple, out: Heads, GROUP: t
     begin = tl.minimum(tl.maximum(token_range[0].to(tl.int32), batch.first_token), batch.end_token)
     end = tl.minimum(tl.maximum(token_range[1].to(tl.int32), begin), batch.end_token)
     program = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    for index in range(
-        batch.first_token + program, batch.end_token - (end - begin), tl.num_programs(0) * tl.num_programs(1)
-    ):
+    programs = tl.num_programs(0) * tl.num_programs(1)
+    for index in range(batch.first_token + program, batch.end_token - (end - begin), programs):
         _fill_token(inputs, out, tl.where(index < begin, index, index + (end - begin)), 0.0, GROUP)
 
 
-@triton.jit(do_not_specialize=[*TILE_UNSPECIALIZED, "splits"])
+@kernel(triton.jit)
 def _attend_plan_tiles(
     blocks_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -209,22 +191,16 @@ def _attend_plan_tiles(
     stride_table_block: tl.tensor,
     stride_table_rows: tl.tensor,
     table_height: tl.tensor,
-    lse_offset: tl.tensor,
-    partials_offset: tl.tensor,
+    offsets: Offsets,
     num_partials: tl.tensor,
-    flags_offset: tl.tensor,
-    overflow_offset: tl.tensor,
     stride_overflow: tl.tensor,
     stride_blocks_token: tl.tensor,
     stride_blocks_head: tl.tensor,
     stride_blocks_slot: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    out_strides: tl.tuple,
     top_k: tl.tensor,
     max_blocks: tl.tensor,
     max_list_len: tl.tensor,
-    records_offset: tl.tensor,
     splits: tl.tensor,
     GROUP: tl.constexpr,
     ENTRIES_PER_PAGE: tl.constexpr,
@@ -251,23 +227,14 @@ def _attend_plan_tiles(
         table_height,
         ENTRIES_PER_PAGE,
     )
-    kv_head = tl.program_id(2).to(tl.int64)
-    out = Heads(out_ptr, stride_out_token, stride_out_head, stride_out_dim)
-    partials = partials_view(
-        scratch_ptr,
-        lse_offset,
-        partials_offset,
-        num_partials,
-        (first_token, end_token),
-        out_ptr.dtype.element_ty,
-    )
-    selected = SelectedBlocks(
-        blocks_ptr + kv_head * stride_blocks_head, stride_blocks_token, stride_blocks_slot, top_k, max_blocks
-    )
-    overflow = overflow_view(scratch_ptr, flags_offset, overflow_offset, stride_overflow)
+    out = Heads(out_ptr, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    blocks_ptr += tl.program_id(2).to(tl.int64) * stride_blocks_head
+    selected = SelectedBlocks(blocks_ptr, stride_blocks_token, stride_blocks_slot, top_k, max_blocks)
+    overflow = overflow_view(scratch_ptr, offsets, stride_overflow)
     inputs = TileInputs(batch, table, num_pages, selected, partials, overflow, max_list_len)
     number = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-    record = (scratch_ptr + records_offset).to(tl.pointer_type(tl.int32)) + number * RECORD
+    record = (scratch_ptr + offsets.records).to(tl.pointer_type(tl.int32)) + number * RECORD
     wait_for_inputs(USE_PDL)
     token_range = request_token_range(batch)
     tile, row_index = find_tile(inputs, out, GROUP, BLOCK_Q, False)

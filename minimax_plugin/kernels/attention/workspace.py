@@ -48,6 +48,12 @@ class WorkspaceLayout(NamedTuple):
         each = self._replace(spare_words=0).offsets(ALIGN).end // ALIGN
         return count * each + self.spare_words + len(Offsets._fields) * ALIGN
 
-    def capacity(self, words: int) -> int:
-        """The tokens times KV heads that fit."""
-        return (words - self.words_for(0)) // (self.words_for(1) - self.words_for(0))
+    def tokens_per_pass(self, tokens: int, kv_heads: int, scratch_bytes: int) -> int:
+        """For the fewest passes, of about equal size, that fit in the scratch."""
+        fixed = self.words_for(0)
+        if (fit := (scratch_bytes // 4 - fixed) // (self.words_for(kv_heads) - fixed)) < 1:
+            raise ValueError(
+                f"scratch must hold one token's partial results, which take {4 * self.words_for(kv_heads)} "
+                f"bytes, got {scratch_bytes}"
+            )
+        return triton.cdiv(tokens, triton.cdiv(tokens, fit))
