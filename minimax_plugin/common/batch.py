@@ -7,7 +7,7 @@ import torch
 
 from .limits import BLOCK_SIZE
 
-MOST_DECODE_TOKENS = 2**17
+MAX_DECODE_TOKENS = 2**17
 
 
 class Requests(NamedTuple):
@@ -36,8 +36,8 @@ class Requests(NamedTuple):
 
     @property
     def max_blocks(self) -> int:
-        room = self.block_table.shape[1] * (1 if self.slot_table else BLOCK_SIZE)
-        return -(-(room if self.max_seq_len is None else min(room, self.max_seq_len)) // BLOCK_SIZE)
+        capacity = self.block_table.shape[1] * (1 if self.slot_table else BLOCK_SIZE)
+        return -(-(capacity if self.max_seq_len is None else min(capacity, self.max_seq_len)) // BLOCK_SIZE)
 
     def longest_query(self, tokens: int) -> int:
         return tokens if self.max_query_len is None else min(self.max_query_len, tokens)
@@ -51,4 +51,4 @@ def even_starts(requests: int, tokens_each: int, device: torch.device) -> torch.
 
 @cache
 def _counting(device: torch.device) -> torch.Tensor:
-    return torch.arange(MOST_DECODE_TOKENS + 1, dtype=torch.int32, device=device)
+    return torch.arange(MAX_DECODE_TOKENS + 1, dtype=torch.int32, device=device)

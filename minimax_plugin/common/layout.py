@@ -1,4 +1,4 @@
-"""Block ids that carry their layout, because a shape cannot tell it when tokens equal heads."""
+"""Block ids that carry their layout, since the shape is ambiguous when tokens and heads are equally many."""
 
 from dataclasses import dataclass
 from enum import Enum

@@ -1,4 +1,4 @@
-"""An operation's settings as one value: checked by `ops`, and part of what a plan is kept under."""
+"""An operation's settings as one value: checked by `ops`, and part of a cached plan's key."""
 
 from typing import NamedTuple
 

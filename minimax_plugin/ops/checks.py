@@ -50,11 +50,8 @@ def check_requests(requests: Requests) -> None:
 
 
 def check_lengths(requests: Requests) -> None:
-    """Reads the lengths, so it is for CPU tensors alone."""
-    if (
-        len(requests.seq_lens)
-        and (longest := int(requests.seq_lens.max())) > requests.max_blocks * BLOCK_SIZE
-    ):
+    """Reads the lengths, so it is only for CPU tensors."""
+    if (longest := max(requests.seq_lens.tolist(), default=0)) > requests.max_blocks * BLOCK_SIZE:
         raise ValueError(
             "seq_lens must be within max_seq_len and the width of block_table "
             f"({requests.max_blocks} blocks), got {longest}"
@@ -64,7 +61,7 @@ def check_lengths(requests: Requests) -> None:
 def scratch_size(
     scratch: torch.Tensor | int | None, device: torch.device, default: int = SCRATCH_BYTES
 ) -> int:
-    """In bytes: a tensor's, a limit, or the default."""
+    """The bytes of scratch that may be used: the tensor's size, the given limit, or the default."""
     if not isinstance(scratch, torch.Tensor):
         size = default if scratch is None else scratch
         check_int("scratch, if it is no tensor,", size, 0)
@@ -77,7 +74,7 @@ def scratch_size(
 
 
 def check_writable(name: str, value: torch.Tensor) -> None:
-    """Each axis must step over all that the finer ones reach."""
+    """Refuse a tensor whose elements may share memory: each stride must exceed the smaller ones' span."""
     axes = [(stride, size) for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
     for axis, (stride, _) in enumerate(axes if value.numel() else ()):
         finer = (

@@ -190,7 +190,7 @@ def _prepare(
     ids = BlockIds(blocks, layout).view(Layout.TOKEN_MAJOR)
     scratch_bytes = _check(requests, query, key_pages, value_pages, ids, out, scratch)
     buffers: dict[str, Any] = {"out": (query.shape, query.dtype)}
-    check = _check_lengths if query.is_cpu else None
+    check = (lambda call: check_lengths(call["requests"])) if query.is_cpu else None
     if not runs_kernels(query) or len(query) == 0:
         return Program(partial(_in_torch, layout), buffers, check)
     from ..kernels.attention.launch import plan
@@ -234,10 +234,6 @@ def _check(
         check_tensor("out", out, (query.dtype,), device, tokens=tokens, heads=heads, dim=HEAD_DIM)
         check_writable("out", out)
     return min(scratch_size(scratch, device, ATTENTION_SCRATCH_BYTES), MAX_SCRATCH_BYTES)
-
-
-def _check_lengths(call: Values) -> None:
-    check_lengths(call["requests"])
 
 
 def _in_torch(layout: Layout, call: Values) -> None:

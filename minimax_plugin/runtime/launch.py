@@ -77,7 +77,7 @@ class Launch:
         self._direct: _Direct | None = None
 
     def __call__(self, values: Values) -> None:
-        addresses = {name: _address(values[name]) for name in self.per_call}
+        addresses = {name: v.data_ptr() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
         launch_all([self], addresses, lambda: self.through_triton(values))
 
     def through_triton(self, values: Values) -> None:
@@ -167,10 +167,6 @@ def tritons_launcher() -> Iterator[None]:
         _state.direct = before and not _state.failure
 
 
-def _address(value: Any) -> Any:
-    return value.data_ptr() if isinstance(value, torch.Tensor) else value
-
-
 @cache
 def _match_names(
     kernel: Any, per_call: tuple[str, ...], fixed: tuple[str, ...]
@@ -178,7 +174,8 @@ def _match_names(
     """The per-call names and the fixed ones, each in the order of the kernel's parameters."""
     parameters: list[str] = kernel.arg_names
     stems = {name.removesuffix("_ptr").removesuffix("_desc"): name for name in parameters[: len(per_call)]}
-    given = [stems.get(name, name) for name in per_call] + [n for n in fixed if n not in COMPILER_OPTIONS]
+    parameter_of = {name: stems.get(name, name) for name in per_call}
+    given = [parameter_of[name] for name in per_call] + [n for n in fixed if n not in COMPILER_OPTIONS]
     rest = parameters[len(per_call) :]
     faults = {
         "unknown": [name for name in given if name not in parameters],
@@ -188,4 +185,4 @@ def _match_names(
     }
     if found := "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names):
         raise TypeError(f"wrong arguments for the kernel {kernel.fn.__name__} ({found})")
-    return tuple(sorted(per_call, key=lambda name: parameters.index(stems.get(name, name)))), tuple(rest)
+    return tuple(sorted(per_call, key=lambda name: parameters.index(parameter_of[name]))), tuple(rest)

@@ -62,8 +62,8 @@ class OverlapCheck:
 @lru_cache(maxsize=1024)
 def _share_memory(first: _Extent, second: _Extent, distance: int) -> bool:
     """`second` starts `distance` bytes after `first`. Strides too tangled to tell count as shared."""
-    start = 2**48
+    arrays = (first.array_at(2**48), second.array_at(2**48 + distance))
     try:
-        return bool(np.shares_memory(first.array_at(start), second.array_at(start + distance), MAX_WORK))
+        return bool(np.shares_memory(*arrays, MAX_WORK))  # type: ignore[arg-type]
     except RuntimeError:  # numpy's TooHardError, which has moved between its versions.
         return True

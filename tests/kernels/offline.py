@@ -111,7 +111,9 @@ def main(capability):
         }
         for k in kernels.values()
     ]
-    print(json.dumps({"late": late, "kernels": built}))
+    ours = [module for name, module in sys.modules.items() if name.startswith("minimax_plugin.")]
+    gluon = [module.__name__ for module in ours if {"gluon", "gl"} & vars(module).keys()]
+    print(json.dumps({"late": late, "kernels": built, "gluon": gluon}))
 
 
 if __name__ == "__main__":

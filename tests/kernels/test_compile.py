@@ -23,6 +23,9 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     report = json.loads(done.stdout)
 
     assert report["late"] == 0, "a new batch size or length compiled a kernel"
+    # Gluon is imported only where it runs.
+    assert bool(report["gluon"]) == (capability >= 90)
+    assert any(name.endswith("sm90") for name in report["gluon"]) == (capability == 90)
     names = {kernel["name"] for kernel in report["kernels"]}
     assert {
         "_topk",

@@ -1,5 +1,6 @@
 """The checks of `test_launch.py` that need Triton's real launcher. Run it without TRITON_INTERPRET."""
 
+import contextlib
 import logging
 import sys
 from unittest import mock
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 
 from minimax_plugin.common.batch import Requests
+from minimax_plugin.ops import selftest
 from minimax_plugin.ops.sparse_attention import scale_arguments, step_plan
 from minimax_plugin.runtime import launch as launching
 from minimax_plugin.runtime.launch import Launch, tritons_launcher
@@ -100,7 +102,8 @@ def a_steps_later_layers_launch_what_triton_would(gpu):
             assert expected[2].parameters[0] == layer["query"][1:].data_ptr()
 
 
-def a_failed_direct_launch_falls_back_and_says_so_once(gpu):
+@contextlib.contextmanager
+def broken_direct_launch():
     """As if Triton's private call took other arguments. Only its own launcher passes tensors."""
     launcher = triton.runtime.driver.active.launcher_cls
     call = launcher.__call__
@@ -115,11 +118,45 @@ def a_failed_direct_launch_falls_back_and_says_so_once(gpu):
         mock.patch.object(logging.getLogger("minimax_plugin"), "warning") as warning,
         mock.patch.object(launching, "_state", launching._State()),
     ):
+        yield warning
+
+
+def a_failed_direct_launch_falls_back_and_says_so_once(gpu):
+    with broken_direct_launch() as warning:
         for fill in (fill_on("cuda:0"), fill_on("cuda:0")):
             for value in (1.0, 2.0, 3.0):
                 fill(X, value)
     assert [each.parameters[1] for each in gpu.take()] == [1.0, 2.0, 3.0] * 2
     assert [each.args[1] for each in warning.call_args_list] == ["TypeError: takes 14 arguments"]
+
+
+def a_self_test_launches_both_ways_and_passes_if_the_direct_launch_fails(gpu):
+    """The stub computes nothing, so results are not compared."""
+    test, run = selftest.SwigluOai(X.device, torch.float32, False), triton.JITFunction.run
+    with (
+        mock.patch("minimax_plugin.ops.swiglu_oai.runs_kernels", return_value=True),
+        mock.patch("minimax_plugin.ops.selftest.base._compare"),
+        mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=run) as tritons,
+    ):
+        assert (test.run().failure, len(gpu.take()), tritons.call_count) == ("", 2, 1)
+        with broken_direct_launch() as warning:
+            assert (test.run().failure, len(gpu.take()), tritons.call_count) == ("", 2, 3)
+    assert warning.call_count == 1
+
+
+def tuples_reach_the_attention_in_order(gpu):
+    """All strides differ. That of a query's last axis is 1, which Triton compiles in."""
+    step = make_attention([(1, 100)], "cpu", top_k=2)
+    query = torch.empty_strided(step.query.shape, (4096, 256, 1), dtype=step.query.dtype)
+    keys, values = (
+        torch.empty_strided(step.key_pages.shape, (page, head, 128, 1), dtype=query.dtype)
+        for page, head in ((2**15, 16), (2**16, 32))
+    )
+    with mock.patch("minimax_plugin.ops.sparse_attention.runs_kernels", return_value=True):
+        for _ in range(2):
+            step.but(query=query, key_pages=keys, value_pages=values).result(out=None, v_scale=2.0)
+    for launched in gpu.take()[::2]:
+        assert launched.parameters[10:18] == [2.0, 4096, 256, 2**15, 16, 2**16, 32, len(keys)]
 
 
 if __name__ == "__main__":
@@ -128,4 +165,6 @@ if __name__ == "__main__":
     a_launch_runs_on_its_own_device_whichever_is_current(stub)
     a_profilers_hook_sees_every_launch(stub)
     a_steps_later_layers_launch_what_triton_would(stub)
+    tuples_reach_the_attention_in_order(stub)
     a_failed_direct_launch_falls_back_and_says_so_once(stub)
+    a_self_test_launches_both_ways_and_passes_if_the_direct_launch_fails(stub)

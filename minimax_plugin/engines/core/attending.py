@@ -1,17 +1,21 @@
-"""Which attentions `sparse_attention` can stand in for, and their row in the table."""
+"""Which attention layers `sparse_attention` can replace, and how the status table describes them."""
 
 import torch
 
 from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
 from ...ops.sparse_attention import FP8, QUERY_DTYPES
 
-NOT_INVARIANT = "the engine is to be batch-invariant, and our order of summation follows the batch"
+NOT_INVARIANT = "the engine is set to be batch-invariant, but our summation order depends on the batch"
 
 
-def uncovered(block_size: int, top_k: int, dim: int, group: int, dtype: object, cache: object) -> str | None:
-    """Why it cannot, if it cannot. `dtype` is the queries', and `cache` that of the keys and values."""
+def unsupported_reason(
+    block_size: int, top_k: int, dim: int, group: int, dtype: object, cache: object
+) -> str | None:
+    """`None` if the layer is supported. `dtype` is the queries' dtype, and `cache` the KV cache's."""
     if (block_size, dim) != (BLOCK_SIZE, HEAD_DIM):
-        return f"its blocks hold {block_size} keys of {dim}, not {BLOCK_SIZE} of {HEAD_DIM}"
+        return (
+            f"its block size and head dimension are {block_size} and {dim}, not {BLOCK_SIZE} and {HEAD_DIM}"
+        )
     if top_k > MAX_TOP_K or group > MAX_GROUP:
         return f"it reads more than {MAX_TOP_K} blocks, or has more than {MAX_GROUP} heads for a KV head"
     if dtype not in QUERY_DTYPES:

@@ -29,7 +29,7 @@ class Installer(BaseInstaller):
     TARGETS = targets.ATTENTION
 
     def after_load(self) -> None:
-        """Hold memory while SGLang sizes its caches, as the indexer does."""
+        """Reserve the workspace while SGLang sizes its caches, so that the memory is free afterwards."""
         runner = self.worker
         heads = (sparse.heads_of(runner, "num_heads"), sparse.heads_of(runner, "num_kv_heads"))
         size = attention_scratch_bytes(
@@ -42,9 +42,8 @@ class Installer(BaseInstaller):
         if not (layers := sparse.layers_of(runner)):
             return
         backend, heads = sparse.backend_of(runner), sparse.heads_of(runner, "num_heads")
-        if reason := sparse.uncovered("attention", backend, self.report) or _uncovered(
-            runner, backend, layers[0]
-        ):
+        reason = sparse.uncovered("attention", backend, self.report)
+        if reason := reason or _unsupported_reason(runner, backend, layers[0]):
             for layer in layers:
                 self.report.left("attention", layer, reason)
             return
@@ -55,13 +54,12 @@ class Installer(BaseInstaller):
         if self.report.passes("attention", layers, test):
             test.warm(keys, values)
             hook()
+            detail = attending.describe(heads // keys.shape[1], keys.dtype)
             for layer in layers:
-                self.report.installed(
-                    "attention", layer, attending.describe(heads // keys.shape[1], keys.dtype)
-                )
+                self.report.installed("attention", layer, detail)
 
 
-def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
+def _unsupported_reason(runner: Any, backend: Any, layer: int) -> str | None:
     read = partial(SGLANG.read, backend)
     if server_arg(runner, "enable_deterministic_inference"):
         return attending.NOT_INVARIANT
@@ -74,7 +72,7 @@ def _uncovered(runner: Any, backend: Any, layer: int) -> str | None:
         return "it has several index heads for a KV head"
     group = sparse.heads_of(runner, "num_heads") // keys.shape[1]
     dtype = FP8 if read("fp8_attn_gemm") else runner.model_config.dtype
-    return attending.uncovered(
+    return attending.unsupported_reason(
         read("block_size_k"), read("topk_blocks"), keys.shape[2], group, dtype, keys.dtype
     )
 
@@ -88,7 +86,7 @@ def hook() -> None:
 def attend(
     requests_of: Callable[[dict[str, Any]], Requests], original: Callable[..., Any], **call: Any
 ) -> Any:
-    """SGLang's M3 has no sink. Another model in this process might."""
+    """M3 has no attention sink, so a call with one is another model's and goes to SGLang's kernel."""
     if call["sink"] is not None:
         return original(**call)
     return _PLANS.get(None, requests_of(call)).run(

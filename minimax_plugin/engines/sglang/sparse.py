@@ -17,7 +17,7 @@ LAYOUT = Layout.HEAD_MAJOR
 """How SGLang's attention reads the ids."""
 
 TABLE: dict[str, Any] = {"layout": LAYOUT, "length_dtypes": (torch.int32, torch.int64), "slot_table": True}
-"""A step's tensors, for the self-tests."""
+"""How SGLang lays out a step's tensors, for the self-tests."""
 
 RESERVED_TOKENS = 16384
 """SGLang's largest default prefill batch."""
@@ -29,7 +29,7 @@ class _Worker:
 
     rows_per_request: int = 1
     speculates: bool = False
-    """If so, SGLang's lengths on the host can lag behind those on the GPU, and bound nothing."""
+    """If so, SGLang's lengths on the host can lag behind those on the GPU, so they are no upper bound."""
 
 
 _worker = _Worker()
@@ -53,12 +53,12 @@ def heads_of(runner: Any, kind: str) -> int:
 
 
 def uncovered(part: str, backend: Any, report: Report) -> str | None:
-    """Why a part cannot stand in this backend, whatever its settings."""
+    """Why a part cannot run in this backend, whatever its settings."""
     read = SGLANG.read
     if report.target and not report.target.runs(part):
-        return "it would take over the target model's too"
+        return "this is a draft model, and the hook would also replace the target model's kernel"
     if type(backend).__name__ not in compat.HOOKED_BACKENDS:
-        return f"{type(backend).__name__} has its own"
+        return f"{type(backend).__name__} has its own kernels"
     if read(backend, "page_size") % BLOCK_SIZE:
         return f"the page size is {backend.page_size}; pass --page-size {BLOCK_SIZE}"
     if read(backend, "use_dense_sparse_decode"):
@@ -100,18 +100,11 @@ def decodes(call: dict[str, Any]) -> Requests:
     rows, lengths = call["slot_ids"], call["seq_lens"]
     if each > 1:
         rows, lengths = rows[each - 1 :: each], lengths[each - 1 :: each]
-    return Requests(
-        call["req_to_token"],
-        lengths,
-        even_starts(query.shape[0] // each, each, query.device),
-        rows,
-        True,
-        each,
-    )
+    starts = even_starts(query.shape[0] // each, each, query.device)
+    return Requests(call["req_to_token"], lengths, starts, rows, slot_table=True, max_query_len=each)
 
 
 def prefills(call: dict[str, Any]) -> Requests:
     batch = (call["req_to_token"], call["seq_lens"], call["cu_seqlens"], call["slot_ids"])
-    return Requests(
-        *batch, True, call["max_seqlen_q"], None if _worker.speculates else call.get("max_seqlen_k")
-    )
+    max_seq_len = None if _worker.speculates else call.get("max_seqlen_k")
+    return Requests(*batch, slot_table=True, max_query_len=call["max_seqlen_q"], max_seq_len=max_seq_len)

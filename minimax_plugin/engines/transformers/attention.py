@@ -15,7 +15,7 @@ from ..core.install import BaseInstaller
 from . import targets
 from .indexer import Rotation
 
-PADDED = "; batches with padding stay transformers'"
+PADDED = "; transformers' own attention is kept for padded batches"
 """Padding sits in its cache among the keys, and the operation has no mask for single keys."""
 
 
@@ -28,7 +28,7 @@ class Installer(BaseInstaller):
             geometry = (indexer.block_size, indexer.topk_blocks, module.head_dim, group)
             if targets.INDEX_BY_POSITIONS.problem() is None:
                 self.report.left("attention", layer, "this version of transformers has the older M3")
-            elif reason := attending.uncovered(*geometry, dtype, dtype):
+            elif reason := attending.unsupported_reason(*geometry, dtype, dtype):
                 self.report.left("attention", layer, reason)
             else:
                 self.report.engine.check([targets.ROTATE, targets.INDEX_BY_MASK, targets.ATTEND])

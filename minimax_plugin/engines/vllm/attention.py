@@ -17,9 +17,9 @@ from . import steps, targets
 from .compat import VLLM
 
 CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
-LEFT_STEPS = "; plain decode and few drafts stay vLLM's, which is quicker there"
 MIN_DRAFT_ROWS = 64
 """From this many draft tokens times KV heads on, our kernel is faster than vLLM's on a 16-bit cache."""
+DECODE_FALLBACK = "; vLLM's faster kernel is kept for plain decode and for small batches of drafts"
 _scales = lru_cache(maxsize=1024)(scale_arguments)
 
 
@@ -47,7 +47,7 @@ class Installer(BaseInstaller):
             self.report.left("attention", number, f"vLLM picks {type(impl).__name__} for this GPU and cache")
         elif targets.BATCH_INVARIANT.get():
             self.report.left("attention", number, attending.NOT_INVARIANT)
-        elif reason := attending.uncovered(*geometry, dtype, cache):
+        elif reason := attending.unsupported_reason(*geometry, dtype, cache):
             self.report.left("attention", number, reason)
         else:
             ours = Attention(impl, dtype, cache, config)
@@ -56,13 +56,13 @@ class Installer(BaseInstaller):
             steps.reserve(layer, ours.scratch)
             impl.forward = ours.forward
             layer.bind_kv_cache = partial(self._bind, layer.bind_kv_cache, number, impl, ours)
-            but = "" if cache == FP8 else LEFT_STEPS
-            self.report.installed("attention", number, attending.describe(group, cache) + but)
+            note = "" if cache == FP8 else DECODE_FALLBACK
+            self.report.installed("attention", number, attending.describe(group, cache) + note)
 
     def _bind(
         self, original: Callable[..., None], number: int, impl: Any, ours: "Attention", kv_cache: torch.Tensor
     ) -> None:
-        """Only now are the cache's strides known. The layer has not attended yet, so it can step back."""
+        """The cache's strides are known only now. The layer has not run yet, so it can still fall back."""
         original(kv_cache)
         pages = ours.pages(kv_cache)
         test = selftest.SparseAttention.like(
@@ -99,7 +99,7 @@ class Attention:
         query_fp8: None = None,
     ) -> torch.Tensor:
         layers = self._context().attn_metadata
-        if not isinstance(layers, dict):  # A run without caches.
+        if not isinstance(layers, dict):  # A profiling run, which has no caches.
             return output
         step = layers[layer.layer_name]
         phases, scales = steps.phases(step, query), self._unit_scales

@@ -20,7 +20,7 @@ class Phases(NamedTuple):
     decoded: int
     """The decodes' tokens, which come first."""
     real: int
-    """All but the padding, which comes last."""
+    """The tokens that are not padding, which comes last."""
 
     def rows(self) -> list[tuple[Requests, slice]]:
         """Each phase that the step has: its requests, and its rows among the step's tokens."""
@@ -49,7 +49,7 @@ def phases(step: Any, tokens: torch.Tensor) -> Phases:
 
 
 def scratch(size: int) -> Callable[[], torch.Tensor]:
-    """Gives this many bytes of the workspace, which vLLM may move until it has captured its graphs."""
+    """A getter for this many bytes of the workspace, which vLLM may move until it captures its graphs."""
     workspace, wanted = targets.WORKSPACE.get(), ((size // 4,), torch.float32)
     return lambda: workspace().get_simultaneous(wanted)[0]
 

@@ -77,7 +77,7 @@ def register_limit(resident_warps: int) -> dict[str, int]:
 
 @triton.jit
 def wait_for_inputs(USE_PDL: tl.constexpr) -> None:
-    """Wait until earlier kernels are done, then let the next one start on its way to its own wait."""
+    """Wait until earlier kernels are done, then let the next kernel launch early (PDL)."""
     if USE_PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
@@ -116,5 +116,5 @@ def widen(x: tl.tensor) -> tl.tensor:
     else:
         wide = x.to(tl.float32)
     if INTERPRETED:
-        wide = tl.where(wide == wide, wide, float("nan"))  # Its maximum passes over quiet NaNs only.
+        wide = tl.where(wide == wide, wide, float("nan"))  # Its maximum skips only quiet NaNs.
     return wide

@@ -15,7 +15,7 @@ INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_KEY = tl.constexpr(-0x7F800001)
 ABSENT = tl.constexpr(-0x7FFFFFFF)
 """The key of a position that holds no score. No score has it."""
-MOST_UNROLLED = tl.constexpr(16)
+MAX_UNROLLED = tl.constexpr(16)
 
 
 @triton.jit
@@ -34,20 +34,20 @@ def score_of(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _packed(keys: tl.tensor) -> tl.tensor:
-    """Each key's distance from the best, held to what fits, above its position. Smaller is better."""
-    WIDTH: tl.constexpr = keys.shape[0]
+    """Each key's distance from the best, clamped, in the high bits, and its index in the low bits."""
+    BLOCK_N: tl.constexpr = keys.shape[0]
     distance = (tl.max(keys) - keys).to(tl.uint32, bitcast=True)
-    return tl.minimum(distance, 2**32 // WIDTH - 1) * WIDTH + tl.arange(0, WIDTH).to(tl.uint32)
+    return tl.minimum(distance, 2**32 // BLOCK_N - 1) * BLOCK_N + tl.arange(0, BLOCK_N).to(tl.uint32)
 
 
 @triton.jit
-def _is_exact(packed: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return packed // WIDTH < 2**32 // WIDTH - 1
+def _is_exact(packed: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return packed // BLOCK_N < 2**32 // BLOCK_N - 1
 
 
 @triton.jit
 def _after(best: tl.tensor, packed: tl.tensor) -> tl.tensor:
-    """The next best. Unsigned subtraction wraps whatever has been taken round to the far end."""
+    """The next best. Unsigned subtraction wraps the entries already taken to the largest values."""
     return tl.min(packed - (best + 1)) + (best + 1)
 
 
@@ -57,15 +57,15 @@ def best_first(keys: tl.tensor, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
 
     The result has `SLOTS` entries. Those past `k` lie past the end of `keys`, and ascend.
     """
-    WIDTH: tl.constexpr = keys.shape[0]
+    BLOCK_N: tl.constexpr = keys.shape[0]
     slot = tl.arange(0, SLOTS)
-    chosen = WIDTH + slot
+    chosen = BLOCK_N + slot
     taken = 0
     while taken < k:
         packed = _packed(keys)
         best = tl.min(packed)
-        while (taken < k) & _is_exact(best, WIDTH):
-            chosen = tl.where(slot == taken, (best % WIDTH).to(tl.int32), chosen)
+        while (taken < k) & _is_exact(best, BLOCK_N):
+            chosen = tl.where(slot == taken, (best % BLOCK_N).to(tl.int32), chosen)
             taken += 1
             best = _after(best, packed)
         keys = tl.where(packed < best, ABSENT, keys)
@@ -74,9 +74,9 @@ def best_first(keys: tl.tensor, k: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def best_few(keys: tl.tensor, K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """`best_first` for a fixed `K`. It tries without a branch, and checks only the last distance."""
-    WIDTH: tl.constexpr = keys.shape[0]
-    if K > MOST_UNROLLED:
+    """`best_first` for a fixed `K`: unrolled, with a fallback if the last distance was clamped."""
+    BLOCK_N: tl.constexpr = keys.shape[0]
+    if K > MAX_UNROLLED:
         chosen = best_first(keys, K, SLOTS)
     else:
         slot = tl.arange(0, SLOTS)
@@ -86,8 +86,8 @@ def best_few(keys: tl.tensor, K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor
         for taken in tl.static_range(1, K):
             best = _after(best, packed)
             found = tl.where(slot == taken, best, found)
-        chosen = tl.where(slot < K, (found % WIDTH).to(tl.int32), WIDTH + slot)
-        if not _is_exact(best, WIDTH):
+        chosen = tl.where(slot < K, (found % BLOCK_N).to(tl.int32), BLOCK_N + slot)
+        if not _is_exact(best, BLOCK_N):
             chosen = best_first(keys, K, SLOTS)
     return chosen
 

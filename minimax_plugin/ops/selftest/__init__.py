@@ -1,7 +1,7 @@
-"""The kernels against their torch twins, on the GPU at hand, with inputs full of ties and garbage.
+"""The kernels against their references, on the GPU at hand, with inputs full of ties and garbage.
 
-A self-test is a `SelfTest` that holds one operation's settings. It first compiles what the warm-up does, and
-then reaches each of those variants and no other. Its inputs are its own, and its twin runs on the CPU.
+A `SelfTest` holds one operation's settings and its one list of cases, which is also its warm-up. It makes
+its own inputs, and runs the reference on the CPU.
 """
 
 from .base import Outcome, SelfTest

@@ -27,7 +27,7 @@ class Step(NamedTuple):
     table: torch.Tensor
     lengths: torch.Tensor
     each: int
-    """Every request's new tokens. One of length 0 is padding."""
+    """The new tokens of every request. A request of length 0 is padding."""
 
     @classmethod
     def draw(cls, draw: Draw, blocks: Sequence[int], each: int, width: int, shared: bool = False) -> "Step":

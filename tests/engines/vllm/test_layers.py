@@ -13,7 +13,7 @@ from minimax_plugin import reference
 from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.vllm import compat, router, targets
-from minimax_plugin.engines.vllm.attention import LEFT_STEPS
+from minimax_plugin.engines.vllm.attention import DECODE_FALLBACK
 from minimax_plugin.swiglu import SwigluConflictWarning
 
 from ...attention_inputs import assert_close, make_attention
@@ -54,7 +54,7 @@ def test_the_table(tiny, status):
         ("router", "plugin", "1-2", "sigmoid, top 4"),
         ("swiglu", "plugin", "0-2", f"alpha 1.702 (model), beta 1 ({source}), clamp 7 (model)"),
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
-        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + LEFT_STEPS),
+        ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + DECODE_FALLBACK),
         ("gate", "engine", "-", "for M3, ours is slower in some batches; name the part to run it"),
         ("probe", "confirmed", "1-2", f"TritonExperts: {SEEN}"),
     ]
