@@ -16,7 +16,7 @@ def dequantize(stored: Tensors) -> torch.Tensor:
     """The matrix that the tensors stand for. Their names and dtypes say which format it is."""
     dtypes = tuple(stored[name].dtype for name in (*VALUE_NAMES, *SCALE_NAMES) if name in stored)
     others = stored.keys() - {*VALUE_NAMES, *SCALE_NAMES, *UNUSED_BY_DEQUANTIZE}
-    if not dtypes and others == {"qweight", "qzeros", "scales"}:
+    if not dtypes and others - {"qzeros"} == {"qweight", "scales"}:
         packed_along_rows = stored["qweight"].shape[1] != stored["scales"].shape[1]
         return awq.dequantize(stored) if packed_along_rows else gptq.dequantize(stored)
     match dtypes:

@@ -18,6 +18,7 @@ def quantize(weight: torch.Tensor) -> Tensors:
 
 def dequantize(stored: Tensors) -> torch.Tensor:
     """The second version of the format stores the zero points as they are, so both 7 and 8 mean symmetric."""
-    if unpack_nibbles(stored["qzeros"]).unique().tolist() not in ([int4.OFFSET - 1], [int4.OFFSET]):
+    zeros = unpack_nibbles(stored["qzeros"]).unique().tolist() if "qzeros" in stored else [int4.OFFSET]
+    if zeros not in ([int4.OFFSET - 1], [int4.OFFSET]):
         raise UnknownFormat("these GPTQ weights are not symmetric int4")
     return int4.dequantize({"weight_packed": stored["qweight"].T, "weight_scale": stored["scales"].T})

@@ -38,7 +38,7 @@ def another_version():
 
 
 def switched_off():
-    os.environ[options.DISABLE_VARIABLE] = "all"
+    os.environ[options.DISABLE_VARIABLE] = "all,swiglu"
     start()
 
 

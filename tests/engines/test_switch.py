@@ -56,8 +56,9 @@ def test_the_scratch_limit(monkeypatch):
     [
         ("", ()),
         ("0", ()),
-        ("1", tuple(PARTS)),
-        (" All", tuple(PARTS)),
+        ("1", ("router", "indexer", "attention", "gate", "topk")),
+        (" All", ("router", "indexer", "attention", "gate", "topk")),
+        ("all, swiglu", tuple(PARTS)),
         ("indexer, router", ("router", "indexer")),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...checkpoint.values import as_int
 from ...common.limits import SCRATCH_BYTES
-from .parts import DEFAULT_PARTS, PARTS
+from .parts import DEFAULT_PARTS, PARTS, SPEED_PARTS
 
 NAME = "minimax"
 FLAG = "--plugin"
@@ -57,18 +57,20 @@ def from_environment() -> Choice | None:
 
 
 def disabled() -> tuple[str, ...]:
-    """The parts that are switched off, whatever the flag says."""
+    """The parts that are switched off, whatever the flag says. `all` spares `swiglu`, which must be named."""
     text = os.environ.get(DISABLE_VARIABLE, "").strip().lower()
-    if text in (*_YES, "all", *_NO):
-        return () if text in _NO else tuple(PARTS)
+    if text in _NO:
+        return ()
+    names = [",".join(SPEED_PARTS) if name.strip() in (*_YES, "all") else name for name in text.split(",")]
     try:
-        return parse(f"{NAME}:{text}").named
+        return parse(f"{NAME}:{','.join(names)}").named
     except ValueError as error:
         raise ValueError(f"{DISABLE_VARIABLE} must be 1, all, 0 or a list of parts: {error}") from None
 
 
 def all_disabled() -> bool:
-    return disabled() == tuple(PARTS)
+    """Whether the operator is rolling back, so that the engine must start even where the plugin cannot."""
+    return set(SPEED_PARTS) <= set(disabled())
 
 
 def seems_asked_for() -> bool:

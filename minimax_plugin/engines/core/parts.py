@@ -43,6 +43,8 @@ PARTS = {
     "gate": Part(("m2", "m3"), slower=_gate_loses, layers=_moe_layers),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
+SPEED_PARTS = tuple(name for name in PARTS if name != "swiglu")
+"""Those that are there for speed. Without `swiglu`, some of the engines' paths answer wrongly."""
 DEFAULT_PARTS = tuple(name for name, part in PARTS.items() if part.default)
 
 

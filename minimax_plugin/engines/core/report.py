@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...checkpoint.config import Family
 from . import gauges, options
 from .options import Choice
-from .parts import DEFAULT_PARTS, PARTS, PROBE, held_back, inapplicable
+from .parts import DEFAULT_PARTS, PARTS, PROBE, SPEED_PARTS, held_back, inapplicable
 from .patching import Engine, Missing, PluginError
 from .status import STATUS_VARIABLE, stack, write_status
 
@@ -125,6 +125,11 @@ class Report:
                         f"the model was built without reaching the hook for {part}", Missing
                     )
 
+    def gave_up(self, part: str) -> bool:
+        """Whether a part that should run in this model could not be installed at all."""
+        should_run = part in self.asked and part not in self.disabled and not inapplicable(part, self.family)
+        return should_run and part not in self.wanted
+
     def runs(self, part: str) -> bool:
         """Whether the plugin runs a part in any layer."""
         return any((row.part, row.runs) == (part, "plugin") for row in self.rows())
@@ -134,9 +139,11 @@ class Report:
 
     def rows(self) -> list[Row]:
         rows = []
+        kept = f"; kept by {options.DISABLE_VARIABLE}=all, since the engine alone can answer wrongly"
+        rolled_back = self.disabled.issuperset(SPEED_PARTS)
         for part in (*PARTS, PROBE):
             found = [
-                Row(part, runs, ranges(layers), detail)
+                Row(part, runs, ranges(layers), detail + (kept if rolled_back and runs == "plugin" else ""))
                 for (name, runs, detail), layers in self.layers.items()
                 if name == part and layers
             ]

@@ -51,5 +51,7 @@ def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Name
 def _hook_workers() -> None:
     from . import worker
 
-    if not (options.all_disabled() and targets.LOAD_MODEL.problem()):
+    if options.all_disabled() and (problem := targets.LOAD_MODEL.problem()):
+        logger.warning("minimax_plugin is wholly off, with its check of M3's activation, because %s", problem)
+    else:
         worker.hook()

@@ -1,4 +1,4 @@
-"""A loaded MoE layer of SGLang, as the guard sees it."""
+"""How the guard reads and runs one of SGLang's MoE layers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,52 +7,129 @@ from typing import Any
 import torch
 
 from ...swiglu import SwigluParams
-from ..core.patching import layer_of
-from ..swiglu_guard import advice, guard, probe
-from ..swiglu_guard.sglang_paths import DEEP_GEMM
-from ..swiglu_guard.versions import READ, within
-from . import deep_gemm, moe, workarounds
+from ..core.patching import Target, layer_of
+from ..swiglu_guard import advice, guard, probe, sglang_paths
+from ..swiglu_guard.loaded_weights import Layout
+from ..swiglu_guard.probe import Finding
+from . import deep_gemm, methods, targets, workarounds
 from .compat import SGLANG
 
+_STANDARD = "sglang.srt.layers.moe.token_dispatcher.standard"
+LOCAL_DISPATCHER = Target(f"{_STANDARD}:StandardDispatcher", "moe_runner_config")
+GATHERS = Target(f"{_STANDARD}:should_use_flashinfer_cutlass_moe_fp4_allgather")
+SCHEDULE = Target("sglang.srt.runtime_context:get_schedule")
+TARGETS = (LOCAL_DISPATCHER, GATHERS, SCHEDULE)
 
-def describe(runner: Any, params: SwigluParams) -> Iterator[guard.Layer]:
+PURE_DISPATCHERS = ("deepep", "flashinfer_nvlink", "mooncake", "nixl", "pplx")
+"""How the all-to-all backends begin that only move tokens, so that the experts can run without them."""
+MOVE_WEIGHTS = ("KTEPWrapperMethod", "PagedExpertsMoEMethod")
+SWAPPED_FOR_TRTLLM = (sglang_paths.FP8, sglang_paths.UNQUANTIZED, "CompressedTensorsMxInt4MoE")
+
+
+def up_first(experts: Any) -> bool:
+    """Whether SGLang's loader puts up before gate. It has two ways to ask for that, which cancel out."""
+    loader = getattr(experts, "weight_load_method", None) or experts.quant_method
+    names = {kind.__name__ for kind in type(methods.method_of(experts)).__mro__}
+    for_trtllm = getattr(experts, "use_flashinfer_trtllm_moe", False) and names & set(SWAPPED_FOR_TRTLLM)
+    return bool(getattr(loader, "load_up_proj_weight_first", False)) != bool(for_trtllm)
+
+
+def layout(experts: Any) -> Layout:
+    return Layout(_hidden(experts), local_ids(experts), up_first(experts))
+
+
+def local_ids(experts: Any) -> range:
+    routed = SGLANG.read(experts, "num_local_experts") - SGLANG.read(experts, "num_fused_shared_experts")
+    first = SGLANG.read(experts, "moe_ep_rank") * routed
+    return range(first, first + routed)
+
+
+def _hidden(experts: Any) -> int:
+    return int(getattr(experts, "hidden_size_unpadded", None) or SGLANG.read(experts, "hidden_size"))
+
+
+def describe(
+    runner: Any, params: SwigluParams, samples: dict[Any, guard.Sample] | None
+) -> Iterator[guard.Layer]:
+    """`samples` is `None` if the part is not installed. Then only the paths known to be wrong are listed."""
     experts_format = advice.format_of(runner.model_config.hf_config)
     blackwell = runner.device == "cuda" and torch.cuda.get_device_capability()[0] == 10
     for name, block in runner.model.named_modules():
-        experts, under_lora = moe.experts_of(block)
+        experts, under_lora = methods.experts_of(block)
         if experts is None:
             continue
-        backend = f"{moe.runner_name(experts)} ({moe.method_name(experts)})"
+        number, backend = layer_of(name), f"{methods.runner_name(experts)} ({methods.method_name(experts)})"
         other = advice.advise("sglang", experts_format, backend, blackwell)
-        fault = workarounds.fault(experts, params, under_lora)
+        fault = workarounds.fault(experts, params, under_lora, repaired=samples is not None)
         if fault is None:
-            yield guard.Layer(layer_of(name), backend, params, other, _local(runner, block, experts))
+            if samples is not None:
+                yield guard.Layer(number, backend, params, other, _kernel(runner, block, experts, samples))
             continue
-        known = probe.Finding("wrong", fault.what)
-        found: guard.Local | probe.Finding = known
-        if not within(SGLANG.version, *READ["sglang"]):  # It may have mended the path.
-            read = " to ".join(READ["sglang"])
-            doubt = f"in SGLang {read} {fault.what}, and the probe cannot clear {SGLANG.version} of that"
-            known = probe.Finding("wrong", doubt)
-            found = _local(runner, block, experts) if fault.visible else known
-        yield guard.Layer(layer_of(name), backend, params, fault.advise(other), found, presumed=known)
+        known = Finding("wrong", fault.what)
+        found: guard.Kernel | Finding = known
+        if SGLANG.notice:  # An untested release may have mended the path, which the probe can show.
+            doubt = f"the probe cannot show that {SGLANG.version} has fixed that"
+            found = known = Finding("wrong", f"in SGLang {SGLANG.tested[-1]} {fault.what}, and {doubt}")
+            if fault.probe_can_clear and samples is not None:
+                found = _kernel(runner, block, experts, samples)
+        yield guard.Layer(number, backend, params, fault.advise(other), found, presumed=known)
 
 
-def _local(runner: Any, block: Any, experts: Any) -> guard.Local | probe.Finding:
-    if moe.involves_other_ranks():
+def _kernel(
+    runner: Any, block: Any, experts: Any, samples: dict[Any, guard.Sample]
+) -> guard.Kernel | Finding:
+    all_to_all = methods.all_to_all()
+    if all_to_all != "none" and not all_to_all.startswith(PURE_DISPATCHERS):
         return guard.unprobed("the kernel exchanges tokens with other ranks")
-    if moe.moves_weights(experts):
+    if type(experts.quant_method).__name__ in MOVE_WEIGHTS or getattr(experts, "_dwdp_bound", False):
         return guard.unprobed("the weights are offloaded")
-    if moe.loads_later(runner):
+    if getattr(runner, "startup_weight_load", None) is not None:
         return guard.unprobed("the weights load while the server starts")
+    dispatches = all_to_all != "none" or GATHERS.get()()
+    routes_itself = SGLANG.read(block, "topk.topk_config.output_format") == targets.BYPASSED_FORMAT.get()
 
-    def run(tokens: torch.Tensor, routing: guard.Routing) -> torch.Tensor:
-        on_deep_gemm = moe.runner_name(experts) == DEEP_GEMM
-        with deep_gemm.probing(len(tokens) > probe.TOKENS) if on_deep_gemm else contextlib.nullcontext():
-            output: torch.Tensor = moe.run_experts(
-                block, tokens, routing.weights, routing.ids, routing.logits
+    def run(tokens: torch.Tensor, choice: guard.Choice) -> torch.Tensor:
+        logits = choice.logits[:, : experts.num_experts - experts.num_fused_shared_experts].contiguous()
+        with _on_one_rank(experts, large=len(tokens) > probe.SMALL_BATCH):
+            standard = targets.STANDARD_ROUTING.get()
+            chosen = (
+                block.topk(tokens, logits) if routes_itself else standard(choice.weights, choice.ids, logits)
             )
+            dispatcher = (
+                LOCAL_DISPATCHER.get()(experts.moe_runner_config) if dispatches else experts.dispatcher
+            )
+            dispatched = dispatcher.dispatch(hidden_states=tokens, topk_output=chosen)
+            output: torch.Tensor = experts.run_moe_core(dispatch_output=dispatched).hidden_states
         return output
 
-    shape = guard.Shape(**moe.expert_shape(experts), max_tokens=moe.max_tokens())
-    return guard.local(experts, run, shape, torch.device(runner.device))
+    shape = guard.Shape(
+        _hidden(experts),
+        SGLANG.read(experts, "moe_runner_config.params_dtype"),
+        SGLANG.read(experts, "num_experts"),
+        SGLANG.read(experts, "top_k"),
+        local_ids(experts),
+        _max_tokens(),
+    )
+    load_format = getattr(getattr(runner, "load_config", None), "load_format", None)
+    dummy = getattr(load_format, "value", load_format) == "dummy"  # Their scales may be anything.
+    exact_route = not (routes_itself or dispatches or dummy)
+    sample = samples.get(experts, guard.Sample())
+    return guard.kernel(experts, run, shape, torch.device(runner.device), sample, exact_route=exact_route)
+
+
+@contextlib.contextmanager
+def _on_one_rank(experts: Any, large: bool) -> Iterator[None]:
+    """Within this, nothing waits for another rank. Allocating symmetric memory would."""
+    on_deep_gemm = methods.runner_name(experts) == sglang_paths.DEEP_GEMM
+    with (
+        GATHERS.wrapped(lambda _: False),
+        targets.SYMMETRIC.wrapped(lambda _: False),
+        deep_gemm.probing(large) if on_deep_gemm else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _max_tokens() -> int:
+    """The largest batch that this server sizes its buffers for. A chunk size below 1 means no chunks."""
+    limits = (SGLANG.read(SCHEDULE.get()(), name) for name in ("max_prefill_tokens", "chunked_prefill_size"))
+    return int(min(limit for limit in limits if limit and limit > 0))

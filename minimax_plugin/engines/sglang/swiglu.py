@@ -1,5 +1,7 @@
 """SwiGLU-OAI's parameters for M3 in SGLang, which reads alpha and the clamp from the model config alone."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...checkpoint.config import quant_config_of
@@ -9,17 +11,22 @@ from ..core.install import BaseInstaller, Hooks
 from ..core.patching import PluginError, layer_of
 from ..core.report import Report
 from ..swiglu_guard import guard, rules
-from . import experts, logger, moe, targets, workarounds
+from . import experts, logger, methods, targets, workarounds
 from .compat import SGLANG, model_scope
 
 
 class Installer(BaseInstaller):
-    TARGETS = (*targets.SWIGLU, moe.SCHEDULE, moe.ASKED_RUNNER)
+    TARGETS = (*targets.SWIGLU, *experts.TARGETS, *methods.TARGETS)
 
     def before_load(self) -> Hooks:
         self.params = configure(self.worker.model_config.hf_config, self.worker.model_config.hf_text_config)
+        self.samples: dict[Any, guard.Sample] = {}
         workarounds.before_loading()
-        return {}
+        return {targets.BUILD_EXPERTS: self._build_experts}
+
+    def _build_experts(self, original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        self.samples[layer] = watch(layer, self.params)
 
     def after_load(self) -> None:
         confirm(self.worker.model, self.params, self.report)
@@ -27,9 +34,25 @@ class Installer(BaseInstaller):
     def finish(self) -> None:
         """Only now has LoRA wrapped the layers."""
         with model_scope(self.worker):
-            guard.examine(
-                experts.describe(self.worker, self.params), self.report, options.allows_wrong_swiglu(), logger
-            )
+            layers = experts.describe(self.worker, self.params, self.samples)
+            guard.examine(layers, self.report, options.allows_wrong_swiglu(), logger)
+
+
+def watch(layer: Any, params: SwigluParams) -> guard.Sample:
+    dtype = SGLANG.read(layer, "moe_runner_config.params_dtype")
+    return guard.watch(layer, partial(experts.layout, layer), lambda: params, dtype, logger)
+
+
+def refuse_known_faults(runner: Any, report: Report) -> None:
+    """For a worker in which the part could not be installed, and so has repaired and probed nothing."""
+    config = runner.model_config
+    params = resolve_swiglu(quant_config_of(config.hf_config), config.hf_text_config)
+    stock = resolve_swiglu(None, config.hf_text_config)
+    for problem in rules.other_beta(params):
+        raise PluginError(str(problem))
+    if (stock.alpha, stock.clamp) != (params.alpha, params.clamp):
+        raise SGLANG.mismatch(f"it cannot give the layers {params}, and SGLang would use {stock}")
+    guard.examine(experts.describe(runner, params, None), report, options.allows_wrong_swiglu(), logger)
 
 
 def configure(config: Any, text_config: Any) -> SwigluParams:
@@ -45,12 +68,12 @@ def confirm(model: Any, params: SwigluParams, report: Report) -> None:
     """See that every layer got the values, and repair the paths that would lose them from there."""
     for name, module in model.named_modules():
         if isinstance(module, targets.EXPERTS.get()):
-            values = moe.expert_values(module)
-            workarounds.repair(module)
+            names = ("moe_runner_config.gemm1_alpha", "moe_runner_config.gemm1_clamp_limit")
+            workarounds.repair(module, params)
         elif isinstance(module, targets.MLP.get()):
-            values = moe.mlp_values(module)
+            names = ("swiglu_alpha", "swiglu_limit")
         else:
             continue
-        if values != (params.alpha, params.clamp):
+        if (values := tuple(SGLANG.read(module, each) for each in names)) != (params.alpha, params.clamp):
             raise SGLANG.mismatch(f"{name} was built with alpha and clamp {values}, not with {params}")
         report.installed("swiglu", layer_of(name), str(params))

@@ -82,10 +82,8 @@ DEINTERLEAVE = Target(
 )
 STANDARD_ROUTING = Target(f"{_TOPK}:StandardTopKOutput", "topk_weights topk_ids router_logits")
 BYPASSED_FORMAT = Target(f"{_TOPK}:TopKOutputFormat.BYPASSED")
-ALL_TO_ALL = Target(f"{_MOE}.utils:get_moe_a2a_backend")
-GATHERS = Target(f"{_MOE}.utils:should_use_flashinfer_cutlass_moe_fp4_allgather")
 SYMMETRIC = Target("sglang.srt.distributed.device_communicators.pynccl_allocator:is_symmetric_memory_enabled")
-PLATFORM = Target("sglang.srt.runtime_context:get_platform")
+BUILD_EXPERTS = Target(f"{EXPERTS.path}.__init__")
 SWIGLU = (
     MLP,
     Target(f"{EXPERTS.path}.__init__", "gemm1_alpha gemm1_clamp_limit gate_up_interleaved"),
@@ -96,8 +94,7 @@ SWIGLU = (
         "num_tokens",
     ),
     DEINTERLEAVE,
-    *(STANDARD_ROUTING, BYPASSED_FORMAT, ALL_TO_ALL, GATHERS, SYMMETRIC),
-    PLATFORM,
+    *(STANDARD_ROUTING, BYPASSED_FORMAT, SYMMETRIC),
 )
 
 # Quant methods and schemes go by name, because importing some of them needs their kernels.

@@ -10,8 +10,8 @@ from ...checkpoint.config import family_of
 from ..core import install, options, parts, ranks
 from ..core.patching import Missing
 from ..core.report import Report
-from ..swiglu_guard import rules
-from . import compat, logger, targets
+from ..swiglu_guard import nvfp4_scales, rules
+from . import compat, experts, logger, swiglu, targets
 from .compat import SGLANG, server_arg
 
 
@@ -50,10 +50,14 @@ def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callabl
         report.leave_all(runner.model_config.hf_text_config.num_hidden_layers, obstacle)
     if report.wanted and not report.target:
         rules.enforce(SGLANG, runner.model_config.hf_config)
-    installers = install.load(__package__, runner, report, load_model)
+    config = runner.model_config.hf_config
+    with nvfp4_scales.repairing(targets.BUILD_EXPERTS, _number_and_order, config, report, logger):
+        installers = install.load(__package__, runner, report, load_model)
 
     def rest() -> None:
         install.finish(installers, report, _held(runner) if report.wanted and not report.target else ())
+        if report.gave_up("swiglu") and not (report.target or torch.version.hip):
+            swiglu.refuse_known_faults(runner, report)
         (report.target or report).publish(logger)
         if among_ranks:
             ranks.agree(report)
@@ -67,6 +71,10 @@ def _is_elastic(runner: Any) -> bool:
         return bool(server_arg(runner, "elastic_ep_backend"))
     except Missing:
         return False
+
+
+def _number_and_order(layer: Any) -> tuple[int, bool]:
+    return getattr(layer, "layer_id", -1), experts.up_first(layer)
 
 
 def _held(runner: Any) -> Collection[str]:

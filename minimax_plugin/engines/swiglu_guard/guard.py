@@ -1,38 +1,55 @@
-"""Keep a worker from serving M3 on experts that compute another activation."""
+"""Keep a worker from serving M3 on experts that compute another activation.
+
+While a layer loads, `watch` works out what one of its experts should give. Once the model is ready, `examine`
+runs each layer's kernel on the same tokens. It puts the verdict in the table, and stops the start on `wrong`.
+"""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from ...formats import UnknownFormat
 from ...swiglu import SwigluParams
 from ..core.options import OVERRIDE_VARIABLE
-from ..core.patching import PluginError
+from ..core.patching import Missing, PluginError
 from ..core.report import Report
-from . import probe
+from . import loaded_weights, probe, weight_free
+from .probe import Finding
 
 CHOSEN_LOGIT = 20.0
-SECONDS = 3.0
-"""For all layers but the first on each backend, which may have to compile the engine's kernels."""
+
+
+@dataclass
+class Sample:
+    """What one expert of a layer should compute. `watch` fills it in when the layer's weights load."""
+
+    reference: probe.Reference | None = None
+    why_not: str = "the engine did not load the weights in its usual way"
+    expert_id: int | None = None
+    fingerprint: list[bytes] | None = None
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Shape:
     hidden: int
+    """Of the kernel's input, which may be padded."""
     dtype: torch.dtype
     experts: int
     top_k: int
-    held: Sequence[int]
-    """The ids of the experts on this rank."""
+    local_ids: Sequence[int]
+    """The global ids of the routed experts on this rank."""
     max_tokens: int = probe.LARGE_BATCH
     """The largest batch that the engine has made room for."""
 
 
 @dataclass(frozen=True)
-class Routing:
-    """One choice of experts for all of the probe's tokens, in each form that a backend may want."""
+class Choice:
+    """The choice of experts for the probe's tokens, in each form that a backend may want."""
 
     weights: torch.Tensor
     ids: torch.Tensor
@@ -40,14 +57,17 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Local:
-    """A way to run a layer's experts that involves no other rank."""
+class Kernel:
+    """A way to run one expert of a layer that involves no other rank."""
 
-    run: probe.Experts
+    run: probe.Run
     hidden: int
     dtype: torch.dtype
     device: torch.device
-    static_scales: bool
+    sample: Sample
+    static_scales: bool = False
+    exact_route: bool = True
+    """See `probe.judge`."""
     large_batch: int = probe.LARGE_BATCH
 
 
@@ -57,58 +77,99 @@ class Layer:
     backend: str
     params: SwigluParams
     advice: str
-    experts: Local | probe.Finding
+    experts: Kernel | Finding
     """A finding, where the backend is known to be wrong or cannot be probed."""
-    presumed: probe.Finding | None = None
+    presumed: Finding | None = None
     """What stands where the probe is inconclusive."""
 
 
-def unprobed(reason: str) -> probe.Finding:
-    return probe.Finding("inconclusive", f"not probed, because {reason}")
+def watch(
+    layer: Any,
+    layout: Callable[[], loaded_weights.Layout],
+    params: Callable[[], SwigluParams],
+    dtype: torch.dtype,
+    logger: logging.Logger,
+) -> Sample:
+    """`params` is asked after the weights are repacked, since a backend may settle the values only then."""
+    sample = Sample()
+
+    def attempt(step: Callable[[], Any]) -> Any:
+        start = time.monotonic()
+        try:
+            return step()
+        except (UnknownFormat, Missing) as error:
+            sample.why_not = f"the weights cannot be read: {getattr(error, 'reason', error)}"
+        except Exception as error:  # A layout that is new to us does not make a server wrong.
+            logger.warning("minimax_plugin: the probe could not read an expert's weights", exc_info=True)
+            sample.why_not = f"reading the weights raised {type(error).__name__}"
+        finally:
+            sample.seconds += time.monotonic() - start
+
+    def read_and_process(process: Callable[[Any], None], layer: Any) -> None:
+        if sample.seconds:  # The weights are being reloaded.
+            return process(layer)
+        found = attempt(lambda: loaded_weights.read_expert(layer, layout()))
+        process(layer)
+        if found:
+            sample.expert_id, expert = found
+            sample.fingerprint = attempt(lambda: loaded_weights.fingerprint(layer))
+            sample.reference = attempt(lambda: probe.reference(expert, params(), dtype))
+
+    loaded_weights.around_processing(layer, read_and_process)
+    return sample
 
 
-def local(
-    module: torch.nn.Module,
-    run: Callable[[torch.Tensor, Routing], torch.Tensor],
+def unprobed(reason: str) -> Finding:
+    return Finding("inconclusive", f"not probed, because {reason}")
+
+
+def kernel(
+    layer: torch.nn.Module,
+    run: Callable[[torch.Tensor, Choice], torch.Tensor],
     shape: Shape,
     device: torch.device,
+    sample: Sample,
     static_scales: bool = False,
-) -> Local | probe.Finding:
-    if any(weight.device.type != device.type for weight in module.parameters() if weight.dim() == 3):
+    exact_route: bool = True,
+) -> Kernel | Finding:
+    """`run` computes the routed experts. Here it is given a choice that puts all weight on the sample's."""
+    if any(weight.device.type != device.type for weight in layer.parameters() if weight.dim() == 3):
         return unprobed("the weights are offloaded")
-    # The last experts that this rank holds, because a fused shared expert comes last.
-    chosen = [*sorted(set(range(shape.experts)) - set(shape.held)), *shape.held][-shape.top_k :]
-    choice = torch.tensor([chosen], dtype=torch.int32, device=device)
+    if sample.reference and sample.fingerprint != loaded_weights.fingerprint(layer):
+        sample = Sample(why_not="the loader replaced the weights after it had repacked them")
+    expert = shape.local_ids[0] if sample.expert_id is None else sample.expert_id
+    # The other slots only fill the row, with experts of this rank as far as it has them.
+    chosen = [*dict.fromkeys([expert, *shape.local_ids, *range(shape.experts)])][: shape.top_k]
+    ids = torch.tensor([chosen], dtype=torch.int32, device=device)
     logits = torch.full((1, shape.experts), -CHOSEN_LOGIT, dtype=torch.float32, device=device)
-    logits.scatter_(1, choice.long(), CHOSEN_LOGIT)
+    logits[0, expert] = CHOSEN_LOGIT
+    row = ((ids == expert).float(), ids, logits)
 
     def routed(tokens: torch.Tensor) -> torch.Tensor:
-        ids = choice.repeat(len(tokens), 1)
-        weights = torch.ones_like(ids, dtype=torch.float32)
-        return run(tokens, Routing(weights, ids, logits.repeat(len(tokens), 1)))
+        padded = torch.nn.functional.pad(tokens, (0, shape.hidden - tokens.shape[1]))
+        return run(padded, Choice(*(each.repeat(len(tokens), 1) for each in row)))
 
-    static_scales = static_scales or _holds_input_scales(module)
+    static_scales = static_scales or _holds_input_scales(layer)
     large_batch = min(probe.LARGE_BATCH, shape.max_tokens)
-    return Local(routed, shape.hidden, shape.dtype, device, static_scales, large_batch)
+    return Kernel(routed, shape.hidden, shape.dtype, device, sample, static_scales, exact_route, large_batch)
 
 
-def _holds_input_scales(module: torch.nn.Module) -> bool:
-    held = {**vars(module), **dict(module.named_buffers()), **dict(module.named_parameters())}
-    return any("input" in name and "scale" in name and torch.is_tensor(value) for name, value in held.items())
+def _holds_input_scales(layer: torch.nn.Module) -> bool:
+    named = {**vars(layer), **dict(layer.named_buffers()), **dict(layer.named_parameters())}
+    return any("input" in name and "scale" in name and torch.is_tensor(each) for name, each in named.items())
 
 
 def examine(layers: Iterable[Layer], report: Report, override: bool, logger: logging.Logger) -> None:
     """Put each layer's verdict in the table. A wrong one stops the start, unless `override`."""
     first: dict[str, float] = {}
-    later, told = 0.0, set()
+    reading, later, told = 0.0, 0.0, set()
     for layer in layers:
-        start = time.monotonic()
-        if isinstance(layer.experts, probe.Finding):
+        if isinstance(layer.experts, Finding):
             finding = layer.experts
-        elif layer.backend in first and later > SECONDS and not layer.presumed:
-            finding = unprobed(f"other layers took the {SECONDS:g} s")
         else:
+            start = time.monotonic()
             finding = _probe(layer, layer.experts, logger)
+            reading += layer.experts.sample.seconds
             if layer.backend in first:
                 later += time.monotonic() - start
             first.setdefault(layer.backend, time.monotonic() - start)
@@ -122,35 +183,42 @@ def examine(layers: Iterable[Layer], report: Report, override: bool, logger: log
             logger.error(loud, OVERRIDE_VARIABLE, _complaint(layer, finding))
         report.probed(layer.number, finding.verdict, f"{layer.backend}: {finding.detail}")
     if first:
-        took = "minimax_plugin: the probe took %.3f s to compile and run one layer, and %.3f s for the rest"
-        logger.info(took, sum(first.values()), later)
+        took = (
+            "minimax_plugin: the probe took %.3f s for its references, %.3f s for the first layer, "
+            "which may compile the engine's kernels, and %.3f s for the other layers"
+        )
+        logger.info(took, reading, sum(first.values()), later)
 
 
-def _probe(layer: Layer, experts: Local, logger: logging.Logger) -> probe.Finding:
+def _probe(layer: Layer, experts: Kernel, logger: logging.Logger) -> Finding:
     """The worse finding of a small batch and a large one, since an engine may have a kernel for each."""
-    small = _probe_batch(layer, experts, probe.TOKENS, logger)
-    if small.verdict == "wrong" or experts.large_batch <= probe.TOKENS:
+    small = _probe_batch(layer, experts, probe.SMALL_BATCH, logger)
+    if small.verdict == "wrong" or experts.large_batch <= probe.SMALL_BATCH:
         return small
     large = _probe_batch(layer, experts, experts.large_batch, logger)
     if large.verdict in ("confirmed", small.verdict):
         return small
-    return probe.Finding(large.verdict, f"in a batch of {experts.large_batch:,} tokens, {large.detail}")
+    return Finding(large.verdict, f"in a batch of {experts.large_batch:,} tokens, {large.detail}")
 
 
-def _probe_batch(layer: Layer, experts: Local, batch: int, logger: logging.Logger) -> probe.Finding:
+def _probe_batch(layer: Layer, experts: Kernel, batch: int, logger: logging.Logger) -> Finding:
+    reference, finding = experts.sample.reference, Finding("inconclusive", experts.sample.why_not)
     try:
-        response = probe.measure(experts.run, experts.hidden, experts.dtype, experts.device, batch)
+        if reference:
+            measured = probe.measure(experts.run, reference, experts.device, batch)
+            finding = probe.judge(reference, measured, experts.exact_route)
+        if finding.verdict != "inconclusive":
+            return finding
+        response = weight_free.measure(experts.run, experts.hidden, experts.dtype, experts.device, batch)
     except Exception as error:  # That a backend will not run outside a forward pass does not make it wrong.
         failed = "minimax_plugin: layer %d's experts could not be probed with %d tokens"
         logger.warning(failed, layer.number, batch, exc_info=True)
         return unprobed(f"the backend raised {type(error).__name__}")
-    logger.debug(
-        "minimax_plugin: layer %d on %s, %d tokens: %s", layer.number, layer.backend, batch, response
-    )
-    return probe.judge(response, layer.params, experts.static_scales)
+    rough = weight_free.judge(response, layer.params, experts.static_scales)
+    return rough if rough.verdict == "wrong" else Finding("inconclusive", f"{finding.detail}; {rough.detail}")
 
 
-def _complaint(layer: Layer, finding: probe.Finding) -> str:
+def _complaint(layer: Layer, finding: Finding) -> str:
     return (
         f"The experts of layer {layer.number}, on {layer.backend}, do not compute SwiGLU-OAI with "
         f"{layer.params}: {finding.detail}. {layer.advice}"

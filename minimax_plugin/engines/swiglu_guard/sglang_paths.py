@@ -1,18 +1,18 @@
 """SGLang's MoE paths that ignore SwiGLU-OAI's values, from its source. `check` asks too, so no torch here.
 
-The probe cannot stand in for this list. It does not see halves that are taken for interleaved, or a kernel
-that needs other ranks.
+The probe cannot replace this list: it cannot run every kernel, and it needs hooks that may not match.
 """
 
 from dataclasses import dataclass
 
-from .versions import within
+from ..core.releases import older_than
 
 SILU = "it computes plain SiLU"
 MEGA_MOE_ALPHA = 1.702
 """MegaMoE is told the activation's name and the clamp, and no more."""
 UNQUANTIZED, FP8, W4A8 = "UnquantizedFusedMoEMethod", "Fp8MoEMethod", "W4AFp8MoEMethod"
 HUMMING, MODELOPT_NVFP4, M3_NVFP4 = "HummingMoEMethod", "ModelOptNvFp4FusedMoEMethod", "MiniMaxM3Nvfp4MoE"
+WNA16_MARLIN, MXFP4_MARLIN = "CompressedTensorsWNA16MoE", "Mxfp4MarlinMoEMethod"
 SILU_METHODS = (W4A8, "CompressedTensorsW4AFP8MoE", HUMMING, "Mxfp4FlashinferTrtllmMoEMethod")
 SILU_ON_TRTLLM = (
     UNQUANTIZED,
@@ -30,7 +30,7 @@ NO_FUSED_PATH = "SGLANG_CI_DISABLE_MOE_FUSED_FUNC"
 
 @dataclass(frozen=True)
 class Path:
-    """How a layer's experts run, in SGLang's words, once the plugin's repairs are in."""
+    """How a layer's experts run, in SGLang's words."""
 
     version: str
     runner: str
@@ -40,7 +40,9 @@ class Path:
     per_tensor_fp8: bool = False
     fused: bool = True
     under_lora: bool = False
-    deep_gemm_repaired: bool = True
+    compiled: bool = False
+    repaired: bool = True
+    """Whether the plugin's repairs for this path are in."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class Fault:
     what: str
     advice: str = "{backend}"
     """`{backend}` stands for the advice to pick another backend."""
-    visible: bool = True
-    """Whether the probe would see it."""
+    probe_can_clear: bool = True
+    """Whether the probe runs the code that has the fault, and so can show that a later release mends it."""
 
     def advise(self, backend: str) -> str:
         return self.advice.format(backend=backend)
@@ -59,7 +61,9 @@ def fault(path: Path, alpha: float) -> Fault | None:
     runner, method = path.runner, path.method
     if path.under_lora:
         what = "under LoRA it takes M3's halves for interleaved, or computes plain SiLU"
-        return Fault(what, "Pass --lora-target-modules without gate_up_proj and down_proj.", visible=False)
+        return Fault(
+            what, "Pass --lora-target-modules without gate_up_proj and down_proj.", probe_can_clear=False
+        )
     if path.all_to_all == MEGA_MOE:
         return _mega_moe(path, alpha)
     if runner in SILU_RUNNERS or method in SILU_METHODS:
@@ -74,22 +78,34 @@ def fault(path: Path, alpha: float) -> Fault | None:
         return Fault(f"it drops {DROPS_VALUES[method]}")
     if runner == DEEP_GEMM and method == UNQUANTIZED:
         return Fault(f"for bf16 weights {SILU}")
-    if runner == DEEP_GEMM and not path.deep_gemm_repaired:
-        return Fault(f"in its contiguous layout, which large batches take, {SILU}")
+    if not path.repaired and (unrepaired := _without_repairs(path)):
+        return Fault(unrepaired)
     if runner == TRITON and not path.fused:
         what = "outside its fused path it takes M3's halves for interleaved"
-        return Fault(what, f"Pass --moe-a2a-backend none, and unset {NO_FUSED_PATH}.", visible=False)
+        return Fault(what, f"Pass --moe-a2a-backend none, and unset {NO_FUSED_PATH}.", probe_can_clear=False)
+    return None
+
+
+def _without_repairs(path: Path) -> str | None:
+    if path.runner == DEEP_GEMM:
+        return f"in its contiguous layout, which large batches take, {SILU}"
+    if path.method == WNA16_MARLIN:
+        return SILU
+    if path.method == MXFP4_MARLIN:
+        return "it takes M3's halves for interleaved"
+    if path.method == UNQUANTIZED and path.compiled:
+        return f"under torch.compile, at one token, {SILU}"
     return None
 
 
 def _mega_moe(path: Path, alpha: float) -> Fault | None:
     without = "Pass --moe-a2a-backend none."
-    if within(path.version, last="0.5.22"):
+    if older_than(path.version, "0.5.23"):
         return Fault(
             "before SGLang 0.5.23, M3 does not call MegaMoE, and its fallback is plain SiLU", without
         )
     if path.on_hopper:
         return Fault("on Hopper, MegaMoE computes SiLU with a clamp", without)
     if alpha != MEGA_MOE_ALPHA:
-        return Fault("MegaMoE is not given alpha", f"{without} {{backend}}", visible=False)
+        return Fault("MegaMoE is not given alpha", f"{without} {{backend}}", probe_can_clear=False)
     return None

@@ -5,6 +5,7 @@ Some MoE backends read the layer's values and some only the run-time quant confi
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...checkpoint.config import quant_config_of
@@ -13,8 +14,9 @@ from ...swiglu import MODEL_KEYS, QUANT_KEYS, SwigluParams, resolve_swiglu
 from ..core import options
 from ..core.install import Hooks
 from ..core.patching import PluginError, layer_of
+from ..core.report import Report
 from ..swiglu_guard import guard
-from . import OVERRIDE_KEY, experts, logger, moe, targets
+from . import OVERRIDE_KEY, experts, known_faults, logger, moe, targets
 from .compat import VLLM
 
 
@@ -25,6 +27,7 @@ class Installer(moe.MoeInstaller):
         self._config = self.worker.vllm_config.model_config.hf_config
         self.params = resolve_swiglu(quant_config_of(self._config), self._config)
         self._of_experts: dict[int, SwigluParams] = {}
+        self._samples: dict[int, guard.Sample] = {}
         return super().before_load() | {targets.BUILD_MLP: self._build_mlp}
 
     def build_experts(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -33,17 +36,27 @@ class Installer(moe.MoeInstaller):
         method = moe.quant_method(runner)
         make_config = method.get_fused_moe_quant_config
         method.get_fused_moe_quant_config = lambda experts: self._fill(layer, make_config(experts))
+        self._samples[layer] = guard.watch(
+            runner.routed_experts,
+            partial(experts.layout, runner),
+            partial(self._params_of, layer),
+            VLLM.read(runner, "moe_config.in_dtype"),
+            logger,
+        )
         return runner
 
     def finish(self) -> None:
         config = self.worker.vllm_config
         layers = []
         for layer, runner in self.runners:
-            params = self._of_experts.get(layer, self.params)
-            self.report.installed("swiglu", layer, str(params))
-            layers.append(experts.describe(layer, runner, params, config))
-        override = config.additional_config.get(OVERRIDE_KEY) is True or options.allows_wrong_swiglu()
-        guard.examine(layers, self.report, override, logger)
+            self.report.installed("swiglu", layer, str(self._params_of(layer)))
+            layers.append(
+                experts.describe(layer, runner, self._params_of(layer), self._samples[layer], config)
+            )
+        guard.examine(layers, self.report, _allows_wrong(config), logger)
+
+    def _params_of(self, layer: int) -> SwigluParams:
+        return self._of_experts.get(layer, self.params)
 
     def leave_to_mega_moe(self, layer: int) -> None:
         """It reads the model config and fixes beta at 1, which must be right."""
@@ -80,3 +93,12 @@ class Installer(moe.MoeInstaller):
         for field, key in QUANT_KEYS.items():
             setattr(run_time, key, getattr(params, field))
         return run_time
+
+
+def refuse_known_faults(vllm_config: Any, report: Report) -> None:
+    """For a worker in which the part could not be installed, and so has delivered and probed nothing."""
+    guard.examine(known_faults.wrong_layers(vllm_config), report, _allows_wrong(vllm_config), logger)
+
+
+def _allows_wrong(vllm_config: Any) -> bool:
+    return vllm_config.additional_config.get(OVERRIDE_KEY) is True or options.allows_wrong_swiglu()

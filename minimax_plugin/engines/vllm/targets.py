@@ -69,7 +69,13 @@ ON_ONE_RANK = tuple(
     Target(f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEP{kind}")
     for kind in ("Modular", "Monolithic")
 )
+BATCHED_ON_ONE_RANK = Target(
+    f"{_MOE}.prepare_finalize.batched:BatchedPrepareAndFinalize",
+    "max_num_tokens num_local_experts num_dispatchers rank",
+)
+BUILD_ROUTED_EXPERTS = Target(f"{_EXPERTS}.__init__")
 SWIGLU = (
+    BATCHED_ON_ONE_RANK,
     CURRENT_CONFIG,
     SET_FORWARD_CONTEXT,
     *ON_ONE_RANK,

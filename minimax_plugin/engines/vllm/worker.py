@@ -4,13 +4,15 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
+import torch
+
 from ...checkpoint.config import Family, family_of
 from ..core import install, parts, ranks
 from ..core.options import Choice
-from ..core.patching import Missing
+from ..core.patching import Missing, layer_of
 from ..core.report import Report
-from ..swiglu_guard import rules
-from . import logger, targets
+from ..swiglu_guard import nvfp4_scales, rules
+from . import logger, swiglu, targets
 from .compat import VLLM
 
 
@@ -56,12 +58,21 @@ def _load(worker: Any, report: Report, load_model: Callable[[], None]) -> None:
         else:
             load_model()
 
-    installers = install.load(
-        __package__, worker, report, load_both, lambda: not (draft and _building_draft())
-    )
+    hf_config = config.model_config.hf_config
+    with nvfp4_scales.repairing(targets.BUILD_ROUTED_EXPERTS, _number_and_order, hf_config, report, logger):
+        installers = install.load(
+            __package__, worker, report, load_both, lambda: not (draft and _building_draft())
+        )
     install.finish(installers, report, _held(config) if report.wanted else ())
+    if report.gave_up("swiglu") and not torch.version.hip:
+        swiglu.refuse_known_faults(config, report)
     if draft:
         install.finish(draft_installers, draft, held=())
+
+
+def _number_and_order(layer: Any) -> tuple[int, bool]:
+    """vLLM's loader always puts gate before up."""
+    return layer_of(getattr(layer, "layer_name", "")), False
 
 
 def _draft_report(vllm_config: Any, target: Report) -> Report | None:

@@ -20,7 +20,7 @@ from sglang.srt.layers.moe.moe_runner import deep_gemm as stock
 
 from minimax_plugin import SwigluParams, reference
 from minimax_plugin.engines.core.patching import PluginError, Target
-from minimax_plugin.engines.sglang import deep_gemm, moe, workarounds
+from minimax_plugin.engines.sglang import deep_gemm, experts, methods, swiglu, targets, workarounds
 from minimax_plugin.tools.smoke.recipe import load_recipe
 
 from .test_experts import M3, as_version, backends, layer_in, model, one_rank, verdict  # noqa: F401
@@ -48,9 +48,9 @@ def quantised(x, group, **_):
     return (x / scales.repeat_interleave(group, -1)).to(FP8), scales
 
 
-def contiguous_gemm(inputs, weights, out, experts, **_):
+def contiguous_gemm(inputs, weights, out, owners, **_):
     for expert, weight in enumerate(widened(*weights)):
-        out[experts == expert] = (widened(*inputs)[experts == expert] @ weight.T).to(out.dtype)
+        out[owners == expert] = (widened(*inputs)[owners == expert] @ weight.T).to(out.dtype)
 
 
 def masked_gemm(inputs, weights, out, *_, **__):
@@ -98,7 +98,7 @@ def kernels(monkeypatch):
     monkeypatch.setattr(ep_moe_kernels, "tl", Language())
     monkeypatch.setattr(ep_moe_kernels, "range", Language().range, raising=False)
     monkeypatch.setattr(ep_moe_kernels, "language", tl, raising=False)  # The interpreter looks for it.
-    monkeypatch.setattr(moe, "max_tokens", lambda: TOKENS)  # The interpreter takes a program a token.
+    monkeypatch.setattr(experts, "_max_tokens", lambda: TOKENS)  # The interpreter takes a program a token.
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def loaded():
     """Gates and ups reach about twice the clamp."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        root = model("block fp8", **SIZES)
+        root = model("fp8_block", **SIZES)
     layer = layer_in(root)
     for name, gain in (("w13_weight", 5), ("w2_weight", 1)):
         weight, scales = getattr(layer, name), getattr(layer, f"{name}_scale_inv")
@@ -121,6 +121,8 @@ def loaded():
         widened(layer.w13_weight, layer.w13_weight_scale_inv),
         widened(layer.w2_weight, layer.w2_weight_scale_inv),
     )
+    del layer.quant_method.process_weights_after_loading  # This time with SGLang's own.
+    root.samples[layer] = swiglu.watch(layer, M3)
     layer.quant_method.process_weights_after_loading(layer)
     return root
 
@@ -134,7 +136,8 @@ def errors(root, layout):
     logits = torch.randn(TOKENS, len(first), generator=generator).to(DEVICE)
     weights, ids = logits.softmax(1).topk(2)
     with deep_gemm.LAYOUT.get().override(layout):
-        got = moe.run_experts(root.layers["3"], tokens.clone(), weights, ids.int(), logits).float()
+        choice = targets.STANDARD_ROUTING.get()(weights, ids.int(), logits)
+        got = layer.run_moe_core(layer.dispatcher.dispatch(tokens.clone(), choice)).hidden_states.float()
     shares = torch.zeros_like(logits).scatter(1, ids, weights)
 
     def error(params):
@@ -153,7 +156,7 @@ def test_the_contiguous_layout_is_as_right_as_the_masked_one_once_repaired():
     masked = errors(root, "masked")[0]
     before = errors(root, "compact")
     assert before[1] < 0.08 < 0.3 < before[0]
-    workarounds.repair(layer_in(root))
+    workarounds.repair(layer_in(root), M3)
     right, *others = errors(root, "compact")
     assert right < min(1.1 * masked, 0.08, min(others) / 1.25)
     assert errors(other_model, "compact") == pytest.approx(before, rel=0.01)
@@ -165,15 +168,13 @@ def test_the_probe_confirms_the_repair_and_sees_it_fail(monkeypatch):
     assert verdict(root).runs == "confirmed"
     assert deep_gemm.LAYOUT.get().get() == "auto"
     monkeypatch.setattr(stock, "_legacy_silu_and_mul", silu)
-    with pytest.raises(
-        PluginError, match=r"in a batch of [\d,]+ tokens, beta is dropped, the clamp is dropped"
-    ):
-        verdict(root, repaired=False)
+    with pytest.raises(PluginError, match=r"in a batch of [\d,]+ tokens, its output shows plain SiLU"):
+        verdict(root, repair=False)
 
 
 @pytest.mark.usefixtures("on_deep_gemm")
 def test_a_layer_that_raises_leaves_plain_silu_to_the_next_model():
-    core = moe.runner_core(layer_in(loaded()))
+    core = methods.runner_of(layer_in(loaded())).runner_core
     deep_gemm.repair(core, M3, torch.device(DEVICE))
     with pytest.raises(AttributeError):
         core._run_contiguous_gemm(None, None, {})
@@ -196,7 +197,7 @@ def test_no_dispatcher_or_deepep_mode_is_refused(mode):
     """So none has to be known by name, and a decode server need not be told from a prefill server."""
     with backends("deep_gemm"):
         layer = layer_in(loaded())
-        workarounds.repair(layer)
+        workarounds.repair(layer, M3)
     for dispatcher in set(moe_utils.MoeA2ABackend) - {moe_utils.MoeA2ABackend.MEGAMOE}:
         with backends("deep_gemm", dispatcher.value, mode):
             assert workarounds.fault(layer, M3, under_lora=False) is None
@@ -228,4 +229,4 @@ def test_the_largest_batch_follows_the_servers_flags(chunk, prefill, limit, monk
     with runtime_context.get_context().override_server_args(
         device="cpu", chunked_prefill_size=chunk, max_prefill_tokens=prefill
     ):
-        assert moe.max_tokens() == limit
+        assert experts._max_tokens() == limit

@@ -1,6 +1,7 @@
 """SGLang's real MoE layers and quant methods: each path that loses SwiGLU-OAI is repaired or refused."""
 
 import ast
+import contextlib
 import importlib.util
 import inspect
 import logging
@@ -17,19 +18,18 @@ from sglang.srt.layers.moe import utils as moe_utils
 from sglang.srt.layers.moe.fused_moe_triton import fused_marlin_moe as marlin
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as triton_moe
 from sglang.srt.layers.moe.topk import TopK
-from sglang.srt.layers.quantization import marlin_utils, marlin_utils_fp4
-from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
-from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS, marlin_utils, marlin_utils_fp4
 
-from minimax_plugin import SwigluParams, reference
+from minimax_plugin import SwigluParams
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import compat, experts, moe, swiglu, targets, workarounds
+from minimax_plugin.engines.sglang import compat, experts, swiglu, targets, workarounds
 from minimax_plugin.engines.swiglu_guard import guard, sglang_paths
-from minimax_plugin.tools.tiny import quantized
 
-M3 = SwigluParams(1.702, 1.0, 7.0)
+from ..simulated_experts import M3, SILU, activation
+from ..stored_experts import Stored
+
 QUANT = "sglang.srt.layers.quantization"
 SCHEMES = f"{QUANT}.compressed_tensors.schemes"
 RANKS = {f"{group}_rank": 0 for group in ("tp", "moe_ep", "moe_tp", "attn_tp")}
@@ -56,31 +56,40 @@ def as_version(monkeypatch, version):
     monkeypatch.setattr(type(compat.SGLANG), "version", property(lambda _: version))
 
 
-def quant_config(name):
-    if name == "block fp8":
-        return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
-    if name == "bf16":
+def quant_config(config):
+    if config is None:
         return None
-    return CompressedTensorsConfig.from_config(quantized.quantize(name, {}, {})[0]["quantization_config"])
+    method = {"modelopt": "modelopt_fp4", "awq": "awq_marlin", "gptq": "gptq_marlin"}
+    kind = QUANTIZATION_METHODS[method.get(config["quant_method"], config["quant_method"])]
+    return kind.from_config({**config, "packed_modules_mapping": {}})
 
 
-def model(name="bf16", count=8, hidden=128, width=128):
-    """One layer, with the arguments that M3 gives its experts."""
-    root = torch.nn.Module()
-    block = torch.nn.Module()
-    root.layers = torch.nn.ModuleDict({"3": block})
-    block.experts = targets.EXPERTS.get()(
-        *(count, hidden, width, 3),
+def layer_for(stored):
+    """With the arguments that M3 gives its experts."""
+    return targets.EXPERTS.get()(
+        *(stored.count, stored.hidden, stored.width, 3),
         top_k=2,
         params_dtype=torch.bfloat16,
-        quant_config=quant_config(name),
+        quant_config=quant_config(stored.config),
         prefix="layers.3.mlp.experts",
         gemm1_alpha=M3.alpha,
         gemm1_beta=M3.beta,
         gemm1_clamp_limit=M3.clamp,
         gate_up_interleaved=False,
     )
-    block.topk = TopK(top_k=2, layer_id=3)
+
+
+def model(name="bf16", count=8, hidden=128, width=128):
+    """One loaded layer, watched by the guard. Its weights are not repacked, which mostly needs a GPU."""
+    root, block = torch.nn.Module(), torch.nn.Module()
+    root.layers = torch.nn.ModuleDict({"3": block})
+    with torch.device("cpu"):
+        root.stored = Stored(name, count, hidden, width)
+    block.experts, block.topk = layer_for(root.stored), TopK(top_k=2, layer_id=3)
+    block.experts.quant_method.process_weights_after_loading = lambda layer: None
+    root.samples = {block.experts: swiglu.watch(block.experts, M3)}
+    root.stored.load(block.experts)
+    block.experts.quant_method.process_weights_after_loading(block.experts)
     return root
 
 
@@ -88,67 +97,70 @@ def layer_in(root):
     return root.layers["3"].experts
 
 
-def verdict(root, params=M3, repaired=True):
+def verdict(root, params=M3, repair=True):
+    """Without `repair`, the guard believes that the repairs are in, as if they had no effect."""
     report = Report(compat.SGLANG, Choice(), "m3")
-    if repaired:
+    if repair:
         swiglu.confirm(root, M3, report)
     device = next(root.parameters()).device.type
     runner = SimpleNamespace(model=root, device=device, model_config=SimpleNamespace(hf_config={}))
-    guard.examine(experts.describe(runner, params), report, False, logging.getLogger("test"))
+    guard.examine(experts.describe(runner, params, root.samples), report, False, logging.getLogger("test"))
     return report.rows()[-1]
 
 
-def torch_experts(tokens, alpha, clamp):
-    """Stands in for a CUDA kernel, with the activation that the kernel has for these arguments."""
-    first, second = torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0)) / 10
-    inner = tokens.float() @ first
-    if alpha is None:
-        return (torch.nn.functional.silu(inner[:, :128]) * inner[:, 128:]) @ second[:, :128]
-    return reference.swiglu_oai(inner, SwigluParams(alpha, 1.0, clamp)) @ second[:, :128]
+def activation_for(alpha, clamp):
+    """What SGLang's kernels compute for these arguments."""
+    return SILU if alpha is None else activation(alpha, 1.0, clamp)
 
 
-@pytest.fixture
-def marlin_calls(monkeypatch):
-    calls = []
+def on_marlin(monkeypatch):
+    """An int4 layer, and the arguments of each call of Marlin."""
+    root, calls = model("int4"), []
 
-    def kernel(hidden_states, *args, gemm1_alpha=None, clamp_limit=None, **others):
-        calls.append(others)
-        return torch_experts(hidden_states, gemm1_alpha, clamp_limit)
+    names = ("hidden_states", "w1", "w2", "w1_scale", "w2_scale", "gating_output", "topk_weights", "topk_ids")
+
+    def kernel(*args, **kwargs):
+        calls.append(call := dict(zip(names, args, strict=False)) | kwargs)
+        act = activation_for(call.get("gemm1_alpha"), call.get("clamp_limit"))
+        return root.stored.compute(call["hidden_states"], call["topk_weights"], call["topk_ids"], act)
 
     monkeypatch.setattr(marlin, "fused_marlin_moe", kernel)
     monkeypatch.setattr(marlin_utils, "marlin_make_workspace", mock.Mock())
-    return calls
+    return root, calls
 
 
-def test_wna16_marlin_computes_plain_silu_until_it_is_repaired(marlin_calls):
+def on_triton(root, monkeypatch, act=None):
+    def kernel(hidden_states, topk_output, moe_runner_config, **_):
+        given = activation_for(moe_runner_config.gemm1_alpha, moe_runner_config.gemm1_clamp_limit)
+        return root.stored.compute(hidden_states, *topk_output[:2], act or given)
+
+    monkeypatch.setattr(triton_moe, "fused_experts", kernel)
+    return root
+
+
+def test_wna16_marlin_computes_plain_silu_until_it_is_repaired(monkeypatch):
     with backends():
-        root = model("int4")
+        root, _ = on_marlin(monkeypatch)
         layer_in(root).workspace = None
         with pytest.raises(
-            PluginError, match=r"layer 3, on marlin \(CompressedTensorsWNA16MoE\).* beta is dropped"
+            PluginError, match=r"layer 3, on marlin \(CompressedTensorsWNA16MoE\).* plain SiLU"
         ):
-            verdict(root, repaired=False)
+            verdict(root, repair=False)
         assert verdict(root).runs == "confirmed"
 
 
-def test_the_repaired_marlin_keeps_its_expert_map(marlin_calls):
+def test_the_repaired_marlin_keeps_its_expert_map(monkeypatch):
     with backends():
-        root = model("int4")
+        root, marlin_calls = on_marlin(monkeypatch)
         places = layer_in(root).dispatcher.local_expert_mapping = torch.arange(8, dtype=torch.int32)
         assert verdict(root).runs == "confirmed"
     assert (marlin_calls[-1]["expert_map"] is places, marlin_calls[-1]["global_num_experts"]) == (True, 8)
 
 
-@pytest.mark.parametrize("name", ["fp8", "block fp8"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_block"])
 def test_the_triton_runner_is_confirmed(name, monkeypatch):
-    def kernel(hidden_states, moe_runner_config, **_):
-        return torch_experts(
-            hidden_states, moe_runner_config.gemm1_alpha, moe_runner_config.gemm1_clamp_limit
-        )
-
-    monkeypatch.setattr(triton_moe, "fused_experts", kernel)
     with backends("triton"):
-        row = verdict(model(name))
+        row = verdict(on_triton(model(name), monkeypatch))
     assert (row.runs, row.layers) == ("confirmed", "3")
 
 
@@ -157,13 +169,11 @@ def test_torch_compile_at_one_token_computes_plain_silu_until_it_is_repaired(ker
         with torch.device(kernel_device):
             root = model()
         layer = layer_in(root)
-        for weight in layer.parameters():
-            weight.data.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 10)
         layer.quant_method.enter_torch_compile(num_tokens=1)
-        with pytest.raises(PluginError, match="beta is dropped, the clamp is dropped"):
-            verdict(root, repaired=False)
+        with pytest.raises(PluginError, match="its output shows plain SiLU"):
+            verdict(root, repair=False)
         layer.quant_method.leave_torch_compile()
-        workarounds.repair(layer)
+        workarounds.repair(layer, M3)
         layer.quant_method.enter_torch_compile(num_tokens=1)
         assert layer.quant_method._forward_method.__name__ != "fused_moe_forward_native"
         if kernel_device == "cuda":
@@ -350,7 +360,7 @@ def test_the_advice_for_mxfp8_runs_on_the_gpu(major, words, monkeypatch):
     config = SimpleNamespace(hf_config={"quantization_config": {"quant_method": "mxfp8"}})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     with backends("deep_gemm"):
-        (layer,) = experts.describe(SimpleNamespace(model=root, device="cuda", model_config=config), M3)
+        (layer,) = experts.describe(SimpleNamespace(model=root, device="cuda", model_config=config), M3, {})
     assert words in layer.advice
 
 
@@ -358,25 +368,21 @@ def test_an_untested_version_is_cleared_only_by_the_probe(monkeypatch):
     """Suppose that a later release has mended its CUTLASS path, or has not."""
     as_version(monkeypatch, "7.0.0")
 
-    def on_cutlass(alpha, size=1):
-        monkeypatch.setattr(
-            triton_moe,
-            "fused_experts",
-            lambda hidden_states, **_: size * torch_experts(hidden_states, alpha, 7),
-        )
+    def on_cutlass(act, readable=True):
         with backends("triton"):
-            root = model("block fp8")
+            root = on_triton(model("fp8_block"), monkeypatch, act)
             layer_in(root).runner_backend = moe_utils.MoeRunnerBackend("cutlass")
+            root.samples = root.samples if readable else {}
             return verdict(root)
 
-    assert on_cutlass(1.702).runs == "confirmed"
-    with pytest.raises(PluginError, match="beta is dropped"):
-        on_cutlass(None)
-    with pytest.raises(PluginError, match=r"plain SiLU, and the probe cannot clear 7\.0\.0"):
-        on_cutlass(1.702, size=0)
+    assert on_cutlass(activation()).runs == "confirmed"
+    with pytest.raises(PluginError, match="its output shows plain SiLU"):
+        on_cutlass(SILU)
+    with pytest.raises(PluginError, match=r"plain SiLU, and the probe cannot show that 7\.0\.0 has fixed"):
+        on_cutlass(activation(), readable=False)
     monkeypatch.setenv(sglang_paths.NO_FUSED_PATH, "1")
     with (
-        pytest.raises(PluginError, match=r"interleaved, and the probe cannot clear 7\.0\.0"),
+        pytest.raises(PluginError, match=r"interleaved, and the probe cannot show that 7\.0\.0 has"),
         backends("triton"),
     ):
         verdict(model())
@@ -421,7 +427,39 @@ def test_mega_moe_is_refused_where_it_is_wrong_and_never_probed(monkeypatch):
 
 def test_a_rank_probes_the_experts_that_it_holds():
     layer = SimpleNamespace(num_experts=8, num_fused_shared_experts=0, num_local_experts=2, moe_ep_rank=2)
-    vars(layer).update(hidden_size=128, top_k=2, moe_runner_config=SimpleNamespace(params_dtype=None))
-    assert moe.expert_shape(layer)["held"] == [4, 5]
+    assert experts.local_ids(layer) == range(4, 6)
     vars(layer).update(num_experts=9, num_fused_shared_experts=1, num_local_experts=9, moe_ep_rank=0)
-    assert moe.expert_shape(layer)["held"] == list(range(9))
+    assert experts.local_ids(layer) == range(8)
+
+
+@pytest.mark.parametrize("all_to_all", ["deepep", "mooncake"])
+def test_a_layer_behind_an_all_to_all_kernel_is_probed_below_its_dispatcher(all_to_all, monkeypatch):
+    with backends("triton"):
+        right, wrong = model("fp8_block"), model("fp8_block")
+    for root in (right, wrong):
+        layer_in(root).dispatcher = None
+    with backends("triton", all_to_all):
+        assert verdict(on_triton(right, monkeypatch)).runs == "confirmed"
+        with pytest.raises(PluginError, match="a wrong alpha"):
+            verdict(on_triton(wrong, monkeypatch, activation(alpha=1.0)))
+
+
+@pytest.mark.parametrize(
+    ("name", "runner", "words"),
+    [
+        ("int4", "auto", "plain SiLU"),
+        ("fp8_block", "deep_gemm", "contiguous layout"),
+        ("bf16", "flashinfer_trtllm", "plain SiLU"),
+        ("bf16", "triton", None),
+    ],
+)
+def test_without_the_part_a_path_known_to_be_wrong_still_stops_the_start(name, runner, words):
+    with backends("triton" if runner == "flashinfer_trtllm" else runner):
+        root = model(name)
+        if runner == "flashinfer_trtllm":
+            layer_in(root).runner_backend = moe_utils.MoeRunnerBackend(runner)
+        config = {"swiglu_alpha": M3.alpha, "swiglu_limit": M3.clamp}
+        configs = SimpleNamespace(hf_config=config, hf_text_config=config)
+        worker = SimpleNamespace(model=root, device="cpu", model_config=configs)
+        with pytest.raises(PluginError, match=words) if words else contextlib.nullcontext():
+            swiglu.refuse_known_faults(worker, Report(compat.SGLANG, Choice(), "m3"))

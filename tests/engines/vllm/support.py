@@ -100,13 +100,11 @@ class BuildingWorker(WorkerBase):
 def torch_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
     """Stands in for Triton's experts without a GPU, and takes the activation's values from the same place."""
     values = self.activation_config
-    inner = torch.einsum(
-        "th,eih->tei", hidden_states, w1[topk_ids[0]]
-    )  # The probe's tokens all choose alike.
+    inner = torch.einsum("th,eih->tei", hidden_states, w1[topk_ids[0]])  # The probe's tokens choose alike.
     inner = reference.swiglu_oai(
         inner, SwigluParams(values.alpha, values.beta, values.clamp_limit or math.inf)
     )
-    output.copy_(torch.einsum("tei,ehi->th", inner, w2[topk_ids[0]]))
+    output.copy_(torch.einsum("tei,ehi->th", inner * topk_weights[..., None].to(inner), w2[topk_ids[0]]))
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

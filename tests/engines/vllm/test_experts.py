@@ -1,6 +1,7 @@
 """The probe and its refusal, through vLLM's real MoE layer."""
 
 import dataclasses
+import logging
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,9 +14,9 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
 
 from minimax_plugin import SwigluParams
 from minimax_plugin.engines.core.options import OVERRIDE_VARIABLE
-from minimax_plugin.engines.core.patching import PluginError
+from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.swiglu_guard import guard, probe
-from minimax_plugin.engines.vllm import experts, moe
+from minimax_plugin.engines.vllm import experts, moe, swiglu
 
 from . import support
 from .support import DEVICE, as_if_on_cuda, build, config_for
@@ -36,21 +37,24 @@ def config(tiny):
 
 @pytest.fixture
 def runner(config):
+    """Its `sample` is what the guard worked out while the weights loaded."""
     config.compilation_config.static_forward_context.clear()
-    return build(config).model.layers[1].block_sparse_moe.experts
+    with mock.patch.object(experts, "describe", wraps=experts.describe) as describe:
+        build(config)
+    _, runner, _, runner.sample, _ = describe.call_args.args
+    return runner
 
 
 def finding(runner, config):
-    found = experts.describe(1, runner, M3, config).experts
-    if isinstance(found, probe.Finding):
-        return found
+    layer = experts.describe(1, runner, M3, runner.sample, config)
+    if isinstance(layer.experts, probe.Finding):
+        return layer.experts
     with as_if_on_cuda():
-        response = probe.measure(found.run, found.hidden, found.dtype, found.device)
-    return probe.judge(response, M3, found.static_scales)
+        return guard._probe(layer, layer.experts, logging.getLogger("test"))
 
 
 def test_a_wrong_backend_stops_the_start(tiny, dropping):
-    words = r"layer 1, on TritonExperts, .*: beta is dropped\. Pass --moe-backend flashinfer_cutlass\."
+    words = r"layer 1, on TritonExperts, .*: its output shows .*\. Pass --moe-backend flashinfer_cutlass\."
     with pytest.raises(PluginError, match=words):
         build(config_for(tiny["m3"], "--plugin", "minimax"))
 
@@ -79,7 +83,7 @@ def test_the_kernel_that_large_batches_take_is_probed(tiny, status, monkeypatch,
         build(config)
         assert status()[-1][:2] == ("probe", "confirmed")
     else:
-        with pytest.raises(PluginError, match="in a batch of 512 tokens, beta is dropped"):
+        with pytest.raises(PluginError, match="in a batch of 512 tokens, its output shows"):
             build(config)
 
 
@@ -89,7 +93,8 @@ def test_the_override_travels_with_the_config(tiny, dropping, status, monkeypatc
     config = config_for(tiny["m3"], "--plugin", "minimax")
     monkeypatch.delenv(OVERRIDE_VARIABLE)
     build(config)
-    assert status()[-1] == ("probe", "wrong", "1-2", "TritonExperts: beta is dropped")
+    assert status()[-1][:3] == ("probe", "wrong", "1-2")
+    assert status()[-1][3].startswith("TritonExperts: its output shows")
 
 
 def test_dummy_weights_start(tiny, status):
@@ -97,23 +102,52 @@ def test_dummy_weights_start(tiny, status):
     assert status()[-1][:3] == ("probe", "confirmed", "1-2")
 
 
-def test_nothing_that_involves_other_ranks_is_run(runner, config):
-    kind = naive_dp_ep.MoEPrepareAndFinalizeNaiveDPEPModular
-    moe.quant_method(runner).moe_kernel.impl.prepare_finalize = kind.__new__(kind)
+def test_a_layer_under_data_parallelism_is_probed_below_its_dispatcher(runner, config):
+    """The dispatcher is not even constructed, so any call of it would fail."""
+    kind, kernel = naive_dp_ep.MoEPrepareAndFinalizeNaiveDPEPModular, moe.quant_method(runner).moe_kernel
+    dispatcher = kernel.impl.prepare_finalize = kind.__new__(kind)
+    assert finding(runner, config).verdict == "confirmed"
+    kernel.fused_experts.activation_config = ApplyMoEActivationConfig(7.0, alpha=1.0, beta=1.0)
+    assert finding(runner, config) == probe.Finding("wrong", "its output shows a wrong alpha")
+    assert kernel.impl.prepare_finalize is dispatcher
+
+
+def test_a_kernel_that_may_itself_wait_for_other_ranks_is_not_run(runner, config):
+    moe.quant_method(runner).moe_kernel.impl.prepare_finalize = type(
+        "PassThroughPrepareAndFinalize", (), {}
+    )()
     assert finding(runner, config) == guard.unprobed("the kernel exchanges tokens with other ranks")
+
+
+@pytest.mark.parametrize("alpha", [1.702, 1.5])
+def test_a_known_fault_stops_the_start_even_if_the_hooks_do_not_match(
+    tiny, tmp_path, status, monkeypatch, alpha
+):
+    """The quant config's alpha outranks the model's, but vLLM alone gives its kernels the model's."""
+    monkeypatch.setattr(swiglu.Installer, "TARGETS", [Target("vllm:renamed")])
+    config = config_for(tiny["m3"], "--plugin", "minimax")
+    monkeypatch.setattr(swiglu.known_faults, "quant_config_of", lambda _: {"gemm1_alpha": alpha})
+    if alpha == M3.alpha:
+        build(config)
+        assert status()[1][:2] == ("swiglu", "engine")
+    else:
+        with pytest.raises(PluginError, match=r"layer 1, on TritonExperts.* vLLM gives it alpha 1\.702"):
+            build(config)
 
 
 def test_a_rank_probes_the_experts_that_it_holds(runner):
     places = torch.full((128,), -1, dtype=torch.int32)
     places[1::2] = torch.arange(64, dtype=torch.int32)
     runner.routed_experts._expert_map = places
-    assert moe.expert_shape(runner)["held"] == list(range(1, 128, 2))
+    assert experts.local_ids(runner) == list(range(1, 128, 2))
 
 
-def test_static_scales_leave_the_clamp_unconfirmed(runner, config):
+def test_static_scales_leave_the_clamp_unseen_only_without_the_weights(runner, config):
     values = moe.quant_method(runner).moe_quant_config
     values._a2 = dataclasses.replace(values._a2, alpha_or_gscale=torch.ones(128))
-    assert finding(runner, config).detail.startswith("beta is present, the clamp is hidden")
+    assert finding(runner, config).verdict == "confirmed"
+    runner.sample = guard.Sample()
+    assert "beta is present, the clamp is hidden" in finding(runner, config).detail
 
 
 def test_a_kernel_that_fuses_routing_and_leaves_the_sum_is_probed(runner, config):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Target
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.vllm import compat
+from minimax_plugin.engines.vllm import compat, known_faults
 from minimax_plugin.engines.vllm.swiglu import Installer
 
 COMPRESSED = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
@@ -20,6 +20,7 @@ CHOICES = {
     "mxfp4_backend": Mxfp4MoeBackend.FLASHINFER_CUTLASS_MXFP4_BF16,
     "nvfp4_backend": NvFp4MoeBackend.FLASHINFER_CUTLASS,
     "use_cutlass_mxfp4": False,
+    "activation_key": None,
     "weight_scale_name": "weight_scale",
     "moe_block_shape": None,
     "weight_block_size": None,
@@ -37,7 +38,7 @@ def experts(method, **values):
         for scale in ("weight_scale", "weight_scale_2", "input_scale"):
             setattr(layer, f"{matrix}_{scale}", torch.ones(4))
     vars(layer).update(values, quant_method=method)
-    return SimpleNamespace(routed_experts=layer)
+    return SimpleNamespace(routed_experts=layer, moe_config=SimpleNamespace(in_dtype=torch.bfloat16))
 
 
 def delivered(runner):
@@ -48,7 +49,10 @@ def delivered(runner):
 @pytest.mark.parametrize(
     ("path", "stock_clamp"),
     [
-        (f"{COMPRESSED}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod", None),
+        (
+            f"{COMPRESSED}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod",
+            None if compat.VLLM.before("0.36") else 7.0,
+        ),
         ("fp8:Fp8MoEMethod", 7.0),
         ("modelopt:ModelOptFp8MoEMethod", 7.0),
         ("mxfp4:Mxfp4MoEMethod", 7.0),
@@ -62,6 +66,10 @@ def test_stock_drops_values_and_the_plugin_delivers_them(path, stock_clamp):
     vars(method).update(CHOICES)
     stock = experts(method, swiglu_alpha=1.702, swiglu_beta=1.0, swiglu_limit=7.0)
     assert delivered(stock) == (None, None, stock_clamp)
+    method.moe_quant_config = method.get_fused_moe_quant_config(stock.routed_experts)
+    method.moe_kernel = SimpleNamespace(fused_experts=type("FlashInferExperts", (), {})())
+    given = {"alpha": 1.0, "beta": 0.0, "clamp": stock_clamp or torch.inf}
+    assert known_faults._given(stock.routed_experts, method) == given
 
     model = SimpleNamespace(hf_config={"swiglu_alpha": 1.702, "swiglu_limit": 7.0})
     swiglu = Installer(

@@ -102,13 +102,23 @@ def test_a_renamed_setting_of_the_router_gets_no_default(tiny, status, monkeypat
 
 def test_the_variable_wins_over_the_flag_in_workers_that_do_not_inherit_it(tiny, status, monkeypatch):
     with monkeypatch.context() as launcher:
-        launcher.setenv(options.DISABLE_VARIABLE, "all")
+        launcher.setenv(options.DISABLE_VARIABLE, "all,swiglu")
         everything = config_for(tiny["m3"], "--plugin", EVERY_PART)
         launcher.setenv(options.DISABLE_VARIABLE, "Indexer, router")
         some = config_for(tiny["m3"], "--plugin", "minimax")
     assert some.additional_config["minimax_plugin_disable"] == ["router", "indexer"]  # So it keys the caches.
     assert ours_in(build(everything)) == []
     assert status() == [(part, "engine", "-", "switched off by MINIMAX_PLUGIN_DISABLE") for part in M3_PARTS]
+
+
+def test_a_rollback_keeps_the_activation_right_and_says_so(tiny, status, monkeypatch):
+    monkeypatch.setenv(options.DISABLE_VARIABLE, "all")
+    assert ours_in(build(config_for(tiny["m3"], "--plugin", "minimax"))) == []
+    assert who_runs(status()) == all_but("router", "indexer", "attention", "gate")
+    assert status()[1][3].endswith(
+        "kept by MINIMAX_PLUGIN_DISABLE=all, since the engine alone can answer wrongly"
+    )
+    assert status()[-1][:2] == ("probe", "confirmed")
 
 
 def test_ranks_meet_before_the_weights_load_and_agree_once_the_caches_are_bound(tiny, monkeypatch):
