@@ -17,7 +17,9 @@ from minimax_plugin import (
     swiglu_oai,
     topk,
 )
-from minimax_plugin.ops import dispatch
+from minimax_plugin.common.settings import Selection
+from minimax_plugin.ops.select_blocks import step_plan
+from minimax_plugin.runtime.op import MAX_PROGRAMS, BoundedCache
 
 from ..inputs import make_batch, seeded, small_integers
 
@@ -62,6 +64,26 @@ def test_alignment_and_strides_may_change_between_runs(kernel_device, new):
         out = placed(torch.zeros_like(expected), how)
         plan.run(placed(batch.query, how), placed(batch.key_pages, how), out=out)
         assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("new", [1, 70])
+def test_each_layer_of_a_mixed_step_gets_its_own_ids(device, new):
+    seeded(0)
+    for length in (600, 900):
+        step = make_batch([(1, 500), (new, length)], device)
+        table, lengths, starts = step.block_table, step.seq_lens, step.query_start
+        phases = [
+            (Requests(table[:1], lengths[:1], starts[:2], max_query_len=1), slice(1)),
+            (Requests(table[1:], lengths[1:], starts[1:] - 1), slice(1, 1 + new)),
+        ]
+        out = torch.empty_like(step.expected(top_k=3))
+        plan = step_plan(phases, Selection(3, 0, 1), out, None)
+        for how in PLACES[: 6 if device == "cuda" else 2]:
+            query, keys = (
+                placed(small_integers(*each.shape).to(each), how) for each in (step.query, step.key_pages)
+            )
+            plan.run({"query": query, "key_pages": keys})
+            assert torch.equal(out, step.but(query=query, key_pages=keys).expected(top_k=3))
 
 
 def test_the_other_operations_follow_alignment_and_strides(kernel_device):
@@ -111,10 +133,10 @@ def test_kept_plans_hold_no_tensor(kernel_device):
 
 
 def test_kept_plans_are_bounded():
-    plans = dispatch.Plans()
-    for key in range(2 * dispatch.MOST_PLANS + 1):
+    plans = BoundedCache()
+    for key in range(2 * MAX_PROGRAMS + 1):
         plans.keep(key, key)
-    assert 0 < len(plans) <= dispatch.MOST_PLANS
+    assert 0 < len(plans) <= MAX_PROGRAMS
 
 
 @pytest.mark.gpu

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from minimax_plugin import BlockIds, Layout, Requests, SelectBlocksPlan, SparseAttentionPlan
+from minimax_plugin import BlockIds, Layout, Requests, SparseAttentionPlan
 from minimax_plugin.kernels.common.launcher import Launch
 from minimax_plugin.ops.replay import Replays
 
 from ..attention_inputs import make_attention
-from ..inputs import make_batch, seeded, small_integers
-from .test_plans import PLACES, placed
+from ..inputs import seeded
+from .test_plans import placed
 
 
 @pytest.fixture
@@ -71,23 +71,6 @@ def test_it_keeps_what_stays_for_a_few_steps_and_nothing_of_a_layer(layer):
     for _ in range(2):
         replays.run(object(), layer.work, layer.tensors(), 0.5)
     assert held[2]() is None
-
-
-@pytest.mark.parametrize("new", [1, 70])
-def test_the_indexer_replayed(device, new):
-    seeded(0)
-    replays = Replays(4)
-    for length in (600, 900):
-        step = make_batch([(new, length)], device)
-        plan = SelectBlocksPlan(
-            Requests(step.block_table, step.seq_lens, step.query_start), layout=Layout.TOKEN_MAJOR, top_k=3
-        )
-        for how in PLACES[: 6 if device == "cuda" else 2]:
-            query, keys = (
-                placed(small_integers(*each.shape).to(each), how) for each in (step.query, step.key_pages)
-            )
-            ids = replays.run(step, lambda query, keys, plan: plan.run(query, keys), (query, keys), plan)
-            assert torch.equal(ids.tensor, step.but(query=query, key_pages=keys).expected(top_k=3))
 
 
 @pytest.mark.parametrize("requests", [[(1, 300), (1, 200)], [(20, 200)]])

@@ -214,10 +214,9 @@ def test_whole_prompts_over_many_tiles(kernel_device, num_sms, dim, monkeypatch)
     scores = torch.full((len(batch.query), 32 if kernel_device == "cpu" else 336), NAN, device=kernel_device)
     tokens = range(len(batch.query))
     query, keys, table, lengths, starts = batch
-    score = launch.plan_scores(
-        query, keys, Requests(table, lengths, starts), Selection(4, 0, 1), tokens, scores.stride(0)
-    )
-    score(query, keys, scores, starts, lengths, table, None)
+    step = Requests(table, lengths, starts)
+    score = launch.plan_scores(query, keys, step, Selection(4, 0, 1), tokens, scores.stride(0))
+    score({"query": query, "key_pages": keys, "scratch": scores, **step.tensors()})
     for request, (new, length) in enumerate(requests):
         some, positions = slice(*starts[request : request + 2]), torch.arange(length - new, length).to(starts)
         expected = reference.block_scores(

@@ -1,12 +1,12 @@
-"""Which indexers `select_blocks` can stand in for, and their row in the table. It imports no torch."""
+"""Which indexers `select_blocks` can replace, and their row in the start-up table. It imports no torch."""
 
 from ...common.limits import BLOCK_SIZE, INDEX_DTYPES, MAX_INDEX_DIM, MAX_TOP_K
 
 
-def uncovered(
+def unsupported_reason(
     block_size: int, top_k: int, dim: int, score_type: str, keys: object = "bfloat16"
 ) -> str | None:
-    """Why it cannot, if it cannot. `keys` is their dtype."""
+    """Why `select_blocks` cannot replace this indexer, or `None` if it can. `keys` is the cache's dtype."""
     if block_size != BLOCK_SIZE:
         return f"its blocks hold {block_size} keys, not {BLOCK_SIZE}"
     if top_k > MAX_TOP_K or dim > MAX_INDEX_DIM:

@@ -12,11 +12,8 @@ from torch.compiler import is_compiling
 
 from ...ops.gate_route import GateRoutePlan
 from ...ops.route import RoutePlan
-from ...ops.select_blocks import SelectBlocksPlan
 
 Plan = TypeVar("Plan")
-STEPS = 4
-"""Prefill and decode, of two micro-batches. More would only keep old batches' tensors alive."""
 
 
 def _shared(kind: Callable[..., Plan], most: int) -> Callable[..., Plan]:
@@ -31,4 +28,3 @@ def _shared(kind: Callable[..., Plan], most: int) -> Callable[..., Plan]:
 
 route = _shared(RoutePlan, 64)
 gate_route = _shared(GateRoutePlan, 64)
-select_blocks = _shared(SelectBlocksPlan, STEPS)

@@ -1,4 +1,4 @@
-"""Our indexer in M3's sparse layers in SGLang. It reads SGLang's table of slots in place."""
+"""Our indexer in M3's sparse layers in SGLang. It reads SGLang's `req_to_token` table in place."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,8 +9,9 @@ import torch
 from ...common.batch import Requests
 from ...common.settings import Selection
 from ...ops import selftest
-from ...ops.select_blocks import scratch_bytes
-from ..core import indexing, options, plans
+from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes
+from ...runtime.step import StepPlans
+from ..core import indexing, options
 from ..core.install import BaseInstaller
 from . import sparse, targets
 from .compat import SGLANG
@@ -23,9 +24,9 @@ class Installer(BaseInstaller):
     TARGETS = targets.INDEXER
 
     def after_load(self) -> None:
-        """Hold memory while SGLang sizes its caches from what is free.
+        """Reserve the scratch memory while SGLang sizes its caches from what is free.
 
-        It is let go afterwards, and each call takes its own: prefill and decode may run on two streams.
+        `finish` frees it. Each call then allocates its own, since prefill and decode may run on two streams.
         """
         runner, limit = self.worker, options.scratch_limit()
         size = scratch_bytes(
@@ -36,18 +37,14 @@ class Installer(BaseInstaller):
     def finish(self) -> None:
         runner, self._reserved = self.worker, None
         backend = sparse.backend_of(runner)
-        read = SGLANG.read
-        layers = sparse.layers_of(runner)
-        reason = (
-            (sparse.uncovered("indexer", backend, self.report) or _uncovered(backend, layers))
-            if layers
-            else None
-        )
+        if not (layers := sparse.layers_of(runner)):
+            return
+        reason = sparse.uncovered("indexer", backend, self.report) or _unsupported_reason(backend, layers)
         served = []
         for layer in layers:
             if reason:
                 self.report.left("indexer", layer, reason)
-            elif layer not in read(backend, "disable_value_layer_ids"):
+            elif layer not in SGLANG.read(backend, "disable_value_layer_ids"):
                 self.report.left("indexer", layer, "the layer's index has values as well as keys")
             else:
                 served.append(layer)
@@ -73,12 +70,12 @@ def _keys(backend: Any, layer: int) -> Any:
     return SGLANG.read(backend, "kv_pool.get_index_k_buffer")(layer)
 
 
-def _uncovered(backend: Any, layers: list[int]) -> str | None:
+def _unsupported_reason(backend: Any, layers: list[int]) -> str | None:
     read = SGLANG.read
     if read(backend, "indexer_cp") is not None:
         return "its scores are spread over the ranks"
     keys = _keys(backend, layers[0])
-    return indexing.uncovered(
+    return indexing.unsupported_reason(
         read(backend, "block_size_k"),
         read(backend, "topk_blocks"),
         read(backend, "idx_head_dim"),
@@ -118,13 +115,16 @@ def _decode(original: Callable[..., Any], **call: Any) -> Any:
     return None, _select(call, sparse.decodes(call)), None
 
 
-def _select(call: dict[str, Any], requests: Requests) -> torch.Tensor:
-    """SGLang's scales are positive, so they change no choice."""
-    plan = plans.select_blocks(
-        requests,
-        layout=LAYOUT,
-        top_k=call["topk"],
-        init_blocks=call["init_blocks"],
-        local_blocks=call["local_blocks"],
+def _plan(requests: Requests, top_k: int, init_blocks: int, local_blocks: int) -> SelectBlocksPlan:
+    return SelectBlocksPlan(
+        requests, layout=LAYOUT, top_k=top_k, init_blocks=init_blocks, local_blocks=local_blocks
     )
+
+
+_PLANS = StepPlans(_plan)
+
+
+def _select(call: dict[str, Any], requests: Requests) -> torch.Tensor:
+    """SGLang's query and key scales are ignored: they are positive, so they change no ranking."""
+    plan = _PLANS.get(None, requests, call["topk"], call["init_blocks"], call["local_blocks"])
     return plan.run(call["q"], sparse.pages(call["k_cache"], heads=False), scratch=_scratch_limit()).tensor

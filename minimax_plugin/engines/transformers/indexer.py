@@ -21,7 +21,7 @@ class Installer(BaseInstaller):
     def after_load(self) -> None:
         for layer, module in targets.modules(self.worker, targets.INDEXER):
             dtype = _index_dtype(module.k_norm.weight.dtype)
-            if reason := indexing.uncovered(
+            if reason := indexing.unsupported_reason(
                 module.block_size, module.topk_blocks, module.head_dim, "max", dtype
             ):
                 self.report.left("indexer", layer, reason)
@@ -41,10 +41,11 @@ def _by_positions(
     past_key_values: Any,
     position_ids: torch.Tensor,
 ) -> torch.Tensor:
+    """The indexer's `forward` in versions of transformers that pass it `position_ids`."""
     query, keys = _project(module, hidden_states, position_embeddings)
     if past_key_values is not None:
         keys = past_key_values.layers[module.layer_idx].update_index(keys[:, None])[:, 0]
-    # Padding on either side has low positions, so count on from the highest.
+    # Padding on either side has low position ids, so derive each length from the highest one and its index.
     highest, at = position_ids.max(dim=1)
     return _select(module, query, keys, highest - at + position_ids.shape[1])
 
@@ -57,7 +58,10 @@ def _by_mask(
     cache: Any = None,
     **_: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Here the mask is a running count of real keys, whose first entry offsets it into a static cache."""
+    """The indexer's `forward` in versions that pass it a mask.
+
+    That mask is a cumulative count of the real keys. Its first entry is their offset in a static cache.
+    """
     query, keys = _project(module, hidden_states, position_embeddings)
     tokens, device = query.shape[1], query.device
     offset, steps = attention_mask[:, :1], attention_mask.diff(dim=1)
@@ -66,7 +70,7 @@ def _by_mask(
         keys = cache.update_compressed_states(keys, module.layer_idx, slots_so_far, tokens)
     slot = torch.arange(keys.shape[1], device=device)
     real = steps.gather(1, (slot - offset).clamp(max=steps.shape[1] - 1)) > 0
-    # The products of a NaN key are ignored, which is what padding needs.
+    # `select_blocks` ignores NaN products, so NaN keys mask the padding.
     blocks = _select(module, query, keys.masked_fill(~real[..., None], torch.nan), slots_so_far[:, -1])
     if module.config._attn_implementation not in targets.DENSE_ATTENTION:
         return blocks, None
@@ -78,7 +82,7 @@ def _by_mask(
 
 
 def _index_dtype(model_dtype: torch.dtype) -> torch.dtype:
-    """Index keys have 16 bits. They are normalised, so an fp32 model loses least in fp16."""
+    """`select_blocks` takes no fp32. The keys are normalised, so an fp32 model loses least in fp16."""
     return torch.bfloat16 if model_dtype == torch.bfloat16 else torch.float16
 
 
@@ -95,10 +99,10 @@ def _project(
 
 
 def _select(module: Any, query: torch.Tensor, keys: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """`[batch, heads, tokens, top_k]`, from keys laid out as pages in order."""
+    """Returns `[batch, heads, tokens, top_k]`. Each sequence's keys are padded and viewed as pages."""
     batch, tokens = query.shape[:2]
     dtype = _index_dtype(query.dtype)
-    # Padding on the right can count past the keys that exist.
+    # With right padding, a length can exceed the number of keys by up to `tokens`.
     spare = -(keys.shape[1] + tokens) % BLOCK_SIZE + tokens
     pages = functional.pad(keys.to(dtype), (0, 0, 0, spare)).reshape(-1, BLOCK_SIZE, module.head_dim)
     ids = select_blocks(

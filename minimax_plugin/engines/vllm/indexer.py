@@ -7,24 +7,23 @@ from typing import Any
 import torch
 
 from ...checkpoint.values import as_int
-from ...common.layout import Layout
+from ...common.layout import BlockIds, Layout
 from ...common.limits import MAX_TOP_K
 from ...common.settings import Selection
 from ...ops import selftest
-from ...ops.replay import Replays
-from ...ops.select_blocks import scratch_bytes
-from ..core import indexing, options, plans
+from ...ops.select_blocks import scratch_bytes, step_plan
+from ...runtime.step import StepPlan, StepPlans
+from ..core import indexing, options
 from ..core.install import BaseInstaller, Hooks
 from ..core.patching import PluginError, layer_of
 from . import INDEXER_KEY, compat, steps, targets
 from .compat import VLLM
 
-UNKNOWN_TO_VLLM = "indexed_attention"
-"""What newer versions of transformers call a sparse layer when they save a config."""
+NEW_SPARSE_TYPE = "indexed_attention"
+"""A sparse layer's entry in `layer_types`, as transformers 5.27 saves it. vLLM knows it from 0.36."""
 
 Results = tuple[torch.Tensor | None, torch.Tensor | None]
 """The decodes' and the prefills' rows of the buffer, head-major, as vLLM's own indexer returns them."""
-_REPLAYS = Replays[Results](plans.STEPS)
 
 
 class Installer(BaseInstaller):
@@ -32,7 +31,7 @@ class Installer(BaseInstaller):
 
     def before_load(self) -> Hooks:
         self._layers: list[Any] = []
-        self._covered: set[int] = set()
+        self._supported: set[int] = set()
         self._asked = self.worker.vllm_config.additional_config.get(INDEXER_KEY, {})
         return {
             targets.SELECT_INDEXER: lambda original, **choices: partial(self._build, original(**choices)),
@@ -40,7 +39,7 @@ class Installer(BaseInstaller):
         }
 
     def _build(self, stock: type, **settings: Any) -> Any:
-        """Called in place of the class that vLLM picked. Ours is later put on top of the Triton one."""
+        """Build vLLM's Triton indexer in place of the class `stock`, if `finish` can then subclass it."""
         layer, on_hopper = layer_of(settings["prefix"]), targets.PLATFORM.get().is_device_capability(90)
         geometry = (settings["sparse_block_size"], settings["topk_blocks"], settings["index_head_dim"])
         if stock is not targets.TRITON_INDEXER.get() and not (
@@ -52,11 +51,11 @@ class Installer(BaseInstaller):
                 f"the checkpoint asks for {self._asked['sparse_score_type']!r} scores; vLLM takes the max"
             )
         else:
-            reason = indexing.uncovered(*geometry, "max")
+            reason = indexing.unsupported_reason(*geometry, "max")
         if reason:
             self.report.left("indexer", layer, reason)
             return stock(**settings)
-        self._covered.add(layer)
+        self._supported.add(layer)
         return targets.TRITON_INDEXER.get()(**settings)
 
     def _collect(self, original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,15 +63,15 @@ class Installer(BaseInstaller):
         self._layers.append(layer)
 
     def finish(self) -> None:
-        """Not while the layers are built: what a self-test leaves in memory would count as weights."""
+        """The self-tests run here, since vLLM would count memory taken during the load as weights."""
         config = self.worker.vllm_config
         if not self._layers and not self.report.target and _built_dense(config):
             raise PluginError(
-                f"this M3 config calls its sparse layers {UNKNOWN_TO_VLLM!r}, and vLLM built them with dense "
+                f"this M3 config calls its sparse layers {NEW_SPARSE_TYPE!r}, and vLLM built them with dense "
                 "attention; use the published config.json"
             )
         for layer in self._layers:
-            if (number := layer_of(VLLM.read(layer, "layer_name"))) in self._covered:
+            if (number := layer_of(VLLM.read(layer, "layer_name"))) in self._supported:
                 self._take_over(number, layer, config)
 
     def _take_over(self, number: int, layer: Any, config: Any) -> None:
@@ -105,7 +104,7 @@ def _built_dense(vllm_config: Any) -> bool:
     kinds = getattr(vllm_config.model_config.hf_text_config, "layer_types", None) or []
     names = VLLM.read(vllm_config, "compilation_config.static_forward_context")
     dense = set(map(layer_of, names)) - {layer_of(name) for name in names if "index" in name}
-    return any(kind == UNKNOWN_TO_VLLM and layer in dense for layer, kind in enumerate(kinds))
+    return any(kind == NEW_SPARSE_TYPE and layer in dense for layer, kind in enumerate(kinds))
 
 
 @cache
@@ -114,7 +113,7 @@ def indexer_class() -> type:
 
 
 class Indexer:
-    """The methods that we put in front of vLLM's Triton indexer, which sets these attributes."""
+    """Overrides `forward` of vLLM's Triton indexer, which sets these attributes."""
 
     num_index_heads: int
     index_head_dim: int
@@ -126,32 +125,38 @@ class Indexer:
 
     def prepare(self, max_tokens: int, max_seq_len: int) -> None:
         self._context = targets.FORWARD_CONTEXT.get()
-        self._scratch = steps.scratch(
-            scratch_bytes(max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit())
-        )
         self._selection = Selection(self.topk_blocks, self.init_blocks, self.local_blocks)
+        self._scratch_bytes = scratch_bytes(
+            max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit()
+        )
 
     def forward(self, index_query: torch.Tensor) -> Results:
         layers = self._context().attn_metadata
-        if not isinstance(layers, dict):  # A run without caches.
+        if not isinstance(layers, dict):  # vLLM's profiling run, which has no caches.
             return None, None
         cache = self.index_cache
         step = layers[cache.prefix]
         # The buffer is read at each call, because speculative decoding rebinds it.
-        shared = (steps.phases(step, index_query), self.topk_indices_buffer, self._selection)
-        return _REPLAYS.run(step, self._select, (index_query, cache.kv_cache), *shared)
+        plan, results = _PLANS.get(
+            step,
+            steps.phases(step, index_query),
+            self.topk_indices_buffer,
+            self._selection,
+            self._scratch_bytes,
+        )
+        query = index_query.view(-1, self.num_index_heads, self.index_head_dim)
+        plan.run({"query": query, "key_pages": cache.kv_cache})
+        return results
 
-    def _select(
-        self,
-        index_query: torch.Tensor,
-        keys: torch.Tensor,
-        phases: steps.Phases,
-        buffer: torch.Tensor,
-        selection: Selection,
-    ) -> Results:
-        queries, scratch = index_query.view(-1, self.num_index_heads, self.index_head_dim), self._scratch()
-        results: list[torch.Tensor | None] = [None, None]
-        for phase, requests, (query, rows) in phases.each(queries, buffer):
-            plan = plans.select_blocks(requests, layout=steps.LAYOUT, **selection._asdict())
-            results[phase] = plan.run(query, keys, out=rows, scratch=scratch).view(Layout.HEAD_MAJOR)
-        return results[0], results[1]
+
+def _plan(
+    phases: steps.Phases, buffer: torch.Tensor, selection: Selection, size: int
+) -> tuple[StepPlan, Results]:
+    """What all of a step's layers share: the plan, with `size` bytes of scratch, and what they return."""
+    head_major = BlockIds(buffer, steps.LAYOUT).view(Layout.HEAD_MAJOR)
+    decodes = head_major[:, : phases.decoded] if phases.decodes else None
+    prefills = head_major[:, phases.decoded : phases.real] if phases.prefills else None
+    return step_plan(phases.rows(), selection, buffer, steps.scratch(size)()), (decodes, prefills)
+
+
+_PLANS = StepPlans(_plan)

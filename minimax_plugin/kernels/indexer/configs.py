@@ -10,74 +10,73 @@ from .shared_prefix import PROBED_BLOCK
 
 
 class Config(NamedTuple):
-    rows: int
-    """Queries (tokens times heads) in a tile. From 64 up, Hopper uses one and the same WGMMA."""
-    flush: int
-    """Blocks whose scores are stored together. Eight fill a 32-byte sector."""
+    block_m: int
+    """Rows (tokens times heads) in a query tile. From 64 up, Hopper uses the same WGMMA for every size."""
+    store_blocks: int
+    """A row's scores for this many blocks are stored together. Eight fill a 32-byte sector."""
     occupancy: int
     """Programs that an SM runs at once."""
     num_warps: int
     num_stages: int
     decode: bool = False
-    """Each request's queries fit in one tile, which allows shared-prefix scoring and the prefetch."""
-    sm90: bool = False
-    """For `score_sm90.py`, which has every size of `compiled_rows` in one kernel."""
-    compiled_rows: tuple[int, ...] = ()
-    register_slices: int = 1
-    """Its slices of queries that stay in registers. With more, Triton 3.9's assembler spills."""
+    """Each request's rows are expected to fit in one tile, so the prefetch and shared-prefix paths apply."""
+    sm90_block_ms: tuple[int, ...] = ()
+    """If not empty, `score_sm90.py` runs, with all of these tile sizes compiled into one kernel."""
+    register_subtiles: int = 1
+    """The query subtiles that it keeps in registers. With more, Triton 3.9's ptxas spills."""
 
 
-DECODE = Config(rows=64, flush=1, occupancy=2, num_warps=4, num_stages=3, decode=True)
-PREFILL_16_BIT = Config(rows=256, flush=8, occupancy=1, num_warps=8, num_stages=3)
-PREFILL_FP8 = Config(rows=128, flush=8, occupancy=2, num_warps=4, num_stages=3)
-SM90_16_BIT = Config(
-    rows=128, flush=8, occupancy=2, num_warps=4, num_stages=3, sm90=True, compiled_rows=(128,)
-)
-SM90_FP8 = SM90_16_BIT._replace(num_stages=4, compiled_rows=(128, 256), register_slices=2)
+DECODE = Config(block_m=64, store_blocks=1, occupancy=2, num_warps=4, num_stages=3, decode=True)
+PREFILL_16_BIT = Config(block_m=256, store_blocks=8, occupancy=1, num_warps=8, num_stages=3)
+PREFILL_FP8 = Config(block_m=128, store_blocks=8, occupancy=2, num_warps=4, num_stages=3)
+SM90_16_BIT = PREFILL_FP8._replace(sm90_block_ms=(128,))
+SM90_FP8 = PREFILL_FP8._replace(num_stages=4, sm90_block_ms=(128, 256), register_subtiles=2)
 
 LARGE_PREFILL = 2**21
-"""Queries times blocks. From here on, fewer reads of the keys matter more than an even spread of the work."""
-PREFILL_SPLIT = 96
-"""Blocks in a split, where there is work enough. Shorter ones balance better, and each costs a start."""
-MOST_WAVES = 16
+"""Rows times blocks. From here on, a larger tile's fewer key loads matter more than load balance."""
+PREFILL_SPLIT_BLOCKS = 96
+"""Blocks in a split, given enough work. Shorter splits balance better, but each pays for a prologue."""
+MAX_WAVES = 16
 
 
-def config_for(gpu: Gpu, most_rows: int, max_blocks: int, depth: int, itemsize: int, sm90: bool) -> Config:
-    """For requests of up to `most_rows` queries. Wide keys, or little shared memory, shrink the tile."""
-    if most_rows <= DECODE.rows:
+def config_for(gpu: Gpu, max_rows: int, max_blocks: int, dim: int, itemsize: int, sm90: bool) -> Config:
+    """For requests of up to `max_rows` rows. The tile shrinks if it would not fit in shared memory."""
+    if max_rows <= DECODE.block_m:
         config = DECODE
     elif sm90:
         config = SM90_FP8 if itemsize == 1 else SM90_16_BIT
-        if most_rows * max_blocks >= LARGE_PREFILL:
-            config = config._replace(rows=config.compiled_rows[-1])
+        if max_rows * max_blocks >= LARGE_PREFILL:
+            config = config._replace(block_m=config.sm90_block_ms[-1])
     else:
         config = PREFILL_FP8 if itemsize == 1 else PREFILL_16_BIT
-    fits = (config.rows + config.num_stages * BLOCK_SIZE) * depth * itemsize <= gpu.shared_bytes
-    return config if fits else config._replace(rows=64, occupancy=1, num_warps=4, num_stages=2, sm90=False)
+    if (config.block_m + config.num_stages * BLOCK_SIZE) * dim * itemsize <= gpu.shared_bytes:
+        return config
+    return config._replace(block_m=64, occupancy=1, num_warps=4, num_stages=2, sm90_block_ms=())
 
 
 def grid_for(
     gpu: Gpu, config: Config, requests: int, rows: int, max_query_len: int, max_blocks: int
 ) -> tuple[int, int]:
-    """The number of splits to cut the work into, and the programs to launch."""
+    """The number of splits to aim for, and the programs to launch: one more for each tile's remainder."""
     wave = config.occupancy * gpu.num_sms
-    whole_tiles = rows // config.rows
+    whole_tiles = rows // config.block_m
     if config.decode:
-        # The short splits, one a request, must fit in too: a last wave of a few programs starves the memory.
+        # Leave room in the waves for the remainders. A last wave of a few programs wastes memory bandwidth.
         splits = wave * (1 + 4 * requests // wave) - requests
     else:
-        # A prompt without a long prefix leaves about half its programs idle.
-        least = 2 if 2 * max_query_len > max_blocks * BLOCK_SIZE else 1
-        splits = wave * min(max(whole_tiles * max_blocks // (wave * PREFILL_SPLIT), least), MOST_WAVES)
+        # Without a long prefix, the causal mask leaves about half of a prompt's programs idle.
+        min_waves = 2 if 2 * max_query_len > max_blocks * BLOCK_SIZE else 1
+        waves = whole_tiles * max_blocks // (wave * PREFILL_SPLIT_BLOCKS)
+        splits = wave * min(max(waves, min_waves), MAX_WAVES)
     return splits, splits + whole_tiles + requests
 
 
-def sharing_programs(gpu: Gpu, config: Config, requests: int, rows: int, max_blocks: int) -> int:
-    """The programs that score a batch with shared pages, or 0 if this batch cannot be scored that way."""
-    fits = config.decode and 1 < requests <= LANES.value and rows <= config.rows
+def shared_prefix_programs(gpu: Gpu, config: Config, requests: int, rows: int, max_blocks: int) -> int:
+    """The programs that run `shared_prefix.py` if the requests share pages, or 0 if it cannot apply."""
+    fits = config.decode and 1 < requests <= LANES.value and rows <= config.block_m
     if not fits or max_blocks <= PROBED_BLOCK.value:
         return 0
-    # With a common factor, some programs would be dealt the first request's pairs every time.
+    # With a common factor, the same programs would get all of the first request's pairs, and all the work.
     return next(
         count for count in range(config.occupancy * gpu.num_sms, 0, -1) if math.gcd(count, requests) == 1
     )

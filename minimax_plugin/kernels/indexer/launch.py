@@ -1,21 +1,22 @@
-"""Score, then select, for as many tokens at a time as the scratch memory holds."""
+"""The launches of `select_blocks`: a scorer and then a top-k, for as many tokens as the scratch holds."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from ...common.batch import Requests
-from ...common.limits import BLOCK_SIZE
 from ...common.settings import Selection
-from ..common.device import describe
-from ..common.launcher import Launch
-from ..common.paging import batch_arguments, batch_scalars, table_scalars
-from . import configs, prefetch, score_sm90
-from .qk import tile_depth
+from ...runtime.launch import Launch
+from ..common.device import Gpu, describe
+from ..common.paging import REQUEST_TENSORS, batch_arguments, table_arguments
+from . import configs, prefetch
+from .qk import SM90_DIM, padded_dim
 from .score import _block_scores
 from .select import BLOCK_SELECT
+
+SCORER_TENSORS = ("query", "key_pages", "scratch", *REQUEST_TENSORS)
 
 
 def plan(
@@ -24,50 +25,30 @@ def plan(
     requests: Requests,
     selection: Selection,
     out: torch.Tensor,
-    scores_shape: tuple[int, int],
-) -> Callable[..., None]:
-    """Returns a function of a query, keys and requests like these, fp32 scratch, and `out` in any view."""
-    (tokens, heads, top_k), (rows, columns), max_blocks = out.shape, scores_shape, requests.max_blocks
-    passes = []
-    for first in range(0, tokens, rows // heads):
-        some = range(first, min(first + rows // heads, tokens))
-        score = (
-            plan_scores(query, key_pages, requests, selection, some, columns) if max_blocks > top_k else None
-        )
-        select = BLOCK_SELECT.plan(
-            out.device,
-            len(some) * heads,
+    tokens_per_pass: int,
+    stride_scores: int,
+) -> Iterator[Launch]:
+    """`out` is a token-major view. The scratch holds `stride_scores` fp32 scores for each row of a pass."""
+    (num_tokens, heads, _), max_blocks = query.shape, requests.max_blocks
+    for first in range(0, num_tokens, tokens_per_pass):
+        tokens = range(first, min(first + tokens_per_pass, num_tokens))
+        if max_blocks > selection.top_k:
+            yield plan_scores(query, key_pages, requests, selection, tokens, stride_scores)
+        yield BLOCK_SELECT.plan(
+            query.device,
+            len(tokens) * heads,
             max_blocks,
-            top_k,
-            ("out", "scores", "query_start", "seq_lens"),
+            selection.top_k,
+            ("out", "scratch", "query_start", "seq_lens"),
             stride_out_token=out.stride(0),
             stride_out_head=out.stride(1),
             stride_out_slot=out.stride(2),
-            stride_scores=columns,
+            stride_scores=stride_scores,
             max_blocks=max_blocks,
             HEADS=heads,
-            **batch_arguments(requests, some),
+            **batch_arguments(requests, tokens),
             **selection._asdict(),
         )
-        # `Replays` sees only this kind of launch.
-        passes.append(
-            (score, Launch(select.kernel, select.grid, out.device, select._fixed, **select._options))
-        )
-
-    def run(
-        query: torch.Tensor,
-        key_pages: torch.Tensor,
-        requests: Requests,
-        scores: torch.Tensor,
-        out: torch.Tensor,
-    ) -> None:
-        table, seq_lens, query_start, table_rows = requests[:4]
-        for score, select in passes:
-            if score:
-                score(query, key_pages, scores, query_start, seq_lens, table, table_rows)
-            select(out, scores, query_start, seq_lens)
-
-    return run
 
 
 def plan_scores(
@@ -76,37 +57,82 @@ def plan_scores(
     requests: Requests,
     selection: Selection,
     tokens: range,
-    columns: int,
-) -> Callable[..., None]:
-    """The launch that fills a row of scores for each head of `tokens`, as far as a choice depends on it."""
+    stride_scores: int,
+) -> Launch:
+    """The launch that writes the scores of `tokens` to the scratch, but for those that no choice needs."""
     (_, heads, dim), device = query.shape, query.device
-    gpu, count, rows = describe(device), len(requests.seq_lens), len(tokens) * heads
+    gpu, num_requests, rows = describe(device), len(requests.seq_lens), len(tokens) * heads
     longest, max_blocks = requests.longest_query(len(query)), requests.max_blocks
-    sm90 = selection.local_blocks > 0 and score_sm90.takes(gpu, query, key_pages)
-    config = configs.config_for(gpu, longest * heads, max_blocks, tile_depth(dim), query.itemsize, sm90)
-    splits, programs = configs.grid_for(gpu, config, count, rows, longest, max_blocks)
-    scalars = (*query.stride(), len(key_pages), columns, *batch_scalars(requests, tokens))
-    scalars += (*table_scalars(requests), selection.top_k, selection.local_blocks, max_blocks, splits)
-    options: dict[str, Any] = {"HEADS": heads, "PER_PAGE": requests.entries_per_page, "FLUSH": config.flush}
-    options |= {"num_warps": config.num_warps, "enable_fp_fusion": False, **gpu.pdl_options}
-    if config.sm90:
-        page_rows = key_pages.stride(0) // key_pages.stride(1)
-        matrix = (key_pages.dtype, (len(key_pages) - 1) * page_rows + BLOCK_SIZE, key_pages.stride(1))
-        options |= {
-            "ROWS": config.compiled_rows,
-            "STAGES": config.num_stages,
-            "REGISTER_SLICES": config.register_slices,
-        }
-        options["descriptor"] = (1, partial(score_sm90.descriptor, *matrix))
-        scalars += (page_rows, config.rows)
-        return Launch(score_sm90._block_scores_sm90, (programs,), device, scalars, **options)
-    sharers = configs.sharing_programs(gpu, config, count, rows, max_blocks)
-    scalars += (*key_pages.stride(), sharers, *prefetch.extent(key_pages, count))
-    options |= {"DIM": dim, "ROWS": config.rows, "num_stages": config.num_stages}
-    options |= {
-        "DENSE": key_pages.stride(1) == dim,
-        "CAUSAL": selection.local_blocks == 0,
+    causal = selection.local_blocks == 0
+    sm90 = not causal and _fits_sm90(gpu, query, key_pages)
+    config = configs.config_for(gpu, longest * heads, max_blocks, padded_dim(dim), query.itemsize, sm90)
+    num_splits, programs = configs.grid_for(gpu, config, num_requests, rows, longest, max_blocks)
+    if config.sm90_block_ms:
+        kernel, specific = _sm90_scorer(config, key_pages)
+    else:
+        sharing = configs.shared_prefix_programs(gpu, config, num_requests, rows, max_blocks)
+        kernel, specific = _triton_scorer(gpu, config, key_pages, num_requests, sharing, causal)
+    return Launch(
+        kernel,
+        (programs,),
+        device,
+        SCORER_TENSORS,
+        stride_q_token=query.stride(0),
+        stride_q_head=query.stride(1),
+        stride_q_dim=query.stride(2),
+        num_pages=len(key_pages),
+        stride_scores=stride_scores,
+        top_k=selection.top_k,
+        local_blocks=selection.local_blocks,
+        max_blocks=max_blocks,
+        num_splits=num_splits,
+        HEADS=heads,
+        ENTRIES_PER_PAGE=requests.entries_per_page,
+        STORE_BLOCKS=config.store_blocks,
+        num_warps=config.num_warps,
+        enable_fp_fusion=False,
+        **(specific | batch_arguments(requests, tokens) | table_arguments(requests) | gpu.pdl_options),
+    )
+
+
+def _triton_scorer(
+    gpu: Gpu, config: configs.Config, key_pages: torch.Tensor, num_requests: int, sharing: int, causal: bool
+) -> tuple[Any, dict[str, Any]]:
+    return _block_scores, {
+        "stride_k_page": key_pages.stride(0),
+        "stride_k_slot": key_pages.stride(1),
+        "stride_k_dim": key_pages.stride(2),
+        "shared_prefix_programs": sharing,
+        **prefetch.arguments(key_pages, num_requests),
+        "DIM": key_pages.shape[2],
+        "BLOCK_M": config.block_m,
+        "PACKED_KEYS": key_pages.stride(1) == key_pages.shape[2],
+        "CAUSAL": causal,
         "DECODE": config.decode,
+        "PREFETCH": config.decode and gpu.has_pdl and gpu.has_tma,
+        "num_stages": config.num_stages,
     }
-    options["PREFETCH"] = config.decode and gpu.has_pdl and gpu.has_tma
-    return Launch(_block_scores, (programs,), device, scalars, **options)
+
+
+def _sm90_scorer(config: configs.Config, key_pages: torch.Tensor) -> tuple[Any, dict[str, Any]]:
+    from .score_sm90 import _block_scores_sm90, key_descriptor
+
+    rows_per_page = key_pages.stride(0) // key_pages.stride(1)
+    rows = (len(key_pages) - 1) * rows_per_page + key_pages.shape[1]
+    return _block_scores_sm90, {
+        "descriptors": {"key_pages": partial(key_descriptor, key_pages.dtype, rows, key_pages.stride(1))},
+        "rows_per_page": rows_per_page,
+        "block_m": config.block_m,
+        "BLOCK_MS": config.sm90_block_ms,
+        "STAGES": config.num_stages,
+        "REGISTER_SUBTILES": config.register_subtiles,
+    }
+
+
+def _fits_sm90(gpu: Gpu, query: torch.Tensor, key_pages: torch.Tensor) -> bool:
+    """TMA reads the cache as one aligned matrix, with a row for each key, and indexes its rows in 32 bits."""
+    (pages, page_size, dim), (stride_page, stride_slot, stride_dim) = key_pages.shape, key_pages.stride()
+    usual = gpu.takes_sm90 and query.dtype == key_pages.dtype and dim == SM90_DIM.value
+    aligned = key_pages.data_ptr() % 16 == 0 and stride_slot * key_pages.itemsize % 16 == 0
+    matrix = stride_dim == 1 and stride_slot >= dim and stride_page % stride_slot == 0
+    return usual and aligned and matrix and pages * (stride_page // stride_slot) < 2**31 - page_size

@@ -1,4 +1,4 @@
-"""A tile of queries against one page of keys. `score_sm90.py` must give the same bits."""
+"""The product of a query tile with one page of keys. `score_sm90.py` must give the same bits."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,9 @@ import triton.language as tl
 
 from ..common.device import INTERPRETED, widen
 from ..common.paging import BLOCK
+
+SM90_DIM = tl.constexpr(128)
+"""The only head size that `score_sm90.py` takes."""
 
 
 class Queries(NamedTuple):
@@ -21,15 +24,13 @@ class Keys(NamedTuple):
     stride_page: tl.tensor
     stride_slot: tl.tensor
     stride_dim: tl.tensor
-    pages: tl.tensor
+    num_pages: tl.tensor
 
 
 @triton.jit
 def query_ptrs(queries: Queries, row: tl.tensor, dim: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    """A row is one head of one token."""
-    start = (row // HEADS).to(tl.int64) * queries.stride_token + (row % HEADS).to(
-        tl.int64
-    ) * queries.stride_head
+    start = (row // HEADS).to(tl.int64) * queries.stride_token
+    start += (row % HEADS).to(tl.int64) * queries.stride_head
     return queries.ptr + start[:, None] + dim[None, :] * queries.stride_dim
 
 
@@ -37,28 +38,27 @@ def query_ptrs(queries: Queries, row: tl.tensor, dim: tl.tensor, HEADS: tl.const
 def load_queries(
     queries: Queries, row: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    dim = tl.arange(0, tile_depth(DIM))
+    dim = tl.arange(0, padded_dim(DIM))
     return tl.load(query_ptrs(queries, row, dim, HEADS), mask=real[:, None] & (dim < DIM)[None, :], other=0.0)
 
 
 @triton.constexpr_function
-def tile_depth(dim: int) -> int:
+def padded_dim(dim: int) -> int:
     return max(32, 1 << (dim - 1).bit_length())
 
 
 @triton.jit
 def max_qk(
-    q: tl.tensor, keys: Keys, page: tl.tensor, last_seen: tl.tensor, DIM: tl.constexpr, CAUSAL: tl.constexpr
+    q: tl.tensor, keys: Keys, page: tl.tensor, last_slot: tl.tensor, DIM: tl.constexpr, CAUSAL: tl.constexpr
 ) -> tl.tensor:
-    """Each query's largest product with the page's keys: with `CAUSAL`, those up to its slot `last_seen`."""
-    DEPTH: tl.constexpr = q.shape[1]
-    dim = tl.arange(0, DEPTH)
+    """Each row's largest product with the page's keys. With `CAUSAL`, only up to the row's `last_slot`."""
+    DIM_PAD: tl.constexpr = q.shape[1]
+    dim = tl.arange(0, DIM_PAD)
     slot = tl.arange(0, BLOCK)
-    within = slot[None, :].to(tl.int64) * keys.stride_slot + dim[:, None].to(tl.int64) * keys.stride_dim
-    k_ptrs = (
-        keys.ptr + within + tl.minimum(tl.maximum(page, 0), keys.pages - 1).to(tl.int64) * keys.stride_page
-    )
-    if DIM == DEPTH:
+    offsets = slot[None, :].to(tl.int64) * keys.stride_slot + dim[:, None].to(tl.int64) * keys.stride_dim
+    k_ptrs = keys.ptr + offsets
+    k_ptrs += tl.minimum(tl.maximum(page, 0), keys.num_pages - 1).to(tl.int64) * keys.stride_page
+    if DIM == DIM_PAD:
         k = tl.load(k_ptrs)
     else:
         k = tl.load(k_ptrs, mask=(dim < DIM)[:, None], other=0.0)
@@ -68,5 +68,5 @@ def max_qk(
     else:
         qk = tl.dot(q, k.to(q.dtype))
     if CAUSAL:
-        qk = tl.where(slot[None, :] <= last_seen[:, None], qk, float("nan"))
-    return tl.max(qk, axis=1)  # Passes over NaNs, unless there is nothing else.
+        qk = tl.where(slot[None, :] <= last_slot[:, None], qk, float("nan"))
+    return tl.max(qk, axis=1)  # It ignores NaNs, unless the row has nothing else.

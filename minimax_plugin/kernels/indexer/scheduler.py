@@ -1,7 +1,8 @@
 """How the scorer's programs divide the work, from the lengths on the device.
 
-All the work is cut into equal splits of blocks, and each program finds its own by counting. So a ragged
-batch is balanced, and a graph captured for the longest context costs only what is live.
+A unit of work is one query tile against one block. The batch's work is cut into splits of equal size, and
+each program finds its split with a prefix sum over the requests. So a ragged batch is balanced, and a CUDA
+graph captured for the longest context costs only as much as the live lengths need.
 """
 
 from typing import NamedTuple
@@ -12,16 +13,15 @@ import triton.language as tl
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, request_tokens, table_row, visible_blocks
 
 UNSPECIALIZED = (
-    *("table_ptr", "table_rows_ptr", "stride_table_row", "stride_table_block", "stride_rows", "table_height"),
-    *("query_start_ptr", "seq_lens_ptr", "stride_start", "stride_len", "requests", "first_token"),
-    *("end_token", "pages", "top_k", "local_blocks", "max_blocks", "num_splits"),
+    *("query_start_ptr", "seq_lens_ptr", "stride_query_start", "stride_seq_lens", "num_requests"),
+    *("block_table_ptr", "table_rows_ptr", "stride_table_row", "stride_table_block", "stride_table_rows"),
+    *("table_height", "first_token", "end_token", "num_pages"),
+    *("top_k", "local_blocks", "max_blocks", "num_splits"),
 )
-"""The scorers' arguments whose values must not cause a compile."""
+"""Both scorers' parameters whose values must not cause a recompile."""
 
 
-class Scoring(NamedTuple):
-    """What is scored, and where it goes."""
-
+class ScoreParams(NamedTuple):
     batch: Batch
     table: BlockTable
     top_k: tl.tensor
@@ -33,100 +33,115 @@ class Scoring(NamedTuple):
 
 
 class Split(NamedTuple):
-    """One program's work: a tile of one request's queries, against some of its blocks."""
+    """One program's work: a query tile of one request, against a range of that request's blocks."""
 
     first_row: tl.tensor
     end_token: tl.tensor
-    to_position: tl.tensor
+    position_offset: tl.tensor  # A token's position is its index in the batch plus this.
     table_row: tl.tensor
     first_block: tl.tensor
     end_block: tl.tensor
 
 
 @triton.jit
-def scored_blocks(job: Scoring, position: tl.tensor) -> tl.tensor:
-    visible = tl.minimum(visible_blocks(position), job.max_blocks)
-    return tl.where(visible > job.top_k, visible - job.local_blocks, 0)
+def scored_blocks(params: ScoreParams, position: tl.tensor) -> tl.tensor:
+    """How many blocks a token needs scores for: not its local ones, and none if it takes all that it sees."""
+    visible = tl.minimum(visible_blocks(position), params.max_blocks)
+    return tl.where(visible > params.top_k, visible - params.local_blocks, 0)
 
 
 @triton.jit
-def work_of(
-    job: Scoring, request: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr, FLUSH: tl.constexpr
+def request_work(
+    params: ScoreParams,
+    request: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    STORE_BLOCKS: tl.constexpr,
 ) -> tl.tuple:
-    """The query tiles, and the scored blocks in whole flushes, of these requests."""
-    begin, end, to_position = request_tokens(job.batch, request)
-    tiles = tl.cdiv(tl.maximum(end - begin, 0) * HEADS, ROWS)
-    return tiles, tl.cdiv(scored_blocks(job, end - 1 + to_position), FLUSH) * FLUSH
+    """Each request's query tiles, and its scored blocks rounded up to a multiple of `STORE_BLOCKS`."""
+    begin, end, position_offset = request_tokens(params.batch, request)
+    tiles = tl.cdiv(tl.maximum(end - begin, 0) * HEADS, BLOCK_M)
+    return tiles, tl.cdiv(scored_blocks(params, end - 1 + position_offset), STORE_BLOCKS) * STORE_BLOCKS
 
 
 @triton.jit
-def count_off(programs: tl.tensor, number: tl.tensor) -> tl.tuple:
-    """How many owners of these programs come wholly before program `number`, and its number after them."""
-    earlier = tl.cumsum(programs) <= number
-    return tl.sum(earlier.to(tl.int32)), number - tl.sum(tl.where(earlier, programs, 0))
+def find_owner(counts: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """Lane `i` owns the next `counts[i]` items. Returns the lane of item `index`, and its index in that lane.
+
+    Past the last item it returns `LANES` and what remains of `index`, so that the search can go on.
+    """
+    earlier = tl.cumsum(counts) <= index
+    return tl.sum(earlier.to(tl.int32)), index - tl.sum(tl.where(earlier, counts, 0))
 
 
 @triton.jit
 def find_request(
-    job: Scoring, lane: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr, FLUSH: tl.constexpr
+    params: ScoreParams,
+    lane: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    STORE_BLOCKS: tl.constexpr,
 ) -> tl.tuple:
-    """Cut the work into `num_splits`, and at most one short split more for each tile.
+    """Cut the work into `num_splits` splits, plus at most one shorter split for each tile.
 
-    Returns this program's request (past the last if it has none), its number among that request's
-    programs, and the size of a split.
+    Returns this program's request (past the last one if it is idle), its index among that request's
+    programs, and the blocks in a split.
     """
-    tiles, blocks = work_of(job, lane, HEADS, ROWS, FLUSH)
+    tiles, blocks = request_work(params, lane, HEADS, BLOCK_M, STORE_BLOCKS)
     work = tiles * blocks
-    for first in range(LANES, job.batch.requests, LANES):
-        later_tiles, later_blocks = work_of(job, first + lane, HEADS, ROWS, FLUSH)
+    for first in range(LANES, params.batch.requests, LANES):
+        later_tiles, later_blocks = request_work(params, first + lane, HEADS, BLOCK_M, STORE_BLOCKS)
         work += later_tiles * later_blocks
-    size = tl.maximum(tl.cdiv(tl.sum(work), job.num_splits), FLUSH)
+    split_size = tl.maximum(tl.cdiv(tl.sum(work), params.num_splits), STORE_BLOCKS)
 
-    request, number = count_off(tiles * tl.cdiv(blocks, size), tl.program_id(0))
-    counted = tl.cast(LANES, tl.int32)
-    while (request == counted) & (counted < job.batch.requests):
-        more_tiles, more_blocks = work_of(job, counted + lane, HEADS, ROWS, FLUSH)
-        passed, number = count_off(more_tiles * tl.cdiv(more_blocks, size), number)
-        request += passed
-        counted += LANES
-    return request, number, size
+    request, index = find_owner(tiles * tl.cdiv(blocks, split_size), tl.program_id(0))
+    searched = tl.cast(LANES, tl.int32)
+    while (request == searched) & (searched < params.batch.requests):
+        more_tiles, more_blocks = request_work(params, searched + lane, HEADS, BLOCK_M, STORE_BLOCKS)
+        skipped, index = find_owner(more_tiles * tl.cdiv(more_blocks, split_size), index)
+        request += skipped
+        searched += LANES
+    return request, index, split_size
 
 
 @triton.jit
 def find_split(
-    job: Scoring,
+    params: ScoreParams,
     found: tl.tuple,
     lane: tl.tensor,
     HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
-    FLUSH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    STORE_BLOCKS: tl.constexpr,
 ) -> Split:
-    """From what `find_request` found. An idle program's split has no blocks.
+    """This program's tile and blocks, from the result of `find_request`. An idle program gets no blocks.
 
-    Neighbouring programs take the same blocks for different tiles, and so meet their keys in L2. Early tiles
-    do not see late blocks. Those pairs are left out of the count, so the idle programs all come last.
+    Neighbouring programs take the same blocks for different tiles, so they find the keys in L2. Early tiles
+    cannot see late blocks. Those pairs get no program, so a request's idle programs all come last.
     """
-    request, number, size = found
-    begin, end, to_position = request_tokens(job.batch, request)
-    row = table_row(job.table, request, request < job.batch.requests, "")
-    tiles = tl.cdiv((end - begin) * HEADS, ROWS)
-    part = number
+    request, index, size = found
+    begin, end, position_offset = request_tokens(params.batch, request)
+    row = table_row(params.table, request, request < params.batch.requests, "")
+    tiles = tl.cdiv((end - begin) * HEADS, BLOCK_M)
+    split = index
     tile = tl.cast(0, tl.int32)
     if tiles > 1:
-        # Every tile takes the splits that the first token scores.
-        part = tl.minimum(number // tiles, scored_blocks(job, begin + to_position) // size)
-        number -= part * tiles
-        parts = tl.cdiv(scored_blocks(job, end - 1 + to_position) + FLUSH, size)
-        counted = part + 0
-        while (part == counted) & (counted < parts):
-            first_block = (counted + lane) * size // FLUSH * FLUSH
-            first_token = tl.maximum(first_block + job.local_blocks, job.top_k) * BLOCK - to_position
-            first_tile = tl.maximum(first_token - begin, 0) * HEADS // ROWS
-            passed, number = count_off(tl.where(first_token < end, tiles - first_tile, 0), number)
-            part += passed
-            counted += LANES
-        tile = tl.maximum(tiles - 1 - number, 0)
-    first_row = begin * HEADS + tile * ROWS
-    last_token = tl.minimum((first_row + ROWS - 1) // HEADS, end - 1)
-    end_block = tl.minimum((part + 1) * size // FLUSH * FLUSH, scored_blocks(job, last_token + to_position))
-    return Split(first_row, end, to_position, row, part * size // FLUSH * FLUSH, end_block)
+        # Every tile needs the splits that the request's first token scores.
+        split = tl.minimum(index // tiles, scored_blocks(params, begin + position_offset) // size)
+        index -= split * tiles
+        # Each later split is needed from some tile on. Search those, `LANES` at a time.
+        splits = tl.cdiv(scored_blocks(params, end - 1 + position_offset) + STORE_BLOCKS, size)
+        searched = split + 0
+        while (split == searched) & (searched < splits):
+            first_block = (searched + lane) * size // STORE_BLOCKS * STORE_BLOCKS
+            first_position = tl.maximum(first_block + params.local_blocks, params.top_k) * BLOCK
+            first_token = first_position - position_offset
+            first_tile = tl.maximum(first_token - begin, 0) * HEADS // BLOCK_M
+            skipped, index = find_owner(tl.where(first_token < end, tiles - first_tile, 0), index)
+            split += skipped
+            searched += LANES
+        tile = tl.maximum(tiles - 1 - index, 0)
+    first_row = begin * HEADS + tile * BLOCK_M
+    last_token = tl.minimum((first_row + BLOCK_M - 1) // HEADS, end - 1)
+    split_end = (split + 1) * size // STORE_BLOCKS * STORE_BLOCKS
+    end_block = tl.minimum(split_end, scored_blocks(params, last_token + position_offset))
+    return Split(first_row, end, position_offset, row, split * size // STORE_BLOCKS * STORE_BLOCKS, end_block)

@@ -1,8 +1,8 @@
 """The prefill scorer for Hopper, in Gluon. It writes the same scores as `score.py`.
 
-Left to itself, Triton waits for each matrix product before taking its maximum, and reads the queries from
-shared memory for every page. Here the queries stay in registers, in slices; one slice is multiplied while
-the maximum of the last is taken; and TMA fetches the pages.
+Triton's compiler waits for each matrix product before taking its maximum, and reads the queries from shared
+memory for every page. Here the query tile is cut into subtiles, some of which stay in registers. One subtile
+is multiplied while the previous one's maximum is taken, and TMA loads the pages.
 """
 
 from functools import lru_cache
@@ -16,14 +16,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..common.device import Gpu, wait_for_inputs
+from ...runtime.launch import Address
+from ..common.device import wait_for_inputs
 from ..common.gluon import barrier, tma_to_shared
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr
-from .qk import Queries, query_ptrs
-from .scheduler import UNSPECIALIZED, Scoring, find_request, find_split
+from .qk import SM90_DIM as DIM, Queries, query_ptrs
+from .scheduler import UNSPECIALIZED, ScoreParams, Split, find_request, find_split
 
-DIM = tl.constexpr(128)
-_NEVER = tl.constexpr(
+_SLEEP_IF_SIGNALLING_NAN = tl.constexpr(
     """{
     .reg .pred never;
     setp.eq.u32 never, $0, 0x7F800001;
@@ -33,215 +33,240 @@ _NEVER = tl.constexpr(
 )
 
 
-class Pipeline(NamedTuple):
-    k_desc: tl.tensor
-    page_rows: tl.tensor
-    pages: tl.tensor
+class KeyPipeline(NamedTuple):
+    """A ring of page buffers in shared memory, each with an mbarrier that TMA signals when it is full."""
+
+    desc: tl.tensor
+    rows_per_page: tl.tensor
+    num_pages: tl.tensor
     buffers: tl.tensor
-    arrived: tl.tensor
+    full: tl.tensor
 
 
 @gluon.jit
 def _load_queries(
     queries: Queries, first_row: tl.tensor, end_row: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
-    """One slice, with 16 rows for each warp."""
+    """One subtile, with 16 rows for each warp."""
     BITS: tl.constexpr = queries.ptr.dtype.element_ty.primitive_bitwidth
     WARPS: tl.constexpr = gl.num_warps()
-    LOADS: tl.constexpr = gl.BlockedLayout([1, 128 // BITS], [4, 8], [WARPS, 1], [1, 0])
-    row = gl.minimum(first_row + gl.arange(0, 16 * WARPS, gl.SliceLayout(1, LOADS)), end_row - 1)
-    return gl.load(query_ptrs(queries, row, gl.arange(0, DIM, gl.SliceLayout(0, LOADS)), HEADS))
+    LAYOUT: tl.constexpr = gl.BlockedLayout([1, 128 // BITS], [4, 8], [WARPS, 1], [1, 0])
+    row = gl.minimum(first_row + gl.arange(0, 16 * WARPS, gl.SliceLayout(1, LAYOUT)), end_row - 1)
+    return gl.load(query_ptrs(queries, row, gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT)), HEADS))
 
 
 @gluon.jit
-def _fetch(pipe: Pipeline, page: tl.tensor, stage: tl.tensor, wanted: tl.tensor) -> None:
-    first_row = gl.minimum(gl.maximum(page, 0), pipe.pages - 1).to(tl.int32) * pipe.page_rows
-    mbarrier.expect(pipe.arrived.index(stage), pipe.k_desc.block_type.nbytes, pred=wanted)
-    tma_to_shared(
-        pipe.k_desc, [first_row, 0], pipe.arrived.index(stage), pipe.buffers.index(stage), pred=wanted
+def _load_entry(table: BlockTable, split: Split, block: tl.tensor) -> tl.tensor:
+    return gl.load(entry_ptr(table, split.table_row, gl.minimum(block, split.end_block - 1)))
+
+
+@gluon.jit
+def _start_load(pipe: KeyPipeline, page: tl.tensor, stage: tl.tensor, pred: tl.tensor) -> None:
+    first_row = gl.minimum(gl.maximum(page, 0), pipe.num_pages - 1).to(tl.int32) * pipe.rows_per_page
+    mbarrier.expect(pipe.full.index(stage), pipe.desc.block_type.nbytes, pred=pred)
+    tma_to_shared(pipe.desc, [first_row, 0], pipe.full.index(stage), pipe.buffers.index(stage), pred=pred)
+
+
+@gluon.jit
+def _compute_now(maxima: tl.tensor) -> tl.tensor:
+    """Make ptxas compute the maxima here, with a branch on them that is never taken.
+
+    Otherwise it defers them, runs out of registers for the products, and then waits for every WGMMA.
+    """
+    return gl.inline_asm_elementwise(
+        _SLEEP_IF_SIGNALLING_NAN, "=r,=r,0,1", [maxima], tl.float32, is_pure=False, pack=2
     )
 
 
 @gluon.jit
-def _now(best: tl.tensor) -> tl.tensor:
-    """A branch on the maxima that is never taken, since none is a signalling NaN.
-
-    Without it, ptxas puts them off, runs out of registers for the products, and then waits for every one.
-    """
-    return gl.inline_asm_elementwise(_NEVER, "=r,=r,0,1", [best], tl.float32, is_pure=False, pack=2)
-
-
-@gluon.jit
-def _max_qk(q: tl.tuple, k: tl.tensor, QK: tl.constexpr) -> tl.tuple:
-    """For each slice, each query's largest product. Two slices are under way at a time."""
-    SLICES: tl.constexpr = len(q)
-    unset = gl.zeros([q[0].shape[0], BLOCK], tl.float32, QK)
+def _max_qk(q: tl.tuple, k: tl.tensor, QK_LAYOUT: tl.constexpr) -> tl.tuple:
+    """For each subtile, each row's largest product. Two WGMMAs are in flight at a time."""
+    SUBTILES: tl.constexpr = len(q)
+    unused_acc = gl.zeros([q[0].shape[0], BLOCK], tl.float32, QK_LAYOUT)
     started: tl.tuple = ()
     best: tl.tuple = ()
-    for step in gl.static_range(SLICES + 1):
-        if step < SLICES:
-            started += (hopper.warpgroup_mma(q[step], k, unset, use_acc=False, is_async=True),)
-        if step > 0:
-            maxima = gl.max(hopper.warpgroup_mma_wait(len(started) - step, deps=[started[step - 1]]), axis=1)
-            best += (_now(maxima) if step + 1 < SLICES else maxima,)
+    for i in gl.static_range(SUBTILES + 1):
+        if i < SUBTILES:
+            started += (hopper.warpgroup_mma(q[i], k, unused_acc, use_acc=False, is_async=True),)
+        if i > 0:
+            maxima = gl.max(hopper.warpgroup_mma_wait(len(started) - i, deps=[started[i - 1]]), axis=1)
+            best += (_compute_now(maxima) if i + 1 < SUBTILES else maxima,)
     return best
 
 
 @gluon.jit
-def _score_split(
-    job: Scoring,
+def _prologue(
+    table: BlockTable,
     queries: Queries,
-    pipe: Pipeline,
+    pipe: KeyPipeline,
+    split: Split,
     HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
-    FLUSH: tl.constexpr,
-    REGISTER_SLICES: tl.constexpr,
+    SUBTILES: tl.constexpr,
+    REGISTER_SUBTILES: tl.constexpr,
+    QK_LAYOUT: tl.constexpr,
+) -> tl.tuple:
+    """Fill the pipeline. Returns the query subtiles as WGMMA operands, and the next block's table entry."""
+    STAGES: tl.constexpr = pipe.buffers.shape[0]
+    SUB_M: tl.constexpr = 16 * gl.num_warps()
+    DTYPE: tl.constexpr = pipe.buffers.dtype
+    entries: tl.tuple = ()
+    for stage in gl.static_range(STAGES + 1):
+        entries += (_load_entry(table, split, split.first_block + stage),)
+    loaded: tl.tuple = ()
+    for i in gl.static_range(SUBTILES):
+        loaded += (_load_queries(queries, split.first_row + i * SUB_M, split.end_token * HEADS, HEADS),)
+    for stage in gl.static_range(STAGES):
+        _start_load(
+            pipe, entries[stage] // table.entries_per_page, stage, split.first_block + stage < split.end_block
+        )
+
+    q: tl.tuple = ()
+    for i in gl.static_range(SUBTILES):
+        if i < REGISTER_SUBTILES:
+            q += (
+                gl.convert_layout(
+                    loaded[i], gl.DotOperandLayout(0, QK_LAYOUT, 32 // DTYPE.primitive_bitwidth)
+                ),
+            )
+        else:
+            q += (gl.allocate_shared_memory(DTYPE, [SUB_M, DIM], pipe.desc.layout, loaded[i]),)
+    if SUBTILES > REGISTER_SUBTILES:
+        hopper.fence_async_shared()
+    return q, entries[STAGES]
+
+
+@gluon.jit
+def _score_split(
+    params: ScoreParams,
+    queries: Queries,
+    pipe: KeyPipeline,
+    HEADS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    STORE_BLOCKS: tl.constexpr,
+    REGISTER_SUBTILES: tl.constexpr,
 ) -> None:
     STAGES: tl.constexpr = pipe.buffers.shape[0]
     WARPS: tl.constexpr = gl.num_warps()
-    SLICE: tl.constexpr = 16 * WARPS
+    SUB_M: tl.constexpr = 16 * WARPS
+    SUBTILES: tl.constexpr = BLOCK_M // SUB_M
     BITS: tl.constexpr = pipe.buffers.dtype.primitive_bitwidth
-    QK: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK, 256 // BITS])
-    PENDING: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, 8, 256 // BITS])
+    QK_LAYOUT: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK, 256 // BITS])
+    OUT_LAYOUT: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, 8, 256 // BITS])
 
-    lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    split = find_split(job, find_request(job, lanes, HEADS, ROWS, FLUSH), lanes, HEADS, ROWS, FLUSH)
-    table, first_block, end_block = job.table, split.first_block, split.end_block
+    lane = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    found = find_request(params, lane, HEADS, BLOCK_M, STORE_BLOCKS)
+    split = find_split(params, found, lane, HEADS, BLOCK_M, STORE_BLOCKS)
+    table, first_block, end_block = params.table, split.first_block, split.end_block
     if first_block >= end_block:
         return
 
-    entries: tl.tuple = ()
-    for stage in gl.static_range(STAGES + 1):
-        entries += (
-            gl.load(entry_ptr(table, split.table_row, gl.minimum(first_block + stage, end_block - 1))),
-        )
-    loaded: tl.tuple = ()
-    for index in gl.static_range(ROWS // SLICE):
-        loaded += (_load_queries(queries, split.first_row + index * SLICE, split.end_token * HEADS, HEADS),)
+    q, entry = _prologue(table, queries, pipe, split, HEADS, SUBTILES, REGISTER_SUBTILES, QK_LAYOUT)
+    scores: tl.tuple = ()
+    for _ in gl.static_range(SUBTILES):
+        scores += (gl.zeros([SUB_M, STORE_BLOCKS], tl.float32, OUT_LAYOUT),)
+    row = split.first_row + gl.arange(0, SUB_M, gl.SliceLayout(1, OUT_LAYOUT))[:, None]
+    column = gl.arange(0, STORE_BLOCKS, gl.SliceLayout(0, OUT_LAYOUT))[None, :]
+    out_ptrs = params.scores_ptr + ((row - params.batch.first_token * HEADS) * params.stride_scores + column)
 
-    for stage in gl.static_range(STAGES):
-        _fetch(pipe, entries[stage] // table.entries_per_page, stage, first_block + stage < end_block)
-
-    q: tl.tuple = ()
-    pending: tl.tuple = ()
-    for index in gl.static_range(ROWS // SLICE):
-        if index < REGISTER_SLICES:
-            q += (gl.convert_layout(loaded[index], gl.DotOperandLayout(0, QK, 32 // BITS)),)
-        else:
-            q += (
-                gl.allocate_shared_memory(
-                    pipe.buffers.dtype, [SLICE, DIM], pipe.k_desc.layout, loaded[index]
-                ),
-            )
-        pending += (gl.zeros([SLICE, FLUSH], tl.float32, PENDING),)
-    if ROWS // SLICE > REGISTER_SLICES:
-        hopper.fence_async_shared()
-    row = split.first_row + gl.arange(0, SLICE, gl.SliceLayout(1, PENDING))[:, None]
-    lane = gl.arange(0, FLUSH, gl.SliceLayout(0, PENDING))[None, :]
-    scores = job.scores_ptr + ((row - job.batch.first_token * HEADS) * job.stride_scores + lane)
-
-    entry = entries[STAGES]
-    for turn in range(end_block - first_block):
-        block = first_block + turn
-        buffer = turn % STAGES
-        mbarrier.wait(pipe.arrived.index(buffer), turn // STAGES & 1)
-        best = _max_qk(q, pipe.buffers.index(buffer).permute((1, 0)), QK)
+    for iteration in range(end_block - first_block):
+        block = first_block + iteration
+        stage = iteration % STAGES
+        mbarrier.wait(pipe.full.index(stage), iteration // STAGES & 1)
+        best = _max_qk(q, pipe.buffers.index(stage).permute((1, 0)), QK_LAYOUT)
         barrier()  # Every warp is done with this buffer.
-        _fetch(pipe, entry // table.entries_per_page, buffer, block + STAGES < end_block)
-        # A turn ahead. Read in its own turn, ptxas waits for it between two WGMMAs.
-        entry = gl.load(entry_ptr(table, split.table_row, gl.minimum(block + STAGES + 1, end_block - 1)))
+        _start_load(pipe, entry // table.entries_per_page, stage, block + STAGES < end_block)
+        # One iteration ahead. Otherwise ptxas waits for this load between two WGMMAs.
+        entry = _load_entry(table, split, block + STAGES + 1)
 
         updated: tl.tuple = ()
-        for index in gl.static_range(ROWS // SLICE):
-            column = gl.convert_layout(best[index], gl.SliceLayout(1, PENDING), assert_trivial=True)[:, None]
-            updated += (gl.where(lane == (block & (FLUSH - 1)), column, pending[index]),)
-        pending = updated
-        if ((block + 1) & (FLUSH - 1) == 0) | (block + 1 == end_block):
-            for index in gl.static_range(ROWS // SLICE):
-                place = index * SLICE * job.stride_scores + block // FLUSH * FLUSH
-                gl.store(scores + place, pending[index], mask=row + index * SLICE < split.end_token * HEADS)
+        for i in gl.static_range(SUBTILES):
+            new = gl.convert_layout(best[i], gl.SliceLayout(1, OUT_LAYOUT), assert_trivial=True)[:, None]
+            updated += (gl.where(column == (block & (STORE_BLOCKS - 1)), new, scores[i]),)
+        scores = updated
+        if ((block + 1) & (STORE_BLOCKS - 1) == 0) | (block + 1 == end_block):
+            for i in gl.static_range(SUBTILES):
+                offset = i * SUB_M * params.stride_scores + block // STORE_BLOCKS * STORE_BLOCKS
+                gl.store(out_ptrs + offset, scores[i], mask=row + i * SUB_M < split.end_token * HEADS)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "page_rows", "rows"])
+@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "rows_per_page", "block_m"])
 def _block_scores_sm90(
-    q_ptr: tl.tensor,
-    k_desc: tl.tensor,
-    scores_ptr: tl.tensor,
+    query_ptr: tl.tensor,
+    key_pages_desc: tl.tensor,
+    scratch_ptr: tl.tensor,
     query_start_ptr: tl.tensor,
     seq_lens_ptr: tl.tensor,
-    table_ptr: tl.tensor,
+    block_table_ptr: tl.tensor,
     table_rows_ptr: tl.tensor,
     stride_q_token: tl.tensor,
     stride_q_head: tl.tensor,
     stride_q_dim: tl.tensor,
-    pages: tl.tensor,
+    num_pages: tl.tensor,
     stride_scores: tl.tensor,
-    stride_start: tl.tensor,
-    stride_len: tl.tensor,
-    requests: tl.tensor,
+    stride_query_start: tl.tensor,
+    stride_seq_lens: tl.tensor,
+    num_requests: tl.tensor,
     first_token: tl.tensor,
     end_token: tl.tensor,
     stride_table_row: tl.tensor,
     stride_table_block: tl.tensor,
-    stride_rows: tl.tensor,
+    stride_table_rows: tl.tensor,
     table_height: tl.tensor,
     top_k: tl.tensor,
     local_blocks: tl.tensor,
     max_blocks: tl.tensor,
     num_splits: tl.tensor,
-    page_rows: tl.tensor,
-    rows: tl.tensor,
+    rows_per_page: tl.tensor,
+    block_m: tl.tensor,
     HEADS: tl.constexpr,
-    PER_PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
-    FLUSH: tl.constexpr,
+    ENTRIES_PER_PAGE: tl.constexpr,
+    BLOCK_MS: tl.constexpr,
+    STORE_BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
-    REGISTER_SLICES: tl.constexpr,
+    REGISTER_SUBTILES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    batch = Batch(query_start_ptr, seq_lens_ptr, stride_start, stride_len, requests, first_token, end_token)
-    table = BlockTable(
-        table_ptr, table_rows_ptr, stride_table_row, stride_table_block, stride_rows, table_height, PER_PAGE
+    batch = Batch(
+        query_start_ptr,
+        seq_lens_ptr,
+        stride_query_start,
+        stride_seq_lens,
+        num_requests,
+        first_token,
+        end_token,
     )
-    job = Scoring(batch, table, top_k, local_blocks, max_blocks, num_splits, scores_ptr, stride_scores)
-    queries = Queries(q_ptr, stride_q_token, stride_q_head, stride_q_dim)
-    buffers = gl.allocate_shared_memory(k_desc.dtype, [STAGES, BLOCK, DIM], k_desc.layout)
-    arrived = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    pipe = Pipeline(k_desc, page_rows, pages, buffers, arrived)
+    table = BlockTable(
+        block_table_ptr,
+        table_rows_ptr,
+        stride_table_row,
+        stride_table_block,
+        stride_table_rows,
+        table_height,
+        ENTRIES_PER_PAGE,
+    )
+    params = ScoreParams(
+        batch, table, top_k, local_blocks, max_blocks, num_splits, scratch_ptr, stride_scores
+    )
+    queries = Queries(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
+    buffers = gl.allocate_shared_memory(key_pages_desc.dtype, [STAGES, BLOCK, DIM], key_pages_desc.layout)
+    full = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    pipe = KeyPipeline(key_pages_desc, rows_per_page, num_pages, buffers, full)
     for stage in gl.static_range(STAGES):
-        mbarrier.init(arrived.index(stage), count=1)
+        mbarrier.init(full.index(stage), count=1)
     hopper.fence_async_shared()
     wait_for_inputs(USE_PDL)
-    # Every size of tile is compiled in, so that a larger batch compiles nothing.
-    for size in gl.static_range(len(ROWS)):
-        if rows == ROWS[size]:
-            _score_split(job, queries, pipe, HEADS, ROWS[size], FLUSH, REGISTER_SLICES)
+    # Every tile size is compiled in, so that a larger batch causes no recompile.
+    for i in gl.static_range(len(BLOCK_MS)):
+        if block_m == BLOCK_MS[i]:
+            _score_split(params, queries, pipe, HEADS, BLOCK_MS[i], STORE_BLOCKS, REGISTER_SUBTILES)
     for stage in gl.static_range(STAGES):
-        mbarrier.invalidate(arrived.index(stage))
-
-
-def takes(gpu: Gpu, query: torch.Tensor, key_pages: torch.Tensor) -> bool:
-    """TMA needs the pages to be rows of one aligned matrix."""
-    stride_page, stride_slot, stride_dim = key_pages.stride()
-    usual = gpu.has_wgmma and query.dtype == key_pages.dtype and query.shape[2] == DIM.value
-    aligned = key_pages.data_ptr() % 16 == 0 and stride_slot * key_pages.itemsize % 16 == 0
-    rows = stride_dim == 1 and stride_slot >= DIM.value and stride_page % stride_slot == 0
-    return usual and aligned and rows and len(key_pages) * (stride_page // stride_slot) < 2**31 - BLOCK.value
-
-
-class _Address(NamedTuple):
-    """Stands for a cache in a descriptor that is kept, and must not keep the cache alive."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
+        mbarrier.invalidate(full.index(stage))
 
 
 @lru_cache(maxsize=1024)
-def descriptor(dtype: torch.dtype, rows: int, stride_slot: int, address: int) -> TensorDescriptor:
+def key_descriptor(dtype: torch.dtype, rows: int, stride_slot: int, address: int) -> TensorDescriptor:
+    """It is cached, so it holds the key cache's address and not the tensor."""
     layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * dtype.itemsize)
     return TensorDescriptor(
-        _Address(address, dtype), [rows, DIM.value], [stride_slot, 1], [BLOCK.value, DIM.value], layout
+        Address(address, dtype), [rows, DIM.value], [stride_slot, 1], [BLOCK.value, DIM.value], layout
     )

@@ -1,7 +1,7 @@
-"""Block selection: each token and head's row of block scores becomes block ids.
+"""The indexer's top-k: each row of block scores becomes block ids.
 
-Forced blocks never meet the scores. They are the two ends of the row, and the rest is a top-k over
-the window between them, so no score can push one out.
+The initial and the local blocks are the two ends of a row. They are written without a look at the scores,
+and the top-k runs over the window between them, so no score can push one of them out.
 """
 
 import triton.language as tl
@@ -14,7 +14,7 @@ from ..topk.window import Output, Window
 
 def _block_select(
     out_ptr: tl.tensor,
-    scores_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     query_start_ptr: tl.tensor,
     seq_lens_ptr: tl.tensor,
     stride_out_token: tl.tensor,
@@ -44,12 +44,13 @@ def _block_select(
         first_token,
         end_token,
     )
-    # A scorer lets this kernel start only after its own wait. So if one ran, the lengths may be read at once.
+    # A scorer lets this kernel start only after its own PDL wait, so the lengths are ready. Only with no
+    # scorer in front must this kernel wait before it reads them.
     if max_blocks <= top_k:
         wait_for_inputs(USE_PDL)
     slot = arange(K_PAD, METHOD)
-    for turn in range(rows_per_program((end_token - first_token) * HEADS, METHOD)):
-        row = tl.program_id(0) + turn * tl.num_programs(0)
+    for iteration in range(rows_per_program((end_token - first_token) * HEADS, METHOD)):
+        row = tl.program_id(0) + iteration * tl.num_programs(0)
         token = first_token + row // HEADS
         position = find_token(batch, token, arange(LANES, METHOD))[1]
         visible = visible_blocks(position)
@@ -68,16 +69,10 @@ def _block_select(
             )
             free = top_k - init_blocks - local_blocks
             if free > 0:
-                window = Window(
-                    scores_ptr + row * stride_scores, 1, stride_scores, init_blocks, visible - local_blocks
-                )
-                select_window(
-                    window,
-                    free,
-                    Output(ids + init_blocks * stride_out_slot, stride_out_slot, 0),
-                    K_PAD,
-                    METHOD,
-                )
+                scores_ptr = scratch_ptr + row * stride_scores
+                window = Window(scores_ptr, 1, stride_scores, init_blocks, visible - local_blocks)
+                free_ids = Output(ids + init_blocks * stride_out_slot, stride_out_slot, 0)
+                select_window(window, free, free_ids, K_PAD, METHOD)
 
 
-BLOCK_SELECT = RowKernel(_block_select, specialized=("scores_ptr", "stride_scores"))
+BLOCK_SELECT = RowKernel(_block_select, specialized=("scratch_ptr", "stride_scores"))

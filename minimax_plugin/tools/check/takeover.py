@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP
-from ...engines.core.indexing import uncovered
+from ...engines.core.indexing import unsupported_reason
 from ...engines.core.parts import held_back
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
@@ -33,9 +33,9 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
         found["swiglu"] = Part()
     if indexer := checkpoint.settings.indexer:
         score_type = "max" if stack.engine == "vllm" else indexer.score_type
-        reason = uncovered(indexer.block_size, indexer.top_k, indexer.dim, score_type)
+        reason = unsupported_reason(indexer.block_size, indexer.top_k, indexer.dim, score_type)
         found["indexer"] = Part(ENGINE, reason) if reason else _indexer(checkpoint, stack, indexer.top_k)
-        reason = uncovered(indexer.block_size, indexer.top_k, HEAD_DIM, "max") or _attention(
+        reason = unsupported_reason(indexer.block_size, indexer.top_k, HEAD_DIM, "max") or _attention(
             checkpoint, stack
         )
         found["attention"] = (

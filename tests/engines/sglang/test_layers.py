@@ -10,7 +10,7 @@ from sglang.srt.layers.attention.minimax_sparse_ops import minimax_sparse
 from sglang.srt.layers.moe import topk as stock
 
 from minimax_plugin import Layout, reference
-from minimax_plugin.engines.core import options, plans
+from minimax_plugin.engines.core import options
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.sglang import compat, indexer, router, sparse, swiglu, targets
@@ -122,7 +122,7 @@ def decode(batch, each):
 
 
 def test_verification_reads_each_requests_keys_once(kernel_device):
-    with mock.patch.object(plans, "select_blocks", wraps=plans.select_blocks) as plan:
+    with mock.patch.object(indexer, "SelectBlocksPlan", wraps=indexer.SelectBlocksPlan) as plan:
         decode(make_batch([(3, 300), (3, 200)], kernel_device), 3)
     assert plan.call_args.args[0].seq_lens.tolist() == [300, 200]
 
