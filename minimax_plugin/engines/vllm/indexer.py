@@ -1,13 +1,12 @@
 """Our indexer in M3's sparse layers in vLLM. It keeps the Triton indexer's cache and metadata."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...checkpoint.values import as_int
-from ...common.layout import BlockIds, Layout
 from ...common.limits import MAX_TOP_K
 from ...common.settings import Selection
 from ...ops import selftest
@@ -39,7 +38,7 @@ class Installer(BaseInstaller):
         }
 
     def _build(self, stock: type, **settings: Any) -> Any:
-        """Build vLLM's Triton indexer in place of the class `stock`, if `finish` can then subclass it."""
+        """Build vLLM's Triton indexer in place of the class `stock`, if `finish` can then take it over."""
         layer, on_hopper = layer_of(settings["prefix"]), targets.PLATFORM.get().is_device_capability(90)
         geometry = (settings["sparse_block_size"], settings["topk_blocks"], settings["index_head_dim"])
         if stock is not targets.TRITON_INDEXER.get() and not (
@@ -93,9 +92,9 @@ class Installer(BaseInstaller):
         if initial != indexer.init_blocks:
             detail += f"; the first {initial} always, as the checkpoint asks and vLLM would not"
         tokens = config.scheduler_config.max_num_batched_tokens
-        steps.reserve(layer, steps.scratch(scratch_bytes(tokens, test.heads, max_seq_len, test.scratch)))
-        indexer.__class__, indexer.init_blocks = indexer_class(), initial
-        indexer.prepare(tokens, max_seq_len)
+        size = scratch_bytes(tokens, test.heads, max_seq_len, test.scratch)
+        steps.reserve(layer, steps.scratch(size))
+        take_over(indexer, selection, size)
         self.report.installed("indexer", number, detail)
 
 
@@ -107,53 +106,30 @@ def _built_dense(vllm_config: Any) -> bool:
     return any(kind == NEW_SPARSE_TYPE and layer in dense for layer, kind in enumerate(kinds))
 
 
-@cache
-def indexer_class() -> type:
-    return type("MiniMaxPluginIndexer", (Indexer, targets.TRITON_INDEXER.get()), {})
+def take_over(impl: Any, selection: Selection, scratch_size: int) -> None:
+    """Replace the `forward` of vLLM's Triton indexer `impl`."""
+    context, cache = targets.FORWARD_CONTEXT.get(), impl.index_cache
 
-
-class Indexer:
-    """Overrides `forward` of vLLM's Triton indexer, which sets these attributes."""
-
-    num_index_heads: int
-    index_head_dim: int
-    topk_blocks: int
-    init_blocks: int
-    local_blocks: int
-    index_cache: Any
-    topk_indices_buffer: torch.Tensor
-
-    def prepare(self, max_tokens: int, max_seq_len: int) -> None:
-        self._context = targets.FORWARD_CONTEXT.get()
-        self._selection = Selection(self.topk_blocks, self.init_blocks, self.local_blocks)
-        self._scratch_bytes = scratch_bytes(
-            max_tokens, self.num_index_heads, max_seq_len, options.scratch_limit()
-        )
-
-    def forward(self, index_query: torch.Tensor) -> Results:
-        layers = self._context().attn_metadata
+    def forward(index_query: torch.Tensor) -> Results:
+        layers = context().attn_metadata
         if not isinstance(layers, dict):  # vLLM's profiling run, which has no caches.
             return None, None
-        cache = self.index_cache
         step = layers[cache.prefix]
         # The buffer is read at each call, because speculative decoding rebinds it.
-        plan, results = _PLANS.get(
-            step,
-            steps.phases(step, index_query),
-            self.topk_indices_buffer,
-            self._selection,
-            self._scratch_bytes,
-        )
-        query = index_query.view(-1, self.num_index_heads, self.index_head_dim)
+        phases, buffer = steps.phases(step, index_query), impl.topk_indices_buffer
+        plan, results = _PLANS.get(step, phases, buffer, selection, scratch_size)
+        query = index_query.view(-1, impl.num_index_heads, impl.index_head_dim)
         plan.run({"query": query, "key_pages": cache.kv_cache})
         return results
+
+    impl.forward = forward
 
 
 def _plan(
     phases: steps.Phases, buffer: torch.Tensor, selection: Selection, size: int
 ) -> tuple[StepPlan, Results]:
     """What all of a step's layers share: the plan, with `size` bytes of scratch, and what they return."""
-    head_major = BlockIds(buffer, steps.LAYOUT).view(Layout.HEAD_MAJOR)
+    head_major = buffer.transpose(0, 1)
     decodes = head_major[:, : phases.decoded] if phases.decodes else None
     prefills = head_major[:, phases.decoded : phases.real] if phases.prefills else None
     return step_plan(phases.rows(), selection, buffer, steps.scratch(size)()), (decodes, prefills)

@@ -1,6 +1,6 @@
 """What the indexer and the attention share: a step's requests, their ids, and vLLM's workspace."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,13 +26,6 @@ class Phases(NamedTuple):
         """Each phase that the step has: its requests, and its rows among the step's tokens."""
         both = ((self.decodes, slice(self.decoded)), (self.prefills, slice(self.decoded, self.real)))
         return [(requests, rows) for requests, rows in both if requests]
-
-    def each(self, *tensors: torch.Tensor) -> Iterator[tuple[int, Requests, list[torch.Tensor]]]:
-        """Each phase that the step has: its number, its requests, and its tokens' rows of `tensors`."""
-        rows = (slice(self.decoded), slice(self.decoded, self.real))
-        for phase, requests in enumerate((self.decodes, self.prefills)):
-            if requests:
-                yield phase, requests, [tensor[rows[phase]] for tensor in tensors]
 
 
 def phases(step: Any, tokens: torch.Tensor) -> Phases:

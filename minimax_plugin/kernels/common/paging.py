@@ -64,17 +64,6 @@ def table_arguments(requests: Requests) -> dict[str, int]:
     }
 
 
-def batch_scalars(requests: Requests, tokens: range) -> tuple[int, ...]:
-    lengths = requests.seq_lens
-    return requests.query_start.stride(0), lengths.stride(0), len(lengths), tokens.start, tokens.stop
-
-
-def table_scalars(requests: Requests) -> tuple[int, ...]:
-    table, rows = requests.block_table, requests.table_rows
-    stride_rows = 0 if rows is None else rows.stride(0)
-    return table.stride(0), table.stride(1) * requests.entries_per_page, stride_rows, len(table)
-
-
 @triton.jit
 def visible_blocks(position: tl.tensor) -> tl.tensor:
     """How many blocks a token sees: none at a negative position."""

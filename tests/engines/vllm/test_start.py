@@ -1,5 +1,6 @@
 """A worker's start in vLLM's real layers: self-tests, falling back, rolling back, drafts and stages."""
 
+import inspect
 import json
 import shutil
 from types import SimpleNamespace
@@ -59,7 +60,7 @@ def test_kernels_that_fail_leave_vllms_own_code(tiny, status, self_tests, fault,
         if runs == "engine" and part != "gate"
     )
     layer = worker.model.model.layers[2]
-    assert type(layer.self_attn.indexer.impl) is stock.MiniMaxM3IndexerTritonImpl
+    assert layer.self_attn.indexer.impl.forward.__func__ is stock.MiniMaxM3IndexerTritonImpl.forward
     assert layer.self_attn.impl.forward.__func__ is attention.MiniMaxM3SparseTritonImpl.forward
     assert "_compute_routing" not in vars(layer.block_sparse_moe.experts.router)
 
@@ -187,7 +188,8 @@ def with_sparse_keys(tiny, tmp_path, **keys):
 @pytest.mark.window
 def test_the_checkpoints_initial_blocks_are_chosen(tiny, tmp_path, status):
     model = build(with_sparse_keys(tiny, tmp_path, sparse_init_block=1))
-    assert model.model.layers[1].self_attn.indexer.impl._selection == (16, 1, 1)
+    forward = model.model.layers[1].self_attn.indexer.impl.forward
+    assert inspect.getclosurevars(forward).nonlocals["selection"] == (16, 1, 1)
     assert ("the first 1 always, as the checkpoint asks" in status()[2][3]) != compat.BEFORE_0_34
 
 

@@ -13,7 +13,9 @@ from vllm.models.minimax_m3.common import indexer as stock, sparse_attention
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from ....common.limits import BLOCK_SIZE
+from ....common.settings import Selection
 from ....engines.vllm import attention, gate, indexer, router, targets
+from ....ops.select_blocks import scratch_bytes
 from ..problems import DIM, TOP_BLOCKS
 from .steps import (
     CONTEXT,
@@ -88,7 +90,7 @@ def _indexer(device: str) -> Contest:
     settings |= {"topk_blocks": TOP_BLOCKS, "sparse_block_size": BLOCK_SIZE, "local_blocks": 1}
     buffer = torch.zeros(MOST_TOKENS, 1, TOP_BLOCKS, dtype=torch.int32, device=device)
     caches, layers = key_caches(device), []
-    for kind in (targets.TRITON_INDEXER.get(), indexer.indexer_class()):
+    for kind in [targets.TRITON_INDEXER.get()] * 2:
         with set_current_vllm_config(VllmConfig()):
             layers.append(
                 [kind(prefix=str(n), topk_indices_buffer=buffer, **settings) for n in range(LAYERS)]
@@ -96,7 +98,9 @@ def _indexer(device: str) -> Contest:
         for layer, keys in zip(layers[-1], caches, strict=True):
             layer.index_cache.kv_cache = keys
     for layer in layers[True]:
-        layer.prepare(MOST_TOKENS, PAGES * BLOCK_SIZE)
+        indexer.take_over(
+            layer, Selection(TOP_BLOCKS, 0, 1), scratch_bytes(MOST_TOKENS, 1, PAGES * BLOCK_SIZE)
+        )
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
