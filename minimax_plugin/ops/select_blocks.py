@@ -1,7 +1,7 @@
 """The indexer: which key blocks a token attends to."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +59,8 @@ def select_blocks(
         out: int32, to write into. It may have room for more tokens, which is left alone.
         max_query_len, max_seq_len: upper bounds that hold for every replay. On a GPU, a token in a block past
             `max_seq_len` gets only -1; on the CPU that raises.
-        scratch: a contiguous tensor to hold the scores, or a limit in bytes (default 256 MiB).
+        scratch: a contiguous tensor to hold the scores, or a limit in bytes (default 256 MiB). Neither it
+            nor `out` may overlap another argument.
         table_rows: `[requests]`, each request's row of `block_table`, if not its own index.
         slot_table: `block_table` holds a slot for each position instead, in whole aligned pages.
 
@@ -79,7 +80,10 @@ class SelectBlocksPlan:
     """`select_blocks` for one step's requests, checked once. Every layer of the step can share it.
 
     The values in the requests' tensors may change between runs, within their bounds. Their shapes may not.
+    Its attributes are read-only, since the launches are fixed for them.
     """
+
+    __slots__ = ("__weakref__", "_requests", "_settings", "_step")
 
     def __init__(
         self,
@@ -90,11 +94,19 @@ class SelectBlocksPlan:
         init_blocks: int = 0,
         local_blocks: int = 1,
     ) -> None:
-        self.requests, self.layout = requests, layout
-        self.selection = Selection(top_k, init_blocks, local_blocks)
+        self._requests, self._settings = requests, (layout, Selection(top_k, init_blocks, local_blocks))
+        self._step: StepPlan | None = None  # Made by the first eager run: `torch.compile` cannot trace it.
         check_layout(layout)
         check_requests(requests)
-        _check_selection(self.selection)
+        _check_selection(self._settings[1])
+
+    @property
+    def requests(self) -> Requests:
+        return self._requests
+
+    @property
+    def layout(self) -> Layout:
+        return self._settings[0]
 
     def run(
         self,
@@ -105,24 +117,20 @@ class SelectBlocksPlan:
         scratch: torch.Tensor | int | None = None,
     ) -> BlockIds:
         """It checks tensors, and plans their launches, on first seeing their shapes, strides and dtypes."""
+        requests, (layout, selection) = self._requests, self._settings
         if torch.compiler.is_compiling():
-            shape, _ = _check(self.layout, self.selection, self.requests, query, key_pages, out, scratch)
+            shape, _ = _check(layout, selection, requests, query, key_pages, out, scratch)
             ids = query.new_empty(shape, dtype=torch.int32) if out is None else out
             memory = (scratch, None) if isinstance(scratch, torch.Tensor) else (None, scratch)
-            token_major = BlockIds(ids, self.layout).view(Layout.TOKEN_MAJOR)
-            _select_blocks_op(
-                query.detach(), key_pages.detach(), *self.requests, *self.selection, *memory, token_major
-            )
+            token_major = BlockIds(ids, layout).view(Layout.TOKEN_MAJOR)
+            _select_blocks_op(query.detach(), key_pages.detach(), *requests, *selection, *memory, token_major)
         else:
+            self._step = self._step or StepPlan(_OP, [Phase(requests, self._settings)])
             layer = {"query": query, "key_pages": key_pages, "out": out, "scratch": scratch}
             ids = self._step.run(layer)["out"]
-        if out is not None and out.shape[axis := _token_axis(self.layout)] != query.shape[0]:
+        if out is not None and out.shape[axis := _token_axis(layout)] != query.shape[0]:
             ids = out.narrow(axis, 0, query.shape[0])
-        return BlockIds(ids, self.layout)
-
-    @cached_property
-    def _step(self) -> StepPlan:
-        return StepPlan(_OP, [Phase(self.requests, (self.layout, self.selection))])
+        return BlockIds(ids, layout)
 
 
 def step_plan(
@@ -183,7 +191,7 @@ def _prepare(
     return Program(list(launches), buffers, check)
 
 
-_OP = Op(_prepare)
+_OP = Op(_prepare, writes=("out", "scratch"))
 
 
 def _check_selection(selection: Selection) -> None:
@@ -256,8 +264,6 @@ def _select_blocks_op(
     requests = Requests(
         block_table, seq_lens, query_start, table_rows, slot_table, max_query_len, max_seq_len
     )
-    selection, memory = (
-        Selection(top_k, init_blocks, local_blocks),
-        scratch_limit if scratch is None else scratch,
-    )
+    selection = Selection(top_k, init_blocks, local_blocks)
+    memory = scratch_limit if scratch is None else scratch
     step_plan([(requests, slice(None))], selection, out, memory).run({"query": query, "key_pages": key_pages})
