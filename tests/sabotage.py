@@ -37,7 +37,8 @@ def _launching(part, instead):
         return instead(self._kernel.fn.__name__, lambda: old(self, *values), pointers)
 
     def call(self, values):
-        if not self.kernel.fn.__name__.startswith(KERNELS[part]):
+        name = "_gate" if {"hidden", "partials"} <= {*values} else self.kernel.fn.__name__
+        if not name.startswith(KERNELS[part]):
             return new(self, values)
         pointers = dict(zip(self.kernel.arg_names, map(values.get, self.per_call), strict=False))
         return instead(self.kernel.fn.__name__, lambda: new(self, values), pointers)

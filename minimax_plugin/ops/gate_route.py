@@ -23,15 +23,10 @@ def gate_route(
     top_k: int,
     *,
     logits: torch.Tensor | None = None,
-    scoring_func: str = "sigmoid",
     bias: torch.Tensor | None = None,
-    renormalize: bool = True,
-    scale: float = 1.0,
     padding: torch.Tensor | None = None,
     real_rows: torch.Tensor | None = None,
-    shared_experts: int = 0,
-    shared_weight: float = 1.0,
-    ids_dtype: torch.dtype = torch.int32,
+    **settings: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`route(hidden @ weight.T, ...)`. A token's logits and experts have the same bits in any batch.
 
@@ -41,17 +36,9 @@ def gate_route(
         logits: fp32 `[tokens, experts]`, to receive the product, which is as accurate as an fp32 GEMM.
             It must not overlap another argument.
 
-    The other arguments and the results are as in `route`.
+    It also takes every keyword of `route`, and gives the same results.
     """
-    plan = GateRoutePlan(
-        top_k,
-        scoring_func=scoring_func,
-        renormalize=renormalize,
-        scale=scale,
-        shared_experts=shared_experts,
-        shared_weight=shared_weight,
-        ids_dtype=ids_dtype,
-    )
+    plan = GateRoutePlan(top_k, **settings)
     return plan.run(hidden, weight, logits=logits, bias=bias, padding=padding, real_rows=real_rows)
 
 
@@ -102,7 +89,7 @@ def _prepare(settings: tuple[Routing, bool], **tensors: Any) -> Program:
         return Program(partial(run_reference, reference.gate_route, routing), results)
     from ..kernels.moe.gate_route import plan
 
-    program = plan(routing, early_weight, tensors)
+    program = plan(routing, tensors, early_weight)
     return program._replace(buffers={**results, **program.buffers})
 
 

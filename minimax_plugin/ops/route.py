@@ -174,7 +174,7 @@ def _prepare(routing: Routing, **tensors: Any) -> Program:
         return Program(partial(run_reference, reference.route, routing), results)
     from ..kernels.moe.routing import plan
 
-    return Program([plan(routing, tensors)], results)
+    return Program([plan(routing, tensors, *logits.shape)], results)
 
 
 _OP = Op(_prepare)

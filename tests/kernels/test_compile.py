@@ -32,7 +32,6 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_topk_build",
         "_topk_large_k",
         "_route",
-        "_gate_route",
         "_swiglu_oai",
         "_block_scores",
         "_block_select",

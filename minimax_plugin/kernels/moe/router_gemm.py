@@ -5,8 +5,8 @@ product is exact in fp32.
 
 It is a split-K GEMM with a fixed order of additions. K, the hidden size, is cut into slices, and each slice
 is summed from zero by the same instructions. Slices are added in order into groups, and groups in order into
-the logit. A split is one slice in a small batch, and one group in a large batch. `_gate_route` adds up the
-splits' partial sums in that same order.
+the logit. A split is one slice in a small batch, and one group in a large batch. `sum_partials` adds up the
+splits in that same order, at the start of the routing kernel.
 """
 
 import triton
@@ -50,6 +50,22 @@ def store_partials(
     """Store this program's `[experts, tokens]` tile in the `[tokens, splits, EXPERTS_PAD]` partial sums."""
     offset = (token * tl.num_programs(1) + tl.program_id(1))[None, :] * EXPERTS_PAD + expert[:, None]
     tl.store(ptr + offset, sums, mask=(token < tokens)[None, :] & (expert < EXPERTS_PAD)[:, None])
+
+
+@triton.jit
+def sum_partials(
+    ptr: tl.tensor, token: tl.tensor, expert: tl.tensor, SPLITS: tl.constexpr, SPLITS_PER_GROUP: tl.constexpr
+) -> tl.tensor:
+    """One token's logits: its splits are added into groups, and the groups into the total."""
+    EXPERTS_PAD: tl.constexpr = expert.shape[0]
+    logit = tl.zeros([EXPERTS_PAD], tl.float32)
+    for first in tl.range(0, SPLITS, SPLITS_PER_GROUP, loop_unroll_factor=4):
+        group = tl.zeros([EXPERTS_PAD], tl.float32)
+        for i in tl.static_range(SPLITS_PER_GROUP):
+            mask = expert < tl.where(first + i < SPLITS, EXPERTS_PAD, 0)
+            group += tl.load(ptr + (token * SPLITS + first + i) * EXPERTS_PAD + expert, mask=mask, other=0.0)
+        logit += group
+    return logit
 
 
 @triton.jit
