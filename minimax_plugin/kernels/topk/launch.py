@@ -54,22 +54,10 @@ def plan(
     scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
 ) -> Program:
     (rows, columns), k = scores.shape, out.shape[1]
+    shared = {"columns": columns, "stride_row": scores.stride(0), "stride_column": scores.stride(1)}
+    bounds = {"starts": starts, "ends": ends}
+    shared |= {f"stride_{name}": 0 if bound is None else bound.stride(0) for name, bound in bounds.items()}
     if k > MAX_TOP_K or (columns > CTA_MAX_COLUMNS and rows < many_rows_from(describe(scores.device))):
-        return large_k.plan(scores, starts, ends, out)
-    launch = _TOPK.plan(
-        scores.device,
-        rows,
-        columns,
-        k,
-        ("scores", "starts", "ends", "out"),
-        rows=rows,
-        columns=columns,
-        k=k,
-        stride_row=scores.stride(0),
-        stride_column=scores.stride(1),
-        stride_starts=0 if starts is None else starts.stride(0),
-        stride_ends=0 if ends is None else ends.stride(0),
-        stride_out_row=out.stride(0),
-        stride_out_slot=out.stride(1),
-    )
-    return Program([launch])
+        return large_k.plan(scores, out, [name for name in bounds if bounds[name] is None], shared)
+    shared |= {"rows": rows, "k": k, "stride_out_row": out.stride(0), "stride_out_slot": out.stride(1)}
+    return Program([_TOPK.plan(scores.device, rows, columns, k, ("scores", *bounds, "out"), **shared)])

@@ -8,6 +8,7 @@ With many rows, one program builds and descends each of its rows in turn, in its
 With few, `_topk_build` first builds all the pyramids, spread over the whole GPU.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from ....runtime.op import Program
 from ...common.device import describe, register_limit, wait_for_inputs
 from ...common.order import NAN_KEY, key_of
 from ..row import select_all
+from ..window import Window
 from .compact import compact
 from .pyramid import Pyramid, build, level_size, levels_size, load_level, top_level
 from .threshold import search
@@ -57,40 +59,21 @@ _UNSPECIALIZED = ["scores_ptr", "stride_row", "stride_column", "columns"]
 _UNSPECIALIZED += ["starts_ptr", "stride_starts", "has_starts", "ends_ptr", "stride_ends", "has_ends"]
 
 
-class Bounds(NamedTuple):
-    """`starts` or `ends`. A run-time flag marks one that is missing, which saves compiling more variants."""
-
-    ptr: tl.tensor
-    stride: tl.tensor
-    given: tl.tensor
-
-
-class Rows(NamedTuple):
-    ptr: tl.tensor
-    stride_row: tl.tensor
-    stride_column: tl.tensor
-    columns: tl.tensor
-    starts: Bounds
-    ends: Bounds
-
-
 @triton.jit
-def _bound(bounds: Bounds, row: tl.tensor, default: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    value = tl.load(bounds.ptr + row * bounds.stride, mask=bounds.given != 0, other=default)
-    return tl.minimum(tl.maximum(value, 0), columns).to(tl.int32)
+def _bound(ptr: tl.tensor, given: tl.tensor, default: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A row's start or end. A run-time flag marks a missing one, which saves compiling more variants."""
+    return tl.minimum(tl.maximum(tl.load(ptr, mask=given != 0, other=default), 0), columns).to(tl.int32)
 
 
 @triton.jit
 def _pyramid(
-    rows: Rows, row: tl.tensor, levels: tl.tensor, GROUP_BITS: tl.constexpr, VECTORIZED: tl.constexpr
+    row: Window, levels_ptr: tl.tensor, GROUP_BITS: tl.constexpr, VECTORIZED: tl.constexpr
 ) -> Pyramid:
-    begin = _bound(rows.starts, row, 0, rows.columns)
-    end = _bound(rows.ends, row, rows.columns, rows.columns)
-    base = begin >> GROUP_BITS << GROUP_BITS
-    values = rows.ptr + (row * rows.stride_row + base.to(tl.int64) * rows.stride_column)
+    base = row.begin >> GROUP_BITS << GROUP_BITS
+    ptr = row.ptr + base.to(tl.int64) * row.stride
     if VECTORIZED:
-        values = tl.multiple_of(values, rows.ptr.dtype.element_ty.primitive_bitwidth // 2)
-    return Pyramid(values, rows.stride_column, begin - base, end - base, levels)
+        ptr = tl.multiple_of(ptr, ptr.dtype.element_ty.primitive_bitwidth // 2)
+    return Pyramid(ptr, row.stride, row.begin - base, row.end - base, levels_ptr)
 
 
 @triton.jit(do_not_specialize=[*_UNSPECIALIZED, "splits"])
@@ -115,17 +98,18 @@ def _topk_build(
 ) -> None:
     """Each of a row's `splits` programs builds the pyramid over one range of its columns."""
     wait_for_inputs(USE_PDL)
-    starts, ends = Bounds(starts_ptr, stride_starts, has_starts), Bounds(ends_ptr, stride_ends, has_ends)
-    source = Rows(scores_ptr, stride_row, stride_column, columns, starts, ends)
     row = (tl.program_id(0) // splits).to(tl.int64)
-    pyramid = _pyramid(source, row, scratch_ptr + row * stride_scratch + MAX_K, GROUP_BITS, VECTORIZED)
-    end = pyramid.end
-    top = top_level(end, MAX_K << GROUP_BITS, GROUP_BITS)
+    begin = _bound(starts_ptr + row * stride_starts, has_starts, 0, columns)
+    end = _bound(ends_ptr + row * stride_ends, has_ends, columns, columns)
+    window = Window(scores_ptr + row * stride_row, stride_column, columns, begin, end)
+    pyramid = _pyramid(window, scratch_ptr + row * stride_scratch + MAX_K, GROUP_BITS, VECTORIZED)
+    top = top_level(pyramid.end, MAX_K << GROUP_BITS, GROUP_BITS)
     unit = tl.maximum(1 << (top * GROUP_BITS), BUILD_TILE)
-    length = tl.cdiv(end, unit * splits) * unit
+    length = tl.cdiv(pyramid.end, unit * splits) * unit
     first = tl.program_id(0) % splits * length
-    if first < end:
-        build(pyramid, top, first, tl.minimum(first + length, end), BUILD_TILE, GROUP_BITS, VECTORIZED)
+    if first < pyramid.end:
+        last = tl.minimum(first + length, pyramid.end)
+        build(pyramid, top, first, last, BUILD_TILE, GROUP_BITS, VECTORIZED)
 
 
 @triton.jit
@@ -203,11 +187,12 @@ def _topk_large_k(
     USE_PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(USE_PDL)
-    starts, ends = Bounds(starts_ptr, stride_starts, has_starts), Bounds(ends_ptr, stride_ends, has_ends)
-    source = Rows(scores_ptr, stride_row, stride_column, columns, starts, ends)
     scratch_ptr += tl.program_id(0) * stride_scratch
     for row in tl.range(tl.program_id(0).to(tl.int64), rows, tl.num_programs(0), disable_licm=True):
-        pyramid = _pyramid(source, row, scratch_ptr + MAX_K, GROUP_BITS, VECTORIZED)
+        begin = _bound(starts_ptr + row * stride_starts, has_starts, 0, columns)
+        end = _bound(ends_ptr + row * stride_ends, has_ends, columns, columns)
+        window = Window(scores_ptr + row * stride_row, stride_column, columns, begin, end)
+        pyramid = _pyramid(window, scratch_ptr + MAX_K, GROUP_BITS, VECTORIZED)
         out_row = out_ptr + row * stride_out
         if pyramid.end - pyramid.begin > k:
             top = top_level(pyramid.end, MAX_K << GROUP_BITS, GROUP_BITS)
@@ -227,9 +212,8 @@ def _can_vectorize(scores: torch.Tensor) -> bool:
     return aligned and stride_column == 1 and end * scores.itemsize <= scores.untyped_storage().nbytes()
 
 
-def plan(
-    scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> Program:
+def plan(scores: torch.Tensor, out: torch.Tensor, missing: list[str], shared: dict[str, Any]) -> Program:
+    """`missing` names the bounds that the call leaves out. `shared` has the inputs' sizes and strides."""
     (rows, columns), k, device = scores.shape, out.shape[1], scores.device
     gpu, config = describe(device), next(config for config in CONFIGS if k <= config.max_k)
     # A program's scratch holds the groups that a level keeps, and then the pyramid's levels above 0.
@@ -237,48 +221,38 @@ def plan(
     scratch_per_program = config.max_k + levels
     programs = min(rows, config.programs_per_sm * gpu.num_sms, SCRATCH_BYTES // (4 * scratch_per_program))
     prebuilt = levels > 0 and rows == programs < gpu.num_sms
-    inputs = ("scores", "starts", "ends", "scratch")
-    shared: dict[str, Any] = {
-        "stride_row": scores.stride(0),
-        "stride_column": scores.stride(1),
-        "columns": columns,
-        "stride_starts": 0 if starts is None else starts.stride(0),
-        "stride_ends": 0 if ends is None else ends.stride(0),
-        "has_starts": int(starts is not None),
-        "has_ends": int(ends is not None),
-        "stride_scratch": scratch_per_program,
-        "MAX_K": config.max_k,
-        "GROUP_BITS": config.group_bits,
-        "VECTORIZED": _can_vectorize(scores),
+    launch: Callable[..., Launch] = partial(
+        Launch,
+        has_starts=int("starts" not in missing),
+        has_ends=int("ends" not in missing),
+        stride_scratch=scratch_per_program,
+        MAX_K=config.max_k,
+        GROUP_BITS=config.group_bits,
+        VECTORIZED=_can_vectorize(scores),
+        **shared,
         **gpu.pdl_options,
-    }
-    launches = []
+    )
+    inputs = ("scores", "starts", "ends", "scratch")
+    select = launch(
+        _topk_large_k,
+        (programs,),
+        device,
+        (*inputs, "out"),
+        stride_out=out.stride(0) if out.stride(1) == 1 else k,
+        rows=rows,
+        k=k,
+        prebuilt=int(prebuilt),
+        num_warps=config.num_warps,
+        enable_fp_fusion=True,  # It can change only the search's guesses, and so not the result.
+        **register_limit(config.num_warps * config.programs_per_sm),
+    )
+    launches = [select]
     if prebuilt:
         splits = min(triton.cdiv(columns, BUILD_TILE.value), BUILD_PROGRAMS_PER_SM * gpu.num_sms // rows)
-        launches.append(
-            Launch(
-                _topk_build, (rows * splits,), device, inputs, splits=splits, enable_fp_fusion=False, **shared
-            )
-        )
-    launches.append(
-        Launch(
-            _topk_large_k,
-            (programs,),
-            device,
-            (*inputs, "out"),
-            stride_out=out.stride(0) if out.stride(1) == 1 else k,
-            rows=rows,
-            k=k,
-            prebuilt=int(prebuilt),
-            num_warps=config.num_warps,
-            enable_fp_fusion=True,  # It can change only the search's guesses, and so not the result.
-            **(shared | register_limit(config.num_warps * config.programs_per_sm)),
-        )
-    )
+        builder = launch(_topk_build, (rows * splits,), device, inputs, splits=splits, enable_fp_fusion=False)
+        launches = [builder, select]
     # A missing bound is never read, but its parameter needs an int32 pointer, so it gets a tiny buffer.
-    buffers = {
-        name: ((1,), torch.int32) for name, bound in (("starts", starts), ("ends", ends)) if bound is None
-    }
+    buffers = dict.fromkeys(missing, ((1,), torch.int32))
     buffers["scratch"] = ((programs * scratch_per_program,), torch.float32)
     return Program(launches if out.stride(1) == 1 else partial(_run_and_copy, launches), buffers)
 

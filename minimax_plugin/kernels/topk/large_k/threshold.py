@@ -79,7 +79,7 @@ def search(
     the bracket is right only if no score but NaN is below `floor`. `hint` is where the threshold is expected,
     as a fraction of the way from `floor` to `ceiling`.
     """
-    # Adding 0 makes a copy. Triton miscompiles a loop in which two loop-carried variables fraction a value.
+    # Adding 0 makes a copy. Triton miscompiles a loop in which two loop-carried variables share a value.
     low, count_low = tl.full([], NAN_KEY, tl.int32), tl.full([], UPPER_HALF, tl.int32)
     high, count_high = ceiling + 0, tl.full([], 0, tl.int32)
     first = tl.maximum(floor, NAN_KEY + 1)
