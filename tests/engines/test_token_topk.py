@@ -10,13 +10,13 @@ from minimax_plugin.engines.core.report import Report
 
 def accept(indexers, context=1000):
     report = Report(Engine("Pytest", "pytest", ()), Choice(("topk",)), None)
-    token_topk.accept(indexers, "Theirs", context, torch.device("cpu"), report)
+    token_topk.self_test(indexers, "Theirs", context, torch.device("cpu"), report)
     return report.rows()[-1]
 
 
 def test_the_row():
-    row = accept([token_topk.Indexer(layer, 2048, False, None) for layer in (0, 1, 5)])
-    assert tuple(vars(row).values()) == ("topk", "plugin", "0-1,5", "top 2048 tokens, behind Theirs")
+    row = accept([token_topk.TokenIndexer(layer, 2048, False, None) for layer in (0, 1, 5)])
+    assert tuple(vars(row).values()) == ("topk", "plugin", "0-1,5", "top 2048 tokens, in place of Theirs")
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_the_row():
 )
 def test_what_it_cannot_serve_stops_the_start(k, bypass, context, words):
     with pytest.raises(PluginError, match=f"cannot install topk.*{words}"):
-        accept([token_topk.Indexer(3, k, False, bypass)], context)
+        accept([token_topk.TokenIndexer(3, k, False, bypass)], context)
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -41,5 +41,5 @@ def test_a_batch_wider_than_one_call_takes(reference_device, monkeypatch, given)
     starts = torch.arange(500, dtype=torch.int32)
     ends = starts + torch.randint(0, 101, (500,), generator=generator, dtype=torch.int32)
     out = torch.full((500, 8), 999, dtype=torch.int32) if given else None
-    ids = token_topk.choose(scores, 8, starts, ends, out)
+    ids = token_topk.select(scores, 8, starts, ends, out)
     assert torch.equal(out if given else ids, reference.topk(scores, 8, starts=starts, ends=ends))

@@ -1,4 +1,4 @@
-"""What the adapters for the engines' token indexers share: the limits, the self-test and the table's row."""
+"""What the `topk` part does in both engines, for indexers that select tokens (as in DeepSeek's DSA)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,50 +11,54 @@ from ...ops.topk import topk
 from .report import Report
 
 MAX_CONTEXT = MAX_COLUMNS // 2
-"""So that any window lies whole in one of `choose`'s overlapping stretches."""
+"""So that every window fits within one of `select`'s overlapping chunks."""
 
 
 @dataclass(frozen=True)
-class Indexer:
+class TokenIndexer:
     layer: int
     k: int
     bf16: bool
     """Whether its scores can come in bf16. Any indexer's can come in fp32."""
-    bypass: str | None
-    """How some of its choices would pass our top-k by, if they would."""
+    unsupported_reason: str | None
+    """Why some of its top-k calls would not reach the plugin, if any would not."""
 
 
-def accept(
-    indexers: Sequence[Indexer], kind: str, context: int, device: torch.device, report: Report
+def self_test(
+    indexers: Sequence[TokenIndexer], kind: str, context: int, device: torch.device, report: Report
 ) -> None:
-    """Test and report a worker's indexers, or stop the start. `kind` names the engine's top-k."""
+    """Raises if an indexer is unsupported, and reports the rest. `kind` names the engine's top-k class."""
     if not indexers:
         raise report.refusal("topk", f"this worker holds no token indexer that is known to use {kind}")
     if context > MAX_CONTEXT:
         raise report.refusal("topk", f"the context is {context:,} tokens, more than {MAX_CONTEXT:,}")
     for indexer in indexers:
-        if reason := indexer.bypass or (indexer.k > MAX_K and f"it chooses more than {MAX_K:,} tokens"):
+        too_many = indexer.k > MAX_K and f"it chooses more than {MAX_K:,} tokens"
+        if reason := indexer.unsupported_reason or too_many:
             raise report.refusal("topk", f"in layer {indexer.layer}, {reason}")
         dtypes = (torch.float32, torch.bfloat16) if indexer.bf16 else (torch.float32,)
-        if all(
-            report.passes("topk", [indexer.layer], selftest.TopK(device, indexer.k, each)) for each in dtypes
-        ):
-            report.installed("topk", indexer.layer, f"top {indexer.k} tokens, behind {kind}")
+        tests = (selftest.TopK(device, indexer.k, dtype) for dtype in dtypes)
+        if all(report.passes("topk", [indexer.layer], test) for test in tests):
+            report.installed("topk", indexer.layer, f"top {indexer.k} tokens, in place of {kind}")
 
 
-def choose(
+def select(
     scores: torch.Tensor,
     k: int,
     starts: torch.Tensor | None,
     ends: torch.Tensor,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`topk` for windows of up to `MAX_CONTEXT`. A batch's keys, end to end, can be too wide for one call."""
+    """`topk` for windows of up to `MAX_CONTEXT` columns, in rows of any length.
+
+    In prefill a row spans the keys of all requests, which can exceed `topk`'s limit. It then runs on each
+    chunk of columns, with an empty window for the rows that start elsewhere.
+    """
     if starts is None or scores.shape[1] <= MAX_COLUMNS:
         return topk(scores[:, :MAX_COLUMNS], k, starts=starts, ends=ends, out=out)
     ids = scores.new_full((len(scores), k), -1, dtype=torch.int32) if out is None else out.fill_(-1)
     for first in range(0, scores.shape[1], MAX_CONTEXT):
         here = (starts >= first) & (starts < first + MAX_CONTEXT)
-        stretch = scores[:, first : first + MAX_COLUMNS]
-        torch.maximum(ids, topk(stretch, k, starts=starts - first, ends=(ends - first) * here), out=ids)
+        chunk = scores[:, first : first + MAX_COLUMNS]
+        torch.maximum(ids, topk(chunk, k, starts=starts - first, ends=(ends - first) * here), out=ids)
     return ids

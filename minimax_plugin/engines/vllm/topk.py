@@ -1,4 +1,4 @@
-"""Our top-k behind vLLM's `SparseIndexerTopk`, which every token indexer in a process shares."""
+"""Replace the kernels of vLLM's `SparseIndexerTopk`, which every token indexer in a process shares."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,29 +19,29 @@ class Installer(BaseInstaller):
         config = self.worker.vllm_config
         model = VLLM.read(self.worker, "get_draft_model" if self.report.target else "get_model")()
         indexers = [
-            token_topk.Indexer(layer_of(name), k, scores_in_bf16(module), _bypass(module, k, config))
+            token_topk.TokenIndexer(
+                layer_of(name), k, scores_in_bf16(module), _unsupported(module, k, config)
+            )
             for name, module in (model.named_modules() if model is not None else ())
             if (k := tokens_chosen_by(module, config)) is not None
         ]
-        context, device = (
-            VLLM.read(config, "model_config.max_model_len"),
-            torch.device(targets.device_of(config)),
-        )
-        token_topk.accept(indexers, "SparseIndexerTopk", context, device, self.report)
+        context = VLLM.read(config, "model_config.max_model_len")
+        device = torch.device(targets.device_of(config))
+        token_topk.self_test(indexers, "SparseIndexerTopk", context, device, self.report)
         targets.TOPK_DECODE.wrap(_decode)
         targets.TOPK_PREFILL.wrap(_prefill if compat.SELECTOR_DOES_PREFILL else _per_row)
         targets.TOPK_PASSES_BY.wrap(lambda *_, **__: False)
 
 
-def _bypass(indexer: Any, k: int, vllm_config: Any) -> str | None:
+def _unsupported(indexer: Any, k: int, vllm_config: Any) -> str | None:
     if type(indexer).__name__ not in targets.TOKEN_INDEXERS:
         return f"{type(indexer).__name__} has kernels of its own"
     if not compat.SELECTOR_DOES_PREFILL and type(indexer).__name__ != targets.TOKEN_INDEXERS[0]:
         return f"before vLLM 0.35, {type(indexer).__name__} calls a kernel directly in prefill"
     if VLLM.read(vllm_config, "parallel_config.decode_context_parallel_size") > 1:
-        return "decode context parallelism merges the ranks' choices with its own kernel"
+        return "decode context parallelism merges the ranks' top-k with its own kernel"
     if fuses_prefill_topk(indexer, k):
-        return f"a fused kernel scores and chooses in prefill; set {targets.FUSED_TOPK_VARIABLE}=0"
+        return f"prefill uses a kernel that fuses scoring and top-k; set {targets.FUSED_TOPK_VARIABLE}=0"
     return None
 
 
@@ -55,7 +55,7 @@ def _decode(
     topk_tokens: int,
     max_seq_len: int,
 ) -> None:
-    """`max_seq_len` is of no use as a bound: a graph keeps the one that it was captured with."""
+    """`max_seq_len` is ignored, because a CUDA graph would keep its value from the time of capture."""
     ends = targets.ROW_ENDS.get()(seq_lens, next_n, len(logits))
     _prefill(original, selector, logits, None, ends, topk_indices, topk_tokens)
 
@@ -70,7 +70,7 @@ def _prefill(
     topk_tokens: int,
 ) -> None:
     rows = len(logits)
-    token_topk.choose(logits, topk_tokens, row_starts, row_ends[:rows], topk_indices[:rows, :topk_tokens])
+    token_topk.select(logits, topk_tokens, row_starts, row_ends[:rows], topk_indices[:rows, :topk_tokens])
 
 
 def _per_row(
@@ -84,15 +84,9 @@ def _per_row(
     stride1: int,
     topk_tokens: int,
 ) -> None:
-    _prefill(
-        original,
-        None,
-        logits[:num_rows],
-        cu_seqlen_ks[:num_rows],
-        cu_seqlen_ke,
-        raw_topk_indices,
-        topk_tokens,
-    )
+    """Replaces the prefill top-k of versions before 0.35."""
+    starts, ends = cu_seqlen_ks[:num_rows], cu_seqlen_ke
+    _prefill(original, None, logits[:num_rows], starts, ends, raw_topk_indices, topk_tokens)
 
 
 def tokens_chosen_by(module: Any, vllm_config: Any) -> int | None:
@@ -106,18 +100,14 @@ def tokens_chosen_by(module: Any, vllm_config: Any) -> int | None:
 
 
 def scores_in_bf16(indexer: Any) -> bool:
-    """The other indexers have no such setting, and score in fp32."""
-    plain = type(indexer).__name__ == targets.TOKEN_INDEXERS[0]
-    dtype = (
-        VLLM.read_since("0.34", indexer, "logits_dtype", None)
-        if plain
-        else getattr(indexer, "logits_dtype", None)
-    )
-    return dtype == torch.bfloat16
+    """Only the plain indexer must have `logits_dtype`. One without it scores in fp32."""
+    if type(indexer).__name__ == targets.TOKEN_INDEXERS[0]:
+        return bool(VLLM.read_since("0.34", indexer, "logits_dtype", None) == torch.bfloat16)
+    return getattr(indexer, "logits_dtype", None) == torch.bfloat16
 
 
 def fuses_prefill_topk(indexer: Any, k: int) -> bool:
-    """Whether it may. The indexer does not hold its number of heads, so this assumes one that suits."""
+    """Whether vLLM may fuse it. The indexer does not store its number of heads, so assume the worst."""
     if targets.USES_FUSED_TOPK.absent:
         return False
     shape, fp4 = tuple(size.get() for size in targets.FUSED_QUERY), getattr(indexer, "use_fp4_cache", True)

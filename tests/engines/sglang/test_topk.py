@@ -113,7 +113,7 @@ def test_the_table():
         "topk",
         "plugin",
         "0-1",
-        f"top {K} tokens, behind DSATopKBackend",
+        f"top {K} tokens, in place of DSATopKBackend",
     )
 
 

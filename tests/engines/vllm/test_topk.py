@@ -74,7 +74,7 @@ def buffer(rows):
 
 def test_the_table(start, status):
     start()
-    assert status()[-1] == ("topk", "plugin", "0-1", f"top {K} tokens, behind SparseIndexerTopk")
+    assert status()[-1] == ("topk", "plugin", "0-1", f"top {K} tokens, in place of SparseIndexerTopk")
 
 
 def test_it_is_off_unless_named(start, other_model, monkeypatch):
