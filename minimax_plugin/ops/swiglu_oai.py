@@ -22,11 +22,12 @@ def swiglu_oai(x: torch.Tensor, params: SwigluParams, *, interleaved: bool = Fal
         `[..., width]` in the dtype of `x`, computed in fp32. It carries no gradient.
     """
     check_tensor("x", x, FLOATS)
-    if x.ndim == 0 or x.shape[-1] % 2:
+    *leading, columns = x.shape or (1,)  # A scalar has no axis of even size either.
+    if columns % 2:
         raise ValueError(f"x must end in an axis of even size, holding gate and up, got {list(x.shape)}")
     if not isinstance(params, SwigluParams):
         raise TypeError(f"params must be the SwigluParams from resolve_swiglu, got {type(params).__name__}")
-    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+    out = x.new_empty((*leading, columns // 2))
     fill, x = (_swiglu_oai_op, x.detach()) if torch.compiler.is_compiling() else (_swiglu_oai, x)
     fill(x, params.alpha, params.beta, params.clamp, bool(interleaved), out)
     return out

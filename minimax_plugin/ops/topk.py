@@ -1,5 +1,6 @@
 """Exact top-k over a window of each row."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ from ..common.limits import MAX_COLUMNS, MAX_K
 from ..runtime.launch import Values
 from ..runtime.op import Op, Program, custom_op, runs_kernels
 from .checks import FLOATS, INTEGERS, check_int, check_tensor, check_writable
+
+OptionalTensor = torch.Tensor | None
 
 
 def topk(
@@ -36,52 +39,63 @@ def topk(
     check_int("k", k, 1)
     if k > MAX_K:
         raise ValueError(f"k must be at most {MAX_K}, got {k}")
+    if not torch.compiler.is_compiling():
+        return _topk(scores, k, starts, ends, out)
     if out is None:
         out = scores.new_empty((scores.shape[0], k), dtype=torch.int32)
-    if torch.compiler.is_compiling():
-        _check(k, scores, starts, ends, out)
-        _topk_op(scores.detach(), k, starts, ends, out)
-    else:
-        _topk(scores, k, starts, ends, out)
+    _check(scores, k, starts, ends, out)
+    _topk_op(scores.detach(), k, starts, ends, out)
     return out
 
 
 def _check(
-    k: int, scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
+    scores: torch.Tensor, k: int, starts: OptionalTensor, ends: OptionalTensor, out: OptionalTensor
 ) -> None:
     for name, bound in (("starts", starts), ("ends", ends)):
         if bound is not None:
             check_tensor(name, bound, INTEGERS, scores.device, rows=scores.shape[0])
-    check_tensor("out", out, (torch.int32,), scores.device, rows=scores.shape[0], k=k)
-    check_writable("out", out)
+    if out is not None:
+        check_tensor("out", out, (torch.int32,), scores.device, rows=scores.shape[0], k=k)
+        check_writable("out", out)
 
 
 def _topk(
-    scores: torch.Tensor, k: int, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> None:
+    scores: torch.Tensor, k: int, starts: OptionalTensor, ends: OptionalTensor, out: OptionalTensor
+) -> torch.Tensor:
     # Vectorized loads can pass the last row's end, so the plan also depends on how far the storage goes.
     readable = scores.untyped_storage().nbytes() // scores.itemsize - scores.storage_offset()
-    _OP.run((k, readable), {"scores": scores, "starts": starts, "ends": ends, "out": out})
+    return _OP.run((k, readable), {"scores": scores, "starts": starts, "ends": ends, "out": out})["out"]
 
 
-def _prepare(settings: tuple[int, int], scores: torch.Tensor, **others: Any) -> Program:
+def _prepare(settings: tuple[int, int], scores: torch.Tensor, out: OptionalTensor, **bounds: Any) -> Program:
     k, _ = settings
-    _check(k, scores, **others)
+    _check(scores, k, out=out, **bounds)
     if scores.shape[1] > MAX_COLUMNS:  # Not in `_check`: `torch.compile` may trace without knowing the size.
         raise ValueError(f"scores must have at most {MAX_COLUMNS} columns, got {scores.shape[1]}")
+    result = {"out": ((len(scores), k), torch.int32)}
     if not runs_kernels(scores) or scores.numel() == 0:
-        return Program(partial(_in_torch, k))
-    from ..kernels.topk.launch import plan
+        return Program(partial(_copy_result, reference.topk, k), result)
+    from ..kernels.topk.launch import plan, takes_large_k
 
-    return plan(scores, **others)
+    out_strides = (k, 1) if out is None else out.stride()
+    if out_strides[1] != 1 and takes_large_k(scores, k):  # That kernel writes only adjacent indices.
+        return Program(partial(_copy_result, partial(_topk, out=None), k))
+    program = plan(scores, k, bounds, out_strides)
+    return program._replace(buffers={**result, **program.buffers})
 
 
-def _in_torch(k: int, values: Values) -> None:
-    reference.topk(k=k, **values)
+def _copy_result(function: Callable[..., torch.Tensor], k: int, values: Values) -> None:
+    values["out"].copy_(function(values["scores"], k, starts=values["starts"], ends=values["ends"]))
 
 
 _OP = Op(_prepare, writes=("out",))
-_topk_op = custom_op("topk", writes=("out",))(_topk)
+
+
+@custom_op("topk", writes=("out",))
+def _topk_op(
+    scores: torch.Tensor, k: int, starts: OptionalTensor, ends: OptionalTensor, out: torch.Tensor
+) -> None:
+    _topk(scores, k, starts, ends, out)
 
 
 def warm_up_cases(k: int, *, small: bool = False) -> tuple[slice, slice]:

@@ -21,6 +21,7 @@ named in `writes` is refused if it overlaps another argument. Operations over a 
 
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -77,15 +78,19 @@ class Prepared:
     def __init__(self, program: Program, arguments: Values, writes: Collection[str]) -> None:
         given = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
         self._program, self._device = program, next(iter(given.values())).device
-        self._allocated = [(name, *buffer) for name, buffer in program.buffers.items() if name not in given]
+        self._allocators = [
+            (name, partial(torch.empty, *shape, dtype=dtype, device=self._device))
+            for name, (shape, dtype) in program.buffers.items()
+            if name not in given
+        ]
         self._tensors = tuple({*given, *program.buffers})
         self._check_overlap = OverlapCheck(given, writes)
         self._launches = None if callable(program.work) else program.work
 
     def run(self, values: dict[str, Any], rows: slice | None = None, offsets: Mapping[str, int] = {}) -> None:
         """Adds the buffers to `values`. Of the tensors in `offsets` it takes `rows`, that many bytes in."""
-        for name, shape, dtype in self._allocated:
-            values[name] = torch.empty(*shape, dtype=dtype, device=self._device)
+        for name, allocate in self._allocators:
+            values[name] = allocate()
         addresses = values.copy()
         for name in self._tensors:
             addresses[name] = values[name].data_ptr()

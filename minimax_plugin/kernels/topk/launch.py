@@ -4,6 +4,7 @@ import torch
 import triton.language as tl
 
 from ...common.limits import MAX_TOP_K
+from ...runtime.launch import Values
 from ...runtime.op import Program
 from ..common.device import describe, wait_for_inputs
 from .configs import CTA_MAX_COLUMNS
@@ -50,14 +51,17 @@ def _topk(
 _TOPK = RowKernel(_topk, specialized=("scores_ptr", "stride_row", "stride_column", "columns"))
 
 
-def plan(
-    scores: torch.Tensor, starts: torch.Tensor | None, ends: torch.Tensor | None, out: torch.Tensor
-) -> Program:
-    (rows, columns), k = scores.shape, out.shape[1]
-    shared = {"columns": columns, "stride_row": scores.stride(0), "stride_column": scores.stride(1)}
-    bounds = {"starts": starts, "ends": ends}
-    shared |= {f"stride_{name}": 0 if bound is None else bound.stride(0) for name, bound in bounds.items()}
-    if k > MAX_TOP_K or (columns > CTA_MAX_COLUMNS and rows < many_rows_from(describe(scores.device))):
-        return large_k.plan(scores, out, [name for name in bounds if bounds[name] is None], shared)
-    shared |= {"rows": rows, "k": k, "stride_out_row": out.stride(0), "stride_out_slot": out.stride(1)}
-    return Program([_TOPK.plan(scores.device, rows, columns, k, ("scores", *bounds, "out"), **shared)])
+def takes_large_k(scores: torch.Tensor, k: int) -> bool:
+    rows, columns = scores.shape
+    return k > MAX_TOP_K or (columns > CTA_MAX_COLUMNS and rows < many_rows_from(describe(scores.device)))
+
+
+def plan(scores: torch.Tensor, k: int, bounds: Values, out_strides: tuple[int, ...]) -> Program:
+    """`bounds` has `starts` and `ends`, each a tensor or `None`."""
+    rows, columns = scores.shape
+    fixed = {"columns": columns, "stride_row": scores.stride(0), "stride_column": scores.stride(1)}
+    fixed |= {f"stride_{name}": 0 if bound is None else bound.stride(0) for name, bound in bounds.items()}
+    if takes_large_k(scores, k):
+        return large_k.plan(scores, k, bounds, out_strides[0], fixed)
+    fixed |= {"rows": rows, "k": k, "stride_out_row": out_strides[0], "stride_out_slot": out_strides[1]}
+    return Program([_TOPK.plan(scores.device, rows, columns, k, ("scores", *bounds, "out"), **fixed)])

@@ -212,9 +212,9 @@ def _can_vectorize(scores: torch.Tensor) -> bool:
     return aligned and stride_column == 1 and end * scores.itemsize <= scores.untyped_storage().nbytes()
 
 
-def plan(scores: torch.Tensor, out: torch.Tensor, missing: list[str], shared: dict[str, Any]) -> Program:
-    """`missing` names the bounds that the call leaves out. `shared` has the inputs' sizes and strides."""
-    (rows, columns), k, device = scores.shape, out.shape[1], scores.device
+def plan(scores: torch.Tensor, k: int, bounds: Values, stride_out: int, shared: dict[str, Any]) -> Program:
+    """`shared` has the arguments that describe the scores and the bounds, which both kernels take."""
+    (rows, columns), device = scores.shape, scores.device
     gpu, config = describe(device), next(config for config in CONFIGS if k <= config.max_k)
     # A program's scratch holds the groups that a level keeps, and then the pyramid's levels above 0.
     levels = levels_size(columns, config.max_k << config.group_bits, config.group_bits)
@@ -223,8 +223,8 @@ def plan(scores: torch.Tensor, out: torch.Tensor, missing: list[str], shared: di
     prebuilt = levels > 0 and rows == programs < gpu.num_sms
     launch: Callable[..., Launch] = partial(
         Launch,
-        has_starts=int("starts" not in missing),
-        has_ends=int("ends" not in missing),
+        has_starts=int(bounds["starts"] is not None),
+        has_ends=int(bounds["ends"] is not None),
         stride_scratch=scratch_per_program,
         MAX_K=config.max_k,
         GROUP_BITS=config.group_bits,
@@ -238,7 +238,7 @@ def plan(scores: torch.Tensor, out: torch.Tensor, missing: list[str], shared: di
         (programs,),
         device,
         (*inputs, "out"),
-        stride_out=out.stride(0) if out.stride(1) == 1 else k,
+        stride_out=stride_out,
         rows=rows,
         k=k,
         prebuilt=int(prebuilt),
@@ -252,14 +252,5 @@ def plan(scores: torch.Tensor, out: torch.Tensor, missing: list[str], shared: di
         builder = launch(_topk_build, (rows * splits,), device, inputs, splits=splits, enable_fp_fusion=False)
         launches = [builder, select]
     # A missing bound is never read, but its parameter needs an int32 pointer, so it gets a tiny buffer.
-    buffers = dict.fromkeys(missing, ((1,), torch.int32))
-    buffers["scratch"] = ((programs * scratch_per_program,), torch.float32)
-    return Program(launches if out.stride(1) == 1 else partial(_run_and_copy, launches), buffers)
-
-
-def _run_and_copy(launches: list[Launch], values: Values) -> None:
-    """For an `out` whose indices are not adjacent in memory, which the kernel cannot write."""
-    dense = values["out"].new_empty(values["out"].shape)
-    for launch in launches:
-        launch({**values, "out": dense})
-    values["out"].copy_(dense)
+    buffers = {name: ((1,), torch.int32) for name, bound in bounds.items() if bound is None}
+    return Program(launches, buffers | {"scratch": ((programs * scratch_per_program,), torch.float32)})
