@@ -3,7 +3,7 @@ import json
 import pytest
 
 from minimax_plugin import load_config
-from minimax_plugin.checkpoint.config import Indexer, Routing
+from minimax_plugin.checkpoint.config import Indexer, RoutingConfig
 from minimax_plugin.checkpoint.config_file import MAX_BYTES, ConfigError
 from minimax_plugin.checkpoint.quantization import Quantization
 from minimax_plugin.tools.tiny import configs
@@ -28,7 +28,7 @@ def m3(**text):
 
 def test_m2(load):
     settings = load(configs.m2())
-    assert settings.routing == Routing(256, 8, "sigmoid", True, True, 1.0, 0, (0, 1))
+    assert settings.routing == RoutingConfig(256, 8, "sigmoid", True, True, 1.0, 0, (0, 1))
     assert (settings.family, settings.swiglu, settings.indexer, settings.quantization) == (
         "m2",
         None,
@@ -39,7 +39,7 @@ def test_m2(load):
 
 def test_m3(load):
     settings = load(m3())
-    assert settings.routing == Routing(128, 4, "sigmoid", True, True, 2.0, 1, (1, 2))
+    assert settings.routing == RoutingConfig(128, 4, "sigmoid", True, True, 2.0, 1, (1, 2))
     assert settings.indexer == Indexer(4, 128, 128, 16, 0, 1, "max", (1, 2))
     assert str(settings.swiglu) == "alpha 1.702 (model), beta 1 (default), clamp 7 (model)"
 

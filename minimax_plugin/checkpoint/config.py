@@ -50,7 +50,7 @@ def _key(name: str, **limits: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Routing:
+class RoutingConfig:
     experts: Annotated[Count, _key("num_local_experts", le=MAX_EXPERTS)]
     top_k: Annotated[Count, _key("num_experts_per_tok")]
     scoring_func: Annotated[Literal["sigmoid", "softmax", "sqrtsoftplus"], Lenient]
@@ -80,7 +80,7 @@ class ModelSettings:
     family: Family
     layers: int
     max_context: int | None
-    routing: Routing
+    routing: RoutingConfig
     swiglu: SwigluParams | None
     indexer: Indexer | None
     quantization: Quantization | None
@@ -165,11 +165,11 @@ def _swiglu(quant: Config, text: Config) -> SwigluParams:
     return params
 
 
-def _routing(text: Config, family: Family, layers: int) -> Routing:
+def _routing(text: Config, family: Family, layers: int) -> RoutingConfig:
     moe_layers = _layers(text, layers, "mlp_layer_types", ("dense", "sparse"), "moe_layer_freq")
     keys = {"scoring_func": "sigmoid", "use_routing_bias": True, **DEFAULTS[family], **text}
     keys |= {"renormalize": True, "layers": range(layers) if moe_layers is None else moe_layers}
-    routing: Routing = parse(Routing, keys)
+    routing: RoutingConfig = parse(RoutingConfig, keys)
     if routing.top_k > routing.experts:
         raise ValueError(f"num_experts_per_tok is {routing.top_k}, more than the {routing.experts} experts")
     return routing
