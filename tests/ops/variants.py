@@ -3,6 +3,7 @@
 Nothing is compiled or launched. Run it without TRITON_INTERPRET.
 """
 
+import itertools
 import json
 import sys
 from functools import partial
@@ -11,13 +12,13 @@ from unittest import mock
 import torch
 import triton
 
-from minimax_plugin import Layout
+from minimax_plugin import Layout, select_blocks
 from minimax_plugin.common.settings import Selection
 from minimax_plugin.ops import selftest
 from minimax_plugin.ops.selftest.base import Draw
 from minimax_plugin.ops.topk import warm_topk
 
-from ..inputs import FP8
+from ..inputs import BLOCK, FP8
 from ..kernels.offline import compiling_for
 
 BF16, CPU = torch.bfloat16, torch.device("cpu")
@@ -37,15 +38,36 @@ def variants(work):
     return sorted(keys)
 
 
+def serve(test):
+    """The indexer's calls in decode, verification and prefill, from short contexts to the longest."""
+    sizes = itertools.product(
+        (1, 64, 400, 4096), (1, 4, 0), (1, 20_000, test.max_seq_len), test.length_dtypes
+    )
+    for size, each, length, dtype in sizes:
+        requests, each = (size, each) if each else (1, size)
+        width = length if test.slot_table else -(-length // BLOCK)
+        select_blocks(
+            torch.empty(requests * each, test.heads, test.dim, dtype=test.query),
+            torch.empty(99, BLOCK, test.dim, dtype=test.keys),
+            torch.empty(2 if test.slot_table else requests, width, dtype=torch.int32),
+            torch.zeros(requests, dtype=dtype),
+            torch.zeros(requests + 1, dtype=torch.int32),
+            layout=test.layout,
+            max_query_len=each,
+            table_rows=torch.zeros(requests, dtype=torch.int64) if test.slot_table else None,
+            slot_table=test.slot_table,
+        )
+
+
 def cases():
-    """Each self-test, with its warm-up as an adapter calls it."""
+    """Each self-test, with other calls that must reach the same variants: a server's, or a warm-up's."""
     for heads, dtype, context, options in (
         (4, BF16, 20_480, {}),
         (1, FP8, 2**20, {}),
         (1, BF16, 2**20, SLOTS),
     ):
         test = selftest.SelectBlocks(CPU, Selection(16, 0, 1), heads, 128, dtype, dtype, context, **options)
-        yield test, test.warm
+        yield test, partial(serve, test)
     packed = torch.empty(99, 60, 1, 128, 256, dtype=BF16)[:, 0].chunk(2, 3)
     heads_inside = torch.empty(9, 128, 4, 256, dtype=FP8).transpose(1, 2).chunk(2, 3)
     slots = [torch.empty(9, 128, 4, 128, dtype=BF16).transpose(1, 2)] * 2
@@ -61,11 +83,8 @@ def cases():
 
 
 def compared(test):
-    with (
-        mock.patch.object(type(test), "warm"),
-        mock.patch.object(type(test), "on_gpu", True),
-    ):
-        list(test.pairs(Draw()))
+    for case in test.cases(Draw()):
+        case.run()
 
 
 def main(capability):
@@ -74,6 +93,7 @@ def main(capability):
         compiling_for(capability),
         mock.patch.object(triton.JITFunction, "run", run),
         mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(selftest.SelfTest, "on_gpu", True),
     ):
         print(
             json.dumps(
