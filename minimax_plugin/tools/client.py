@@ -5,11 +5,10 @@ be cancelled: a socket's own timeout starts again with every byte that arrives.
 """
 
 import asyncio
-import contextlib
 import functools
 import threading
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -18,7 +17,7 @@ import openai
 from .arguments import ANSWER_SECONDS
 from .errors import CannotRun, first_line
 from .keys import KEY_FLAG
-from .replies import Incomplete
+from .replies import BadReply
 
 T = TypeVar("T")
 
@@ -27,23 +26,18 @@ SENT_HEADERS = ("host", "accept", "content-", "connection", "user-agent", "x-sta
 REPLY_MIB = 4
 
 
-class TooLarge(Exception):
-    """A reply was larger than the client's limit."""
+class NoReply(CannotRun):
+    """The server cannot be used: it is down, too slow, refuses our key, redirects, or sends too much."""
 
 
-BAD_REQUEST = (openai.BadRequestError, openai.UnprocessableEntityError)
-UNAUTHORIZED = (openai.AuthenticationError, openai.PermissionDeniedError)
-NO_ANSWER = (TimeoutError, openai.APIConnectionError)
-REQUEST_FAILED = (openai.APIError, TimeoutError, TooLarge, Incomplete)
-MALFORMED = (
-    openai.APIResponseValidationError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    ValueError,
-    RecursionError,
-)
-"""What code raises when it reads a reply that is not in OpenAI's format."""
+class HttpError(BadReply):
+    def __init__(self, status: int, body: object) -> None:
+        super().__init__(f"HTTP {status}: {str(body or '')[:300]}")
+        self.status = status
+
+
+class Rejected(HttpError):
+    """The server does not accept the request, as when it does not know one of its fields."""
 
 
 @functools.cache
@@ -76,7 +70,7 @@ class Client:
         self.url = str(self.api.base_url)
 
     def run(self, request: Awaitable[T]) -> T:
-        """Wait for a request made with `self.api`. If it is too slow, cancel it and raise `TimeoutError`."""
+        """Wait for a request made with `self.api`. A failure raises `NoReply` or `BadReply`."""
 
         async def in_time() -> T:
             async with asyncio.timeout(self.seconds):
@@ -85,10 +79,14 @@ class Client:
         future = asyncio.run_coroutine_threadsafe(in_time(), self._loop)
         try:
             return future.result()
-        except openai.APIConnectionError as error:
-            if isinstance(error.__cause__, TooLarge):  # Older clients wrap every error.
+        except TimeoutError as error:
+            raise NoReply(f"{self.url} gave no answer in {self.seconds:g} s") from error
+        except openai.APIStatusError as error:
+            raise self._status_error(error) from None
+        except openai.APIError as error:
+            if isinstance(error.__cause__, NoReply):  # Older clients wrap every error.
                 raise error.__cause__ from None
-            raise
+            raise NoReply(f"{self.url} does not answer ({error.__cause__ or error})") from None
         finally:
             future.cancel()  # For Ctrl-C. It does nothing to a request that has ended.
 
@@ -113,19 +111,16 @@ class Client:
 
         return self.run(read())
 
-    @contextlib.contextmanager
-    def explaining_failures(self) -> Iterator[None]:
-        """Turn a refused key, no answer, or an oversized reply into a one-line `CannotRun`."""
-        try:
-            yield
-        except UNAUTHORIZED as error:
+    def _status_error(self, error: openai.APIStatusError) -> Exception:
+        status = error.status_code
+        if status in (401, 403):
             what = "refused the key" if self._key else "wants a key"
             how = f"put its key in a variable, and name that variable with {KEY_FLAG} NAME"
-            raise CannotRun(f"{self.url} {what} (HTTP {error.status_code}): {how}") from None
-        except NO_ANSWER as error:
-            raise CannotRun(f"{self.url} {describe_no_answer(error, self.seconds)}") from None
-        except TooLarge as error:
-            raise CannotRun(f"{self.url}: {error}") from None
+            return NoReply(f"{self.url} {what} (HTTP {status}): {how}")
+        if error.response.is_redirect:
+            target = error.response.headers.get("location")
+            return NoReply(f"{self.url} redirects to {target}; give the server's own URL")
+        return (Rejected if status in (400, 422) else HttpError)(status, error.body)
 
     async def _set_headers(self, request: Any) -> None:
         for name in [name for name in request.headers if not name.lower().startswith(SENT_HEADERS)]:
@@ -143,7 +138,7 @@ class Client:
             async for chunk in chunks(*args, **kwargs):
                 if (size := size + len(chunk)) > self._reply_mib * 2**20:
                     await response.aclose()
-                    raise TooLarge(f"the reply passed the limit of {self._reply_mib} MiB")
+                    raise NoReply(f"a reply from {self.url} passed the limit of {self._reply_mib} MiB")
                 yield chunk
 
         response.aiter_bytes = limited
@@ -162,25 +157,10 @@ def _api_url(typed: str) -> str:
 
 
 async def collect(stream: AsyncIterable[T]) -> list[T]:
-    """All the items of a stream. If its connection fails on the way, raise `Incomplete`."""
+    """All the items of a stream. If its connection fails on the way, raise `BadReply`."""
     try:
         return [item async for item in stream]
-    except TooLarge:
+    except NoReply:
         raise
     except Exception as error:  # The type depends on the HTTP library, which differs by `openai` version.
-        raise Incomplete(f"the stream broke off with {first_line(error)}") from None
-
-
-def describe_error(error: openai.APIError) -> str:
-    """Quote the reply's body. The exception's own message has it only if it is in OpenAI's format."""
-    if not isinstance(error, openai.APIStatusError):
-        return error.message[:300]
-    if error.response.is_redirect:
-        return f"HTTP {error.status_code}: it redirects to {error.response.headers.get('location')}"
-    return f"HTTP {error.status_code}: {str(error.body or '')[:300]}"
-
-
-def describe_no_answer(error: Exception, seconds: float) -> str:
-    if isinstance(error, TimeoutError):
-        return f"gave no answer in {seconds:g} s"
-    return f"does not answer ({error.__cause__ or error})"
+        raise BadReply(f"the stream broke off with {first_line(error)}") from None

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
-import openai
-
-from .client import BAD_REQUEST, MALFORMED, UNAUTHORIZED, Client, describe_error
+from .client import Client, HttpError, Rejected
 from .errors import CannotRun
-from .replies import Incomplete, require_complete
+from .replies import MALFORMED, BadReply, require_complete
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -31,7 +29,7 @@ class Endpoint:
         """Whether the server accepts a request with these fields."""
         try:
             self.complete("Hello", max_tokens=1, temperature=0, **fields)
-        except BAD_REQUEST:
+        except Rejected:
             return False
         return True
 
@@ -41,15 +39,9 @@ def listed_models(client: Client) -> tuple[dict[str, dict[str, Any]], str]:
     try:
         listed = [model.to_dict(warnings=False) for model in client.run(client.api.models.list()).data]
         models = {str(model["id"]): model for model in listed if isinstance(model.get("id"), str)}
-    except UNAUTHORIZED:
-        raise
-    except openai.APIStatusError as error:
-        if error.response.is_redirect:
-            raise CannotRun(
-                f"{client.url} answers {describe_error(error)}; give the server's own URL"
-            ) from None
-        doubt = "is the URL right" if error.status_code in (404, 405) else "is it ready"
-        return {}, f"answers HTTP {error.status_code} for its list of models: {doubt}? If so"
+    except HttpError as error:
+        doubt = "is the URL right" if error.status in (404, 405) else "is it ready"
+        return {}, f"answers HTTP {error.status} for its list of models: {doubt}? If so"
     except MALFORMED:
         models = {}
     if not models:
@@ -65,14 +57,13 @@ def find_model(client: Client, name: str | None) -> tuple[str, dict[str, Any]]:
     name = name or next(iter(models))
     try:  # Some servers answer under names that they do not list.
         Endpoint(client, name).complete("Hello", max_tokens=1, temperature=0)
-    except UNAUTHORIZED:
-        raise
-    except (openai.InternalServerError, openai.BadRequestError, Incomplete, *MALFORMED):
-        pass  # The name was accepted. The caller's own requests will meet this fault and report it.
-    except openai.APIStatusError as error:
-        if error.status_code == 404 and models and name not in models:
+    except HttpError as error:
+        if error.status == 404 and models and name not in models:
             raise CannotRun(f"{client.url} has no model {name!r}; it {listing}") from None
-        raise CannotRun(f"{client.url}completions for {name!r} answers {describe_error(error)}") from None
+        if 400 < error.status < 500:
+            raise CannotRun(f"{client.url}completions for {name!r} answers {error}") from None
+    except (BadReply, *MALFORMED):
+        pass  # The name was accepted. The caller's own requests will meet this fault and report it.
     return name, models.get(name, {})
 
 

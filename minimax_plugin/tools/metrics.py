@@ -6,7 +6,8 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..engines.core.gauges import PART_GAUGE
-from .client import MALFORMED, REQUEST_FAILED, Client
+from .client import Client, NoReply
+from .replies import MALFORMED, BadReply
 
 HOW_TO_SHOW = (
     "start vLLM with PROMETHEUS_MULTIPROC_DIR set to an empty folder, or SGLang with --enable-metrics"
@@ -27,7 +28,7 @@ class Gauges(NamedTuple):
 def read_gauges(client: Client) -> Gauges:
     try:
         lines = client.page("/metrics").splitlines()
-    except (*REQUEST_FAILED, *MALFORMED):
+    except (NoReply, BadReply, *MALFORMED):
         lines = []
     workers: dict[str, set[str]] = {}
     for line in lines:

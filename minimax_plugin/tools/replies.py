@@ -5,17 +5,19 @@ from typing import Any
 
 NORMAL_ENDS = ("stop", "length", "tool_calls")
 """Values of `finish_reason`. The engines also end a request with `abort` or `error`, under HTTP 200."""
+MALFORMED = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+"""What code raises when it reads a reply that is not in OpenAI's format."""
 
 
-class Incomplete(Exception):
-    """A reply ended early, so no figure or verdict may rest on it."""
+class BadReply(Exception):
+    """The server replied with an error or only in part, so no figure or verdict may rest on it."""
 
 
 def require_complete(request: Mapping[str, Any], chunks: Sequence[Mapping[str, Any]]) -> None:
     """`chunks` are the events of a stream, or the whole reply as the only item."""
     for chunk in chunks:
         if chunk.get("error"):
-            raise Incomplete(f"it ended with the error {chunk['error']}")
+            raise BadReply(f"the reply ended with the error {chunk['error']}")
     choices = [choice for chunk in chunks for choice in chunk.get("choices") or ()]
     if not choices and not request.get("stream"):
         raise ValueError("it holds no choices")
@@ -23,17 +25,17 @@ def require_complete(request: Mapping[str, Any], chunks: Sequence[Mapping[str, A
     prompts = _count_prompts(request)
     for index in range(prompts):
         if index not in ends:
-            raise Incomplete("it ended without a finish_reason")
+            raise BadReply("the reply ended without a finish_reason")
         if ends[index] not in NORMAL_ENDS:
-            raise Incomplete(f"its finish_reason is {ends[index]!r}")
+            raise BadReply(f"the reply ended early: its finish_reason is {ends[index]!r}")
 
     reached_limit = set(ends.values()) == {"length"}
     if reached_limit or request.get("ignore_eos"):
         wanted, generated = prompts * request["max_tokens"], generated_tokens(chunks)
         if generated is None and not reached_limit:
-            raise Incomplete(f"it stopped before its {wanted} tokens, despite ignore_eos")
+            raise BadReply(f"the reply stopped before its {wanted} tokens, despite ignore_eos")
         if generated is not None and generated < wanted:
-            raise Incomplete(f"it stopped after {generated} of {wanted} tokens")
+            raise BadReply(f"the reply stopped after {generated} of {wanted} tokens")
 
 
 def generated_tokens(chunks: Sequence[Mapping[str, Any]]) -> int | None:

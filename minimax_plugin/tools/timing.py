@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from .replies import Incomplete, generated_tokens, require_complete
+from .replies import BadReply, generated_tokens, require_complete
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def timed(lines: Iterable[tuple[float, str]], request: Mapping[str, Any]) -> lis
     if not all_ran_to_the_limit and not request.get("ignore_eos"):  # The model ended its answer itself.
         tokens = generated_tokens(events) if len(arrivals) == 1 else None
         if tokens is None:
-            raise Incomplete("the model stopped early, and the server does not say after how many tokens")
+            raise BadReply("the model stopped early, and the server does not say after how many tokens")
     return [
         (texts[index], Timing(times[0], (times[-1] - times[0]) / max(tokens - 1, 1)))
         for index, times in sorted(arrivals.items())

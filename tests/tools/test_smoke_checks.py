@@ -13,7 +13,7 @@ import pytest
 from minimax_plugin.engines.core.status import worker_name, write_status
 from minimax_plugin.tools import secrets
 from minimax_plugin.tools.cli import main
-from minimax_plugin.tools.client import Client
+from minimax_plugin.tools.client import Client, NoReply
 from minimax_plugin.tools.smoke.answers import Answer, Wrong, _loop, sane
 from minimax_plugin.tools.smoke.checks import CHECKS, run_checks
 from minimax_plugin.tools.smoke.server import free_port
@@ -179,7 +179,7 @@ def test_a_request_past_its_time_is_cancelled_and_its_connection_closed(how):
     with serving(f"health:{how}") as server:
         hung_up = threading.Event()
         server.handle_error = lambda *_: hung_up.set()
-        with pytest.raises(TimeoutError):
+        with pytest.raises(NoReply, match="no answer in 1 s"):
             Client(server.url, 1).page("/health")
         assert hung_up.wait(30)  # It would drip for a minute.
 

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import openai
-
-from ..client import BAD_REQUEST, MALFORMED, describe_error
+from ..client import HttpError, Rejected
 from ..endpoint import concurrently
 from ..errors import CannotRun
+from ..replies import MALFORMED
 from .lengths import NEW_TOKENS, is_long
 from .prompts import Prompt
 from .sides import Side, Sides
@@ -69,8 +68,8 @@ def _score(side: Side, prompt: str | list[int], **fields: Any) -> Any:
     """The one choice of a completion with log-probabilities."""
     try:
         (choice,) = side.complete(prompt, logprobs=1, **WHOLE_DISTRIBUTION, **fields)["choices"]
-    except openai.APIStatusError as error:
-        if NOT_JSON in str(error.body):
+    except HttpError as error:
+        if NOT_JSON in str(error):
             raise NotFinite(side) from None
         raise
     return choice
@@ -96,8 +95,8 @@ def why_unsupported(side: Side) -> str | None:
             sampled = _decode(side, "Hello, world", 2)
             what = "for a prompt"
             _prefill(side, sampled)
-        except BAD_REQUEST as error:
-            return f"{side} gives no log-probabilities {what} ({describe_error(error)})"
+        except Rejected as error:
+            return f"{side} gives no log-probabilities {what} ({error})"
         except MALFORMED:
             return f"{side} gives no log-probabilities {what}"
     return None

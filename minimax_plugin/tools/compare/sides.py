@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import openai
-
-from ..client import MALFORMED, UNAUTHORIZED, Client, describe_error
+from ..client import Client
 from ..endpoint import Endpoint, find_model, stated_context
 from ..errors import CannotRun, first_line
 from ..metrics import HOW_TO_SHOW, Gauges, read_gauges
-from ..replies import Incomplete
+from ..replies import MALFORMED, BadReply
 
 REPLY_MIB = 128
 """vLLM's reply has about 260 bytes for each prompt token that it scores."""
@@ -30,18 +28,13 @@ class Side(Endpoint):
 
     @contextlib.contextmanager
     def asked(self, what: str) -> Iterator[None]:
-        """Turn any failure inside into a `CannotRun` that names this server and `what` it was asked."""
-        with self.client.explaining_failures():
-            try:
-                yield
-            except (openai.APIConnectionError, *UNAUTHORIZED):
-                raise
-            except Incomplete as error:
-                raise CannotRun(f"{self} gave an incomplete reply to {what} ({error})") from None
-            except MALFORMED as error:
-                raise CannotRun(f"{self} gave an unusable reply to {what} ({first_line(error)})") from None
-            except openai.APIError as error:
-                raise CannotRun(f"{self} failed on {what} ({describe_error(error)})") from None
+        """Turn a bad reply inside into a `CannotRun` that names this server and `what` it was asked."""
+        try:
+            yield
+        except BadReply as error:
+            raise CannotRun(f"{self} failed on {what} ({error})") from None
+        except MALFORMED as error:
+            raise CannotRun(f"{self} gave an unusable reply to {what} ({first_line(error)})") from None
 
 
 class Sides(NamedTuple):
@@ -75,9 +68,7 @@ def connect(urls: Sequence[str], keys: Sequence[str | None], model: str | None, 
         raise CannotRun(f"both URLs are {clients[0].url}; give a stock server's, then the plugin's")
     sides = []
     for name, client in zip(Sides._fields, clients, strict=True):
-        with client.explaining_failures():
-            served, stated = find_model(client, model)
+        served, stated = find_model(client, model)
         checkpoint = str(stated["root"]) if stated.get("root") else None
-        gauges = read_gauges(client)
-        sides.append(Side(client, served, name, stated_context(stated), checkpoint, gauges))
+        sides.append(Side(client, served, name, stated_context(stated), checkpoint, read_gauges(client)))
     return Sides(*sides)

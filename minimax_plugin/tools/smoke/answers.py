@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..replies import BadReply
+
 LOOP_REPEATS = {True: 6, False: 16}
 """How many repeats make a loop, keyed by whether the model is trained. Untrained ones repeat more."""
 NEAR_TIE = 0.5
@@ -11,8 +13,8 @@ NEAR_TIE = 0.5
 TRIES = 3
 
 
-class Wrong(Exception):
-    """The server answered, and the answer cannot be right."""
+class Wrong(BadReply):
+    """The reply is complete, but the answer in it cannot be right."""
 
 
 class Skipped(Exception):

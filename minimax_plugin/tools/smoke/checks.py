@@ -5,11 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-import openai
-
-from ..client import MALFORMED, NO_ANSWER, UNAUTHORIZED, TooLarge, describe_error
 from ..endpoint import concurrently
-from ..replies import Incomplete
+from ..replies import MALFORMED, BadReply
 from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
@@ -140,21 +137,15 @@ CHECKS: dict[str, Callable[[ServerUnderTest], str]] = {
 def run_checks(
     tested: ServerUnderTest, checks: Mapping[str, Callable[[ServerUnderTest], str]] = CHECKS
 ) -> Iterator[Result]:
-    """Yield each check's result. No answer, an oversized one, or a refused key is raised instead."""
+    """Yield each check's result. `NoReply` ends the run, since no later check could pass."""
     for name, check in checks.items():
         start = time.monotonic()
         try:
             verdict, detail = "passed", check(tested)
         except Skipped as reason:
             verdict, detail = "skipped", str(reason)
-        except (TooLarge, *NO_ANSWER, *UNAUTHORIZED):
-            raise
-        except Incomplete as error:
-            verdict, detail = "failed", f"the answer is incomplete: {error}"
+        except BadReply as error:
+            verdict, detail = "failed", str(error)
         except MALFORMED as error:
             verdict, detail = "failed", f"the answer is not in OpenAI's format ({error})"
-        except openai.APIError as error:
-            verdict, detail = "failed", describe_error(error)
-        except Wrong as error:
-            verdict, detail = "failed", str(error)
         yield Result(name, verdict, detail, time.monotonic() - start)

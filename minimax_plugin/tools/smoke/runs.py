@@ -5,10 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import openai
-
 from ...engines.core.status import STATUS_VARIABLE
-from ..client import Client, TooLarge, describe_no_answer
+from ..client import Client, NoReply
 from ..endpoint import find_model, listed_models, stated_context
 from ..errors import CannotRun, require
 from ..metrics import read_gauges
@@ -39,16 +37,15 @@ def smoke_url(
     if status_folder is not None and not status_folder.is_dir():
         raise CannotRun(f"{status_folder} is not a folder, so it holds no worker's status")
     client = Client(url, seconds, key)
-    with client.explaining_failures():
-        model, stated = find_model(client, model)
-        if trained is None:
-            trained = not is_seeded(str(stated.get("root") or model))
-        context = context or stated_context(stated)
-        tested = ServerUnderTest(client, model, context, trained, status_folder, expected)
-        if status_folder:
-            tested.gauges = read_gauges(client)
-        results.say(f"Checking {model} at {client.url}")
-        results.add(run_checks(tested), len(CHECKS))
+    model, stated = find_model(client, model)
+    if trained is None:
+        trained = not is_seeded(str(stated.get("root") or model))
+    context = context or stated_context(stated)
+    tested = ServerUnderTest(client, model, context, trained, status_folder, expected)
+    if status_folder:
+        tested.gauges = read_gauges(client)
+    results.say(f"Checking {model} at {client.url}")
+    results.add(run_checks(tested), len(CHECKS))
 
 
 def commands(recipe: Recipe, placement: Placement) -> list[str]:
@@ -99,10 +96,8 @@ def _serving(
     with running(plan.command, plan.port, work / "server.log", environment, recipe.ready_seconds) as server:
         try:
             yield server, under_test(recipe, server, work / "status", seconds)
-        except (openai.APIError, TimeoutError) as error:
+        except NoReply as error:
             server.require_alive(within=2)
-            raise server.failure(f"the server {describe_no_answer(error, seconds)}") from None
-        except TooLarge as error:
             raise server.failure(str(error)) from None
         server.require_alive()
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import signals
-from ..client import REQUEST_FAILED, Client
+from ..client import Client, NoReply
 from ..errors import CannotRun
+from ..replies import BadReply
 from .processes import Tree
 
 HOST = "127.0.0.1"
@@ -52,7 +53,7 @@ class Server(Tree):
         deadline, client = time.monotonic() + seconds, Client(self.url, HEALTH_SECONDS)
         while time.monotonic() < deadline:
             self.require_alive(within=0.5)
-            with contextlib.suppress(*REQUEST_FAILED):
+            with contextlib.suppress(NoReply, BadReply):
                 client.page("/health")
                 return
         raise self.failure(f"the server was not ready after {seconds:g} s")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..client import BAD_REQUEST
+from ..client import Rejected
 from .answers import Skipped, Wrong, sane
 from .sample_tools import SNIPPET, WEATHER, Tool
 from .under_test import ServerUnderTest
@@ -109,10 +109,10 @@ def _try_tool(tested: ServerUnderTest, tool: Tool) -> None:
     max_tokens = _max_tokens(tested)
     try:
         whole = tested.chat(tool.question, max_tokens, tools=[tool.definition]).choices[0]
-    except BAD_REQUEST as error:
+    except Rejected as error:
         if tool is not WEATHER:  # The server accepted the first tool, so this is a failure.
             raise
-        raise Skipped(f"the server takes no tools ({error.message[:120]})") from None
+        raise Skipped(f"the server takes no tools ({error})") from None
     calls = [_Call().add(call) for call in whole.message.tool_calls or ()]
     _require_calls(tool, calls, whole.message.content or "", whole.finish_reason == "length", "")
     pieces = tested.stream_chat(tool.question, max_tokens, tools=[tool.definition])

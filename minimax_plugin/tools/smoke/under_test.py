@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..client import collect
+from ..client import NoReply, collect
 from ..endpoint import Endpoint
 from ..metrics import Gauges
 from ..replies import require_complete
@@ -67,7 +67,9 @@ class ServerUnderTest(Endpoint):
         stream = self.client.run(create(**request))
         try:
             chunks = self.client.run(collect(stream))
-        except TimeoutError:
+        except NoReply as error:
+            if not isinstance(error.__cause__, TimeoutError):
+                raise
             raise Wrong(f"the stream had not ended after {self.client.seconds:g} s") from None
         require_complete(request, [chunk.to_dict(warnings=False) for chunk in chunks])
         return [choice for chunk in chunks for choice in (chunk.choices or ())[:1]]

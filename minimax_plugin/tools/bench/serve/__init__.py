@@ -13,9 +13,10 @@ from typing import Any
 from ....checkpoint.config import Family
 from ....engines.core.parts import held_back
 from ....engines.core.status import STATUS_VARIABLE, living_workers
-from ...client import REQUEST_FAILED
+from ...client import NoReply
 from ...errors import CannotRun
 from ...intervals import paired_change
+from ...replies import BadReply
 from ...smoke.launch import launch
 from ...smoke.server import started
 from ...timing import in_turns
@@ -89,7 +90,7 @@ def _run(workload: workloads.Workload, sides: Sides, name: str, turn: int) -> fl
 def _answering(side: Side) -> Iterator[None]:
     try:
         yield
-    except (OSError, *REQUEST_FAILED) as error:
+    except (OSError, NoReply, BadReply) as error:
         raise side.server.failure(f"a request failed ({error})") from None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...replies import Incomplete
+from ...replies import BadReply
 from ...smoke.recipe import Recipe
 from ...smoke.server import Server
 from ...timing import Timing, median, timed
@@ -27,7 +27,7 @@ class Side:
         request |= {"temperature": 0, "ignore_eos": True, "stream": True}
         try:
             answers = timed(self.server.client.timed_lines(request), request)
-        except (Incomplete, ValueError) as error:
+        except (BadReply, ValueError) as error:
             raise self.server.failure(str(error)) from None
         said = [text.strip() for text, _ in answers]
         if said != [continuation(prompt, tokens).strip() for prompt in prompts]:
