@@ -10,7 +10,7 @@ from ..replies import MALFORMED, BadReply
 from . import long_prompts, trained, workers
 from .answers import TRIES, Answer, Skipped, Wrong, require_agreement, sane
 from .results import Result
-from .under_test import NEW_TOKENS, ServerUnderTest, reasoning_of
+from .under_test import ServerUnderTest
 
 PROMPTS = (
     "The three primary colours are",
@@ -42,9 +42,9 @@ def completions(tested: ServerUnderTest) -> str:
     return _distinct([tested.answer(prompt).text for prompt in PROMPTS])
 
 
-def _chat_text(tested: ServerUnderTest, question: str) -> str:
-    message = tested.chat(question, NEW_TOKENS).choices[0].message
-    return sane(reasoning_of(message) + (message.content or ""), tested.trained)
+def _chat_text(tested: ServerUnderTest, question: str, stream: bool = False) -> str:
+    reply = tested.chat(question, stream)
+    return sane(reply.reasoning + reply.content, tested.trained)
 
 
 def chat(tested: ServerUnderTest) -> str:
@@ -55,11 +55,10 @@ def streaming(tested: ServerUnderTest) -> str:
     def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
         prompt, question = PROMPTS[number], QUESTIONS[number]
         _chat_text(tested, question)  # So that both compared requests hit the prefix cache.
-        text = "".join(piece.text or "" for piece in tested.stream_completion(prompt))
-        deltas = [piece.delta for piece in tested.stream_chat(question, NEW_TOKENS)]
-        said = "".join(reasoning_of(delta) + (delta.content or "") for delta in deltas)
-        # A reasoning parser may trim the space between the two fields.
-        chats = [Answer("".join(each.split())) for each in (said, _chat_text(tested, question))]
+        chunks = tested.ask(prompt, stream=True)
+        text = "".join(chunk.choices[0].text or "" for chunk in chunks if chunk.choices)
+        # Without spaces, since a reasoning parser may trim the one between the reasoning and the content.
+        chats = [Answer("".join(_chat_text(tested, question, stream).split())) for stream in (True, False)]
         return {
             "a streamed completion adds up to another text": (Answer(text), tested.answer(prompt)),
             "a streamed chat adds up to another text": (chats[0], chats[1]),
@@ -70,11 +69,10 @@ def streaming(tested: ServerUnderTest) -> str:
 
 
 def same_answer_twice(tested: ServerUnderTest) -> str:
-    require_agreement(
-        lambda number: {
-            "greedy answers differ": (tested.answer(PROMPTS[number]), tested.answer(PROMPTS[number]))
-        }
-    )
+    def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
+        return {"greedy answers differ": (tested.answer(PROMPTS[number]), tested.answer(PROMPTS[number]))}
+
+    require_agreement(attempt)
     return "they agree"
 
 

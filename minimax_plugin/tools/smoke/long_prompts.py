@@ -33,15 +33,10 @@ def _text(name: str, sentences: int, ending: str = "") -> str:
     return " ".join([f"Record {name}.", *start, *own, QUESTION])
 
 
-def _read(tested: ServerUnderTest, sentences: int, tokens: int) -> Answer:
-    answer = tested.answer(_text(uuid.uuid4().hex[:8], sentences))
+def long_prompt(tokens: int, tested: ServerUnderTest) -> str:
+    answer = tested.answer(_text(uuid.uuid4().hex[:8], _sentences_for(tested, tokens)))
     if (answer.prompt_tokens or 0) <= tokens:
         raise Wrong(f"the server counted only {answer.prompt_tokens or 0:,} tokens in the prompt")
-    return answer
-
-
-def long_prompt(tokens: int, tested: ServerUnderTest) -> str:
-    answer = _read(tested, _sentences_for(tested, tokens), tokens)
     if tested.trained and CODE not in answer.text:
         raise Wrong(f"it missed the needle, {CODE}, in {answer.prompt_tokens:,} tokens: {answer.text[:50]!r}")
     return f"{answer.prompt_tokens:,} tokens" + (", needle found" if tested.trained else ", no loop or junk")

@@ -2,14 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
 
 from ..client import Rejected
 from .answers import Skipped, Wrong, sane
 from .sample_tools import SNIPPET, WEATHER, Tool
-from .under_test import ServerUnderTest
+from .under_test import Chat, ServerUnderTest
 
 THINKING_TOKENS = 2048
 KNOWN = {
@@ -24,30 +21,29 @@ MARKUP = re.compile(
 )
 """Tool-call tags, and the special tokens around a turn or an image. None may reach a client."""
 MAX_CALLS = 3
+MODES = {False: "", True: " when streaming"}
+"""Whether a request streams, and what messages then add."""
 
 
-def _max_tokens(tested: ServerUnderTest) -> int:
-    """How many tokens an answer may take. Skips the check if the model is untrained."""
+def _chat(tested: ServerUnderTest, question: str, stream: bool = False, **fields: object) -> Chat:
+    """A chat reply with room for reasoning. Skips the check if the model is untrained."""
     if not tested.trained:
         raise Skipped("the model is not trained")
-    return min(THINKING_TOKENS, tested.context // 2) if tested.context else THINKING_TOKENS
+    max_tokens = min(THINKING_TOKENS, tested.context // 2) if tested.context else THINKING_TOKENS
+    return tested.chat(question, stream, max_tokens=max_tokens, **fields)
 
 
 def known_answers(tested: ServerUnderTest) -> str:
-    max_tokens = _max_tokens(tested)
     for question, right in KNOWN.items():
-        said = sane(tested.chat(question, max_tokens).choices[0].message.content, trained=True)
+        said = sane(_chat(tested, question).content, trained=True)
         if right not in said.lower():
             raise Wrong(f"to {question!r} it said {said[-50:]!r}. If it is not trained, give --untrained")
     return f"{len(KNOWN)} of {len(KNOWN)}"
 
 
 def thinking_markers(tested: ServerUnderTest) -> str:
-    max_tokens, question = _max_tokens(tested), "Is 91 a prime number? Answer in one sentence."
-    whole = tested.chat(question, max_tokens).choices[0].message.content
-    pieces = tested.stream_chat(question, max_tokens)
-    streamed = "".join(piece.delta.content or "" for piece in pieces)
-    for how, content in (("", whole), (" when streaming", streamed)):
+    for stream, how in MODES.items():
+        content = _chat(tested, "Is 91 a prime number? Answer in one sentence.", stream).content
         _require_plain(sane(content, trained=True), "content", how)
     return "none in content, whole or streamed"
 
@@ -58,32 +54,9 @@ def _require_plain(text: str, field: str, how: str) -> None:
             raise Wrong(f"{field} holds {found[0]}{how}; is the server's --{parser}-parser right?")
 
 
-@dataclass
-class _Call:
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-
-    def add(self, piece: Any) -> "_Call":
-        self.id = piece.id or self.id
-        if piece.function:
-            self.name += piece.function.name or ""
-            self.arguments += piece.function.arguments or ""
-        return self
-
-
-def _assembled(deltas: Iterable[Any]) -> list[_Call]:
-    """Join streamed pieces as clients do: those with the same index make one call."""
-    calls: dict[int, _Call] = {}
-    for piece in (piece for delta in deltas for piece in delta.tool_calls or ()):
-        if piece.index is None:
-            raise Wrong("a piece of a call has no index when streaming")
-        calls.setdefault(piece.index, _Call()).add(piece)
-    return list(calls.values())
-
-
-def _require_calls(tool: Tool, calls: list[_Call], content: str, cut_short: bool, how: str) -> None:
-    if cut_short or len(calls) > MAX_CALLS:
+def _require_calls(tool: Tool, reply: Chat, how: str) -> None:
+    calls, content = reply.calls.values(), reply.content
+    if reply.finish_reason == "length" or len(calls) > MAX_CALLS:
         raise Wrong(f"the answer did not end{how}, after {len(calls)} calls")
     if not calls:
         raise Wrong(
@@ -105,26 +78,18 @@ def _require_calls(tool: Tool, calls: list[_Call], content: str, cut_short: bool
             raise Wrong(f"{which} has no id{how}")
 
 
-def _try_tool(tested: ServerUnderTest, tool: Tool) -> None:
-    max_tokens = _max_tokens(tested)
-    try:
-        whole = tested.chat(tool.question, max_tokens, tools=[tool.definition]).choices[0]
-    except Rejected as error:
-        if tool is not WEATHER:  # The server accepted the first tool, so this is a failure.
-            raise
-        raise Skipped(f"the server takes no tools ({error})") from None
-    calls = [_Call().add(call) for call in whole.message.tool_calls or ()]
-    _require_calls(tool, calls, whole.message.content or "", whole.finish_reason == "length", "")
-    pieces = tested.stream_chat(tool.question, max_tokens, tools=[tool.definition])
-    deltas = [piece.delta for piece in pieces if piece.delta]
-    streamed, content = _assembled(deltas), "".join(delta.content or "" for delta in deltas)
-    cut_short = any(piece.finish_reason == "length" for piece in pieces)
-    _require_calls(tool, streamed, content, cut_short, " when streaming")
-    if len(streamed) > len(calls):
-        raise Wrong(f"it made {len(streamed)} calls when streaming, and {len(calls)} when not")
-
-
 def tool_call(tested: ServerUnderTest) -> str:
     for tool in (WEATHER, SNIPPET):
-        _try_tool(tested, tool)
+        counts = {}
+        for stream, how in MODES.items():
+            try:
+                reply = _chat(tested, tool.question, stream, tools=[tool.definition])
+            except Rejected as error:
+                if tool is WEATHER and not stream:  # Once it has accepted a tool, a rejection is a failure.
+                    raise Skipped(f"the server takes no tools ({error})") from None
+                raise
+            _require_calls(tool, reply, how)
+            counts[stream] = len(reply.calls)
+        if counts[True] > counts[False]:
+            raise Wrong(f"it made {counts[True]} calls when streaming, and {counts[False]} when not")
     return "whole and streamed, with each argument's type and spaces kept"

@@ -1,5 +1,6 @@
 """The server under test, reached through the official `openai` client."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,36 @@ NEW_TOKENS = 24
 
 
 @dataclass
+class ToolCall:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass
+class Chat:
+    """A chat reply. The pieces of a stream are joined as clients join them."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: dict[int, ToolCall] = field(default_factory=lambda: defaultdict(ToolCall))
+    finish_reason: str | None = None
+
+    def add(self, message: Any, streamed: bool) -> None:
+        # The engines use two names for the reasoning field.
+        self.reasoning += getattr(message, "reasoning", "") or getattr(message, "reasoning_content", "") or ""
+        self.content += message.content or ""
+        for position, piece in enumerate(message.tool_calls or ()):
+            if streamed and piece.index is None:
+                raise Wrong("a piece of a call has no index when streaming")
+            call = self.calls[piece.index if streamed else position]
+            call.id = piece.id or call.id
+            if piece.function:
+                call.name += piece.function.name or ""
+                call.arguments += piece.function.arguments or ""
+
+
+@dataclass
 class ServerUnderTest(Endpoint):
     context: int | None
     trained: bool
@@ -25,17 +56,20 @@ class ServerUnderTest(Endpoint):
     gauges: Gauges | None = None
     """What its `/metrics` showed. `None` if `smoke` started it, and so knows whose the status folder is."""
 
-    def ask(self, prompt: str, **options: Any) -> Any:
-        return self._whole(self.client.api.completions.create, {"prompt": prompt, **options})
+    def ask(self, prompt: str, **fields: Any) -> Any:
+        """A completion, or with `stream=True` the list of its chunks."""
+        return self._send(self.client.api.completions.create, prompt=prompt, **fields)
 
-    def chat(self, question: str, max_tokens: int, **options: Any) -> Any:
-        return self._whole(self.client.api.chat.completions.create, _chat(question, max_tokens, options))
-
-    def stream_completion(self, prompt: str) -> list[Any]:
-        return self._streamed(self.client.api.completions.create, {"prompt": prompt})
-
-    def stream_chat(self, question: str, max_tokens: int, **options: Any) -> list[Any]:
-        return self._streamed(self.client.api.chat.completions.create, _chat(question, max_tokens, options))
+    def chat(self, question: str, stream: bool = False, **fields: Any) -> Chat:
+        messages, chat = [{"role": "user", "content": question}], Chat()
+        reply = self._send(
+            self.client.api.chat.completions.create, messages=messages, stream=stream, **fields
+        )
+        for choice in (chunk.choices[0] for chunk in (reply if stream else [reply]) if chunk.choices):
+            chat.finish_reason = choice.finish_reason or chat.finish_reason
+            if message := choice.delta if stream else choice.message:
+                chat.add(message, stream)
+        return chat
 
     def answer(self, prompt: str, cache_salt: str | None = None) -> Answer:
         """A greedy completion that is neither empty nor a loop."""
@@ -52,27 +86,17 @@ class ServerUnderTest(Endpoint):
             top_logprobs=(choice.logprobs and choice.logprobs.top_logprobs) or (),
         )
 
-    def _request(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"model": self.model, "max_tokens": NEW_TOKENS, "temperature": 0, **fields}
-
-    def _whole(self, create: Callable[..., Any], fields: dict[str, Any]) -> Any:
-        request = self._request(fields)
-        said = self.client.run(create(**request))
-        require_complete(request, [said.to_dict(warnings=False)])
-        return said
-
-    def _streamed(self, create: Callable[..., Any], fields: dict[str, Any]) -> list[Any]:
-        """The choice in each chunk of a stream, which must end in time."""
-        request = self._request({**fields, "stream": True})
-        stream = self.client.run(create(**request))
+    def _send(self, create: Callable[..., Any], **fields: Any) -> Any:
+        request = {"model": self.model, "max_tokens": NEW_TOKENS, "temperature": 0, **fields}
+        reply, streamed = self.client.run(create(**request)), fields.get("stream")
         try:
-            chunks = self.client.run(collect(stream))
+            chunks = self.client.run(collect(reply)) if streamed else [reply]
         except NoReply as error:
-            if not isinstance(error.__cause__, TimeoutError):
-                raise
-            raise Wrong(f"the stream had not ended after {self.client.seconds:g} s") from None
+            if isinstance(error.__cause__, TimeoutError):  # The server is up, so the other checks can run.
+                raise Wrong(f"the stream had not ended after {self.client.seconds:g} s") from None
+            raise
         require_complete(request, [chunk.to_dict(warnings=False) for chunk in chunks])
-        return [choice for chunk in chunks for choice in (chunk.choices or ())[:1]]
+        return chunks if streamed else reply
 
     @cached_property
     def _accepts_logprobs(self) -> bool:
@@ -81,12 +105,3 @@ class ServerUnderTest(Endpoint):
     @cached_property
     def _accepts_salt(self) -> bool:
         return self.accepts(cache_salt="smoke")
-
-
-def _chat(question: str, max_tokens: int, options: dict[str, Any]) -> dict[str, Any]:
-    return {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens, **options}
-
-
-def reasoning_of(message: Any) -> str:
-    """The reasoning text of a chat message or delta. The engines use two names for that field."""
-    return getattr(message, "reasoning", None) or getattr(message, "reasoning_content", None) or ""
