@@ -58,7 +58,10 @@ def test_lm_eval_gets_nothing_that_is_set_for_another_service(tmp_path, monkeypa
     server = SimpleNamespace(url="http://127.0.0.1:9", require_alive=lambda: None)
     with pytest.raises(CannotRun, match="lm_eval exited with code 1"):
         evaluate(
-            Accuracy("task"), server, SimpleNamespace(model="m", client=SimpleNamespace(seconds=1)), tmp_path
+            Accuracy(task="task"),
+            server,
+            SimpleNamespace(model="m", client=SimpleNamespace(seconds=1)),
+            tmp_path,
         )
     leaked = "for-another-service" in (tmp_path / "seen").read_text()
     assert not leaked
