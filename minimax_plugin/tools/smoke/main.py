@@ -8,23 +8,21 @@ from pathlib import Path
 from ...checkpoint.config_file import ConfigError
 from ...engines.core import options
 from ...engines.core.status import STATUS_VARIABLE
+from ..client import Client
+from ..endpoint import find_model, stated_context
 from ..errors import CannotRun, reason
 from ..keys import KEY_FLAG, read_key
-from .launch import Placement, default_recipe, named_model
+from ..metrics import read_gauges
+from .checks import CHECKS, run_checks
+from .launch import Placement, default_recipe, is_seeded, launch, named_model
 from .recipe import SET_BY_SMOKE, Recipe, flag_name, load_recipe, shipped
 from .results import Results
-from .runs import commands, smoke_recipe, smoke_url
+from .runs import plugin_states, smoke_recipe
+from .under_test import ServerUnderTest
 from .workers import Expected
 
-STARTING = {
-    "recipe": "a recipe",
-    "engine_flags": "what follows --",
-    **{
-        name.replace("-", "_"): f"--{name}"
-        for name in ("engine", "plugin", "timeout", "head", "node-rank", "dry-run")
-    },
-}
-"""The arguments that apply only when `smoke` starts the server, each with its name in messages."""
+STARTING_FLAGS = ("engine", "plugin", "timeout", "head", "node-rank", "dry-run")
+"""These apply only when `smoke` starts the server."""
 
 
 def main(args: argparse.Namespace) -> int:
@@ -35,14 +33,14 @@ def main(args: argparse.Namespace) -> int:
     try:
         if args.url is not None:
             _check_url(args, results, expected)
-        elif args.dry_run:
-            lines = commands(_recipe(args)[0], _placement(args))
-            print(json.dumps({"commands": lines}, indent=2) if args.json else "\n".join(lines))
-            return 0
         else:
-            recipe, heading = _recipe(args)
+            (recipe, heading), placement = _recipe(args), _placement(args)
+            if args.dry_run:
+                lines = [str(launch(recipe, plugin, placement)) for plugin in plugin_states(recipe)]
+                print(json.dumps({"commands": lines}, indent=2) if args.json else "\n".join(lines))
+                return 0
             results.say(*heading)
-            smoke_recipe(recipe, _placement(args), results, args.answer_timeout, expected)
+            smoke_recipe(recipe, placement, results, args.answer_timeout, expected)
     except (CannotRun, ConfigError, OSError) as error:
         if args.json:
             print(json.dumps(results.summary(reason(error)), indent=2))
@@ -52,35 +50,30 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _list(as_json: bool) -> None:
-    recipes = {name: load_recipe(name) for name in shipped()}
-    if as_json:
-        print(
-            json.dumps(
-                {name: {"about": r.about, "has_run": r.has_run} for name, r in recipes.items()}, indent=2
-            )
-        )
-    else:
-        for name, recipe in recipes.items():
-            print(f"{name}\n    {recipe.about}\n    Has it been run? {recipe.has_run}")
+    recipes = {name: load_recipe(name).model_dump(include={"about", "has_run"}) for name in shipped()}
+    lines = (f"{name}\n    {r['about']}\n    Has it been run? {r['has_run']}" for name, r in recipes.items())
+    print(json.dumps(recipes, indent=2) if as_json else "\n".join(lines))
 
 
 def _check_url(args: argparse.Namespace, results: Results, expected: Expected) -> None:
-    if given := [typed for name, typed in STARTING.items() if getattr(args, name, None)]:
-        raise CannotRun(f"--url checks a server that is already up, so {given[0]} does not apply")
+    """Check a server that someone else started, and leave it running."""
+    starting = {"a recipe": args.recipe, "what follows --": args.engine_flags}
+    starting |= {f"--{flag}": getattr(args, flag.replace("-", "_"), None) for flag in STARTING_FLAGS}
+    if given := next(filter(starting.get, starting), None):
+        raise CannotRun(f"--url checks a server that is already up, so {given} does not apply")
     folder = args.status_dir or os.environ.get(STATUS_VARIABLE)
     if not folder and expected != Expected():
         raise CannotRun(f"--require and --workers need --status-dir: the server's {STATUS_VARIABLE}")
-    smoke_url(
-        args.url,
-        results,
-        key=read_key(args.api_key_env),
-        model=args.model,
-        context=args.context,
-        trained=False if args.untrained else None,
-        status_folder=Path(folder) if folder else None,
-        seconds=args.answer_timeout,
-        expected=expected,
-    )
+    if folder and not Path(folder).is_dir():
+        raise CannotRun(f"{folder} is not a folder, so it holds no worker's status")
+    client = Client(args.url, args.answer_timeout, read_key(args.api_key_env))
+    model, stated = find_model(client, args.model)
+    trained = not args.untrained and not is_seeded(str(stated.get("root") or model))
+    tested = ServerUnderTest(client, model, args.context or stated_context(stated), trained)
+    if folder:
+        tested.status_folder, tested.expected, tested.gauges = Path(folder), expected, read_gauges(client)
+    results.say(f"Checking {model} at {client.url}")
+    results.add(run_checks(tested), len(CHECKS))
 
 
 def _recipe(args: argparse.Namespace) -> tuple[Recipe, list[str]]:

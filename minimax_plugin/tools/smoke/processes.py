@@ -25,12 +25,7 @@ class Tree:
         self.name, self.log = name, log
         self._id = uuid.uuid4().hex
         self._seen: set[psutil.Process] = set()
-        environment = {
-            **os.environ,
-            **environment,
-            watchdog.OWNER_VARIABLE: self._id,
-            "PYTHONUNBUFFERED": "1",
-        }
+        ours = {watchdog.OWNER_VARIABLE: self._id, "PYTHONUNBUFFERED": "1"}
         with log.open("wb") as output:
 
             def start(command: Sequence[str], **how: Any) -> subprocess.Popen[bytes]:
@@ -38,7 +33,9 @@ class Tree:
 
             self._watchdog = start([sys.executable, "-P", watchdog.__file__, self._id], stdin=subprocess.PIPE)
             try:
-                self._process = start(command, stdin=subprocess.DEVNULL, env=environment)
+                self._process = start(
+                    command, stdin=subprocess.DEVNULL, env={**os.environ, **environment, **ours}
+                )
             except (OSError, ValueError) as error:
                 self._dismiss_watchdog()
                 raise CannotRun(f"could not start {name}: {error}") from None

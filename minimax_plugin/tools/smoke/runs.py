@@ -1,4 +1,4 @@
-"""Run the checks on a server: one that is already up, or one that a recipe starts and stops."""
+"""Start a recipe's server, run the checks or the accuracy task on it, and stop it."""
 
 import contextlib
 import tempfile
@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ...engines.core.status import STATUS_VARIABLE
 from ..client import Client, NoReply
-from ..endpoint import find_model, listed_models, stated_context
+from ..endpoint import listed_models, stated_context
 from ..errors import CannotRun, require
-from ..metrics import read_gauges
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
 from .launch import Placement, is_seeded, launch, require_engine, with_checkpoint
@@ -21,36 +20,9 @@ from .under_test import ServerUnderTest
 from .workers import Expected
 
 
-def smoke_url(
-    url: str,
-    results: Results,
-    *,
-    key: str | None,
-    model: str | None,
-    context: int | None,
-    trained: bool | None,
-    status_folder: Path | None,
-    seconds: float,
-    expected: Expected,
-) -> None:
-    """Check a server that someone else started, and leave it running."""
-    if status_folder is not None and not status_folder.is_dir():
-        raise CannotRun(f"{status_folder} is not a folder, so it holds no worker's status")
-    client = Client(url, seconds, key)
-    model, stated = find_model(client, model)
-    if trained is None:
-        trained = not is_seeded(str(stated.get("root") or model))
-    context = context or stated_context(stated)
-    tested = ServerUnderTest(client, model, context, trained, status_folder, expected)
-    if status_folder:
-        tested.gauges = read_gauges(client)
-    results.say(f"Checking {model} at {client.url}")
-    results.add(run_checks(tested), len(CHECKS))
-
-
-def commands(recipe: Recipe, placement: Placement) -> list[str]:
-    """The shell commands that the recipe would run."""
-    return [str(launch(recipe, on, placement)) for on in ((False, True) if recipe.accuracy else (True,))]
+def plugin_states(recipe: Recipe) -> tuple[bool, ...]:
+    """For each server that the recipe starts, whether it has the plugin."""
+    return (False, True) if recipe.accuracy else (True,)
 
 
 def smoke_recipe(
