@@ -1,9 +1,9 @@
 """One model on a server: finding its name, and asking it for completions."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from .client import Client, HttpError, Rejected
 from .errors import CannotRun
@@ -17,6 +17,17 @@ Item = TypeVar("Item")
 class Endpoint:
     client: Client
     model: str
+    context: int | None = None
+    checkpoint: str | None = None
+    """The path or name that the server loaded its model from, if it says."""
+    _accepted: dict[str, bool] = field(default_factory=dict)
+
+    @classmethod
+    def listed(cls, client: Client, model: str, entry: dict[str, Any], **more: Any) -> Self:
+        """The model, with what its entry in `/v1/models` states."""
+        length, root = str(entry.get("max_model_len")), entry.get("root")
+        context = int(length) if length.isdecimal() and len(length) < 12 else None
+        return cls(client, model, context, str(root) if root else None, **more)
 
     def complete(self, prompt: str | list[int], **fields: Any) -> Any:
         """A completion as plain JSON. Building the client's typed objects is too slow for 128K tokens."""
@@ -25,13 +36,15 @@ class Endpoint:
         require_complete(request, [reply])
         return reply
 
-    def accepts(self, **fields: Any) -> bool:
-        """Whether the server accepts a request with these fields."""
-        try:
-            self.complete("Hello", max_tokens=1, temperature=0, **fields)
-        except Rejected:
-            return False
-        return True
+    def if_accepted(self, name: str, value: object) -> dict[str, Any]:
+        """An optional field of a request, or nothing if the server rejects it. Each name is tried once."""
+        if name not in self._accepted:
+            try:
+                self.complete("Hello", max_tokens=1, temperature=0, **{name: value})
+                self._accepted[name] = True
+            except Rejected:
+                self._accepted[name] = False
+        return {name: value} if self._accepted[name] else {}
 
 
 def listed_models(client: Client) -> tuple[dict[str, dict[str, Any]], str]:
@@ -65,12 +78,6 @@ def find_model(client: Client, name: str | None) -> tuple[str, dict[str, Any]]:
     except (BadReply, *MALFORMED):
         pass  # The name was accepted. The caller's own requests will meet this fault and report it.
     return name, models.get(name, {})
-
-
-def stated_context(model: dict[str, Any]) -> int | None:
-    """The context length in an entry of `/v1/models`, if it has a usable one."""
-    text = str(model.get("max_model_len"))
-    return int(text) if text.isdecimal() and len(text) < 12 else None
 
 
 def concurrently(ask: Callable[[Item], T], items: Iterable[Item]) -> list[T]:

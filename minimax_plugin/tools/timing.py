@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from .replies import BadReply, generated_tokens, require_complete
 
 T = TypeVar("T")
+Side = TypeVar("Side")
 
 
 class Timing(NamedTuple):
@@ -47,14 +48,14 @@ def median(timings: Iterable[Timing]) -> Timing:
 
 
 def in_turns(
-    run: Callable[[str, int], T], sides: Sequence[str], rounds: int, rehearsed: bool = True
+    run: Callable[[Side, int], T], sides: Sequence[Side], rounds: int, rehearsed: bool = True
 ) -> list[list[T]]:
     """Each side's results, by round. The sides' order alternates, so that changing load favours neither.
 
     With `rehearsed`, a warm-up round 0 runs first, and its results are dropped.
     """
-    results: dict[str, list[T]] = {side: [] for side in sides}
+    results: list[list[T]] = [[] for _ in sides]
     for turn in range(0 if rehearsed else 1, rounds + 1):
-        for side in sides[:: 1 if turn % 2 else -1]:
-            results[side].append(run(side, turn))
-    return [results[side][-rounds:] for side in sides]
+        for index in range(len(sides))[:: 1 if turn % 2 else -1]:
+            results[index].append(run(sides[index], turn))
+    return [each[-rounds:] for each in results]

@@ -169,7 +169,7 @@ def test_other_angle_brackets_pass():
 )
 def test_a_reply_that_cannot_be_read_fails_its_check(fault, check, words):
     with serving(fault) as server:
-        tested = ServerUnderTest(Client(server.url, 1 if "pings" in fault else 60), "fake", None, True)
+        tested = ServerUnderTest(Client(server.url, 1 if "pings" in fault else 60), "fake")
         (result,) = run_checks(tested, {check: CHECKS[check]})
     assert (result.verdict, words in result.detail) == ("failed", True)
 

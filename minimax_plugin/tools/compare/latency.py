@@ -39,7 +39,7 @@ def shared_fields(sides: Sides) -> dict[str, Any]:
     fields = {"max_tokens": TIMED_TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
     for side in sides:
         with side.asked("a short request"):
-            if not side.accepts(ignore_eos=True):
+            if not side.if_accepted("ignore_eos", True):
                 return fields
     return {**fields, "ignore_eos": True}
 
@@ -53,16 +53,12 @@ def _time(side: Side, text: str, fields: dict[str, Any]) -> Timing:
 def rows(sides: Sides, workload: Workload, rounds: int, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     prefixes = [[uuid.uuid4().hex[:8] for _ in range(workload.concurrency)] for _ in range(rounds + 1)]
 
-    def run(which: str, turn: int) -> Timing:
-        side = getattr(sides, which)
+    def run(side: Side, turn: int) -> Timing:
+        texts = [f"{prefix}\n{workload.prompt.text}" for prefix in prefixes[turn]]
         with side.asked(f"the timing of {workload.prompt.name}"):
-            return median(
-                concurrently(
-                    lambda prefix: _time(side, f"{prefix}\n{workload.prompt.text}", fields), prefixes[turn]
-                )
-            )
+            return median(concurrently(lambda text: _time(side, text, fields), texts))
 
-    both = in_turns(run, Sides._fields, rounds)
+    both = in_turns(run, sides, rounds)
     for metric in Timing._fields:
         stock, plugin = ([getattr(timing, metric) for timing in side] for side in both)
         row = {"what": f"{metric.upper()}, {workload}", "unit": "ms", "rounds": rounds}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..client import Client
-from ..endpoint import Endpoint, find_model, stated_context
+from ..endpoint import Endpoint, find_model
 from ..errors import CannotRun, first_line
 from ..metrics import HOW_TO_SHOW, Gauges, read_gauges
 from ..replies import MALFORMED, BadReply
@@ -15,12 +15,9 @@ REPLY_MIB = 128
 """vLLM's reply has about 260 bytes for each prompt token that it scores."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Side(Endpoint):
     name: str
-    context: int | None
-    checkpoint: str | None
-    """The path or name that the server loaded its model from, if it says."""
     gauges: Gauges
 
     def __str__(self) -> str:
@@ -66,9 +63,8 @@ def connect(urls: Sequence[str], keys: Sequence[str | None], model: str | None, 
     clients = [Client(url, seconds, key, REPLY_MIB) for url, key in zip(urls, keys, strict=True)]
     if clients[0].url == clients[1].url:
         raise CannotRun(f"both URLs are {clients[0].url}; give a stock server's, then the plugin's")
-    sides = []
-    for name, client in zip(Sides._fields, clients, strict=True):
-        served, stated = find_model(client, model)
-        checkpoint = str(stated["root"]) if stated.get("root") else None
-        sides.append(Side(client, served, name, stated_context(stated), checkpoint, read_gauges(client)))
-    return Sides(*sides)
+    stock, plugin = (
+        Side.listed(client, *find_model(client, model), name=name, gauges=read_gauges(client))
+        for name, client in zip(Sides._fields, clients, strict=True)
+    )
+    return Sides(stock, plugin)

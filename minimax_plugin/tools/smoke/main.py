@@ -9,7 +9,7 @@ from ...checkpoint.config_file import ConfigError
 from ...engines.core import options
 from ...engines.core.status import STATUS_VARIABLE
 from ..client import Client
-from ..endpoint import find_model, stated_context
+from ..endpoint import find_model
 from ..errors import CannotRun, reason
 from ..keys import KEY_FLAG, read_key
 from ..metrics import read_gauges
@@ -67,12 +67,12 @@ def _check_url(args: argparse.Namespace, results: Results, expected: Expected) -
     if folder and not Path(folder).is_dir():
         raise CannotRun(f"{folder} is not a folder, so it holds no worker's status")
     client = Client(args.url, args.answer_timeout, read_key(args.api_key_env))
-    model, stated = find_model(client, args.model)
-    trained = not args.untrained and not is_seeded(str(stated.get("root") or model))
-    tested = ServerUnderTest(client, model, args.context or stated_context(stated), trained)
+    tested = ServerUnderTest.listed(client, *find_model(client, args.model))
+    tested.context = args.context or tested.context
+    tested.trained = not args.untrained and not is_seeded(tested.checkpoint or tested.model)
     if folder:
         tested.status_folder, tested.expected, tested.gauges = Path(folder), expected, read_gauges(client)
-    results.say(f"Checking {model} at {client.url}")
+    results.say(f"Checking {tested.model} at {client.url}")
     results.add(run_checks(tested), len(CHECKS))
 
 

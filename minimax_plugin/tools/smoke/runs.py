@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...engines.core.status import STATUS_VARIABLE
 from ..client import Client, NoReply
-from ..endpoint import listed_models, stated_context
+from ..endpoint import listed_models
 from ..errors import CannotRun, require
 from . import accuracy
 from .checks import CHECKS, plugin_ran, run_checks
@@ -78,7 +78,7 @@ def under_test(recipe: Recipe, server: Server, status_folder: Path, seconds: flo
     client = Client(server.url, seconds)
     # transformers' server lists the models on the disk, not the one that it has loaded.
     models = {} if recipe.engine == "transformers" else listed_models(client)[0]
-    model = next(iter(models), recipe.model)
-    context = recipe.context or stated_context(models.get(model, {}))
-    trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
-    return ServerUnderTest(client, model, context, trained, status_folder)
+    tested = ServerUnderTest.listed(client, *next(iter(models.items()), (recipe.model, {})))
+    tested.context, tested.status_folder = recipe.context or tested.context, status_folder
+    tested.trained = not is_seeded(recipe.model) if recipe.trained is None else recipe.trained
+    return tested

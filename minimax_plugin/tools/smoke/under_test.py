@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +48,7 @@ class Chat:
 
 @dataclass
 class ServerUnderTest(Endpoint):
-    context: int | None
-    trained: bool
+    trained: bool = True
     status_folder: Path | None = None
     expected: Expected = field(default_factory=Expected)
     gauges: Gauges | None = None
@@ -73,10 +71,8 @@ class ServerUnderTest(Endpoint):
 
     def answer(self, prompt: str, cache_salt: str | None = None) -> Answer:
         """A greedy completion that is neither empty nor a loop."""
-        options: dict[str, Any] = {"logprobs": 5} if self._accepts_logprobs else {}
-        if cache_salt and self._accepts_salt:
-            options["extra_body"] = {"cache_salt": cache_salt}
-        said = self.ask(prompt, **options)
+        salt = self.if_accepted("cache_salt", cache_salt) if cache_salt else {}
+        said = self.ask(prompt, extra_body=self.if_accepted("logprobs", 5) | salt)
         choice, usage = said.choices[0], said.usage
         return Answer(
             sane(choice.text, self.trained),
@@ -97,11 +93,3 @@ class ServerUnderTest(Endpoint):
             raise
         require_complete(request, [chunk.to_dict(warnings=False) for chunk in chunks])
         return chunks if streamed else reply
-
-    @cached_property
-    def _accepts_logprobs(self) -> bool:
-        return self.accepts(logprobs=5)
-
-    @cached_property
-    def _accepts_salt(self) -> bool:
-        return self.accepts(cache_salt="smoke")
