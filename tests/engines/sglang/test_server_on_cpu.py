@@ -10,7 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from minimax_plugin.tools.metrics import read_gauges
 from minimax_plugin.tools.smoke.server import free_port, running
+from minimax_plugin.tools.smoke.workers import Expected, plugin_ran
 
 FLAGS = (
     "--device cpu --host 127.0.0.1 --context-length 1024 --max-total-tokens 2048 "
@@ -69,6 +71,8 @@ def test_our_router_runs_in_the_scheduler(serve, tiny, tmp_path):
     with serve() as server:
         assert error_of(server, tiny["m2"]) < 0.1
         assert gauges(server) == [("router", "0", "1.0"), ("gate", "0", "0.0")]
+        canary = Expected(frozenset({"router"}), workers=1), read_gauges(server.client)
+        assert plugin_ran(tmp_path / "status", *canary).startswith("router (left to the engine: gate")
     (status,) = (tmp_path / "status").glob("*.json")
     row = {"part": "router", "runs": "plugin", "layers": "0-1", "detail": "sigmoid, top 8"}
     assert json.loads(status.read_text())["parts"][0] == row

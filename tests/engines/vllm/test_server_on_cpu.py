@@ -6,7 +6,10 @@ import sys
 import pytest
 import torch
 
+from minimax_plugin.tools.metrics import read_gauges
+from minimax_plugin.tools.smoke.answers import Wrong
 from minimax_plugin.tools.smoke.server import free_port, running
+from minimax_plugin.tools.smoke.workers import Expected, plugin_ran
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, tests/live has whole servers")
 
@@ -35,6 +38,10 @@ def test_metrics_and_the_text_file_show_who_runs_each_part(tiny, tmp_path):
         metrics = server.request("/metrics")
         (file,) = status.glob("*.prom")
         served, written = gauges(metrics), gauges(file.read_text())
+        canary = Expected(frozenset({"router", "swiglu", "attention"}), workers=1), read_gauges(server.client)
+        assert plugin_ran(status, *canary).startswith("router, swiglu, attention")
+        with pytest.raises(Wrong, match="is not this server's"):
+            plugin_ran(tmp_path, *canary)
     assert served == {"router": "1", "swiglu": "1", "indexer": "0", "attention": "1", "gate": "0"}
     assert written == served
     assert len(re.findall(r'(?m)^minimax_plugin_probe{.*verdict="(\w+)".*} 1', metrics)) == 1
