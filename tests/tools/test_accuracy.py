@@ -67,6 +67,21 @@ def test_lm_eval_gets_nothing_that_is_set_for_another_service(tmp_path, monkeypa
     assert not leaked
 
 
+def test_a_metric_that_should_be_low_is_not_judged_as_a_score(tmp_path, monkeypatch):
+    report = {
+        "results": {"task": {"perplexity,none": 900.0, "perplexity_stderr,none": 1.0}},
+        "higher_is_better": {"task": {"perplexity": False}},
+    }
+    (tmp_path / "scores").mkdir()
+    (tmp_path / "scores" / "results.json").write_text(json.dumps(report))
+    (tmp_path / "lm_eval.py").touch()
+    monkeypatch.chdir(tmp_path)
+    server = SimpleNamespace(url="unused", require_alive=lambda: None)
+    tested = SimpleNamespace(model="m", client=SimpleNamespace(seconds=1))
+    with pytest.raises(CannotRun, match="a lower perplexity is better"):
+        evaluate(Accuracy(task="task", metric="perplexity"), server, tested, tmp_path)
+
+
 def test_lm_eval_scores_a_real_server_with_the_plugin_off_and_on(
     reference_device, tmp_path, monkeypatch, capsys
 ):

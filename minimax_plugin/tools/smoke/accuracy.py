@@ -57,8 +57,11 @@ def evaluate(accuracy: Accuracy, server: Server, tested: ServerUnderTest, work: 
     finally:
         server.require_alive()  # If the server died, its log explains more than lm_eval's.
     (file,) = (work / "scores").rglob("results*.json")
-    figures = json.loads(file.read_text())["results"].get(accuracy.task, {})
+    report = json.loads(file.read_text("utf-8"))
+    figures = report["results"].get(accuracy.task, {})
     name, _, how = accuracy.metric.partition(",")
+    if report["higher_is_better"].get(accuracy.task, {}).get(name) is False:
+        raise CannotRun(f"a lower {name} is better, and smoke only judges scores where higher is better")
     value, error = (figures.get(f"{key},{how or 'none'}") for key in (name, f"{name}_stderr"))
     if not isinstance(value, int | float) or not isinstance(error, int | float):
         known = "; ".join(key for key in figures if "," in key and "_stderr" not in key)
