@@ -106,14 +106,15 @@ def test_the_folder_must_be_shown_to_be_this_servers(
     assert (ran["verdict"], words in ran["detail"]) == (verdict, True), ran
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize("family", ["m2", "m3"])
-def test_the_manual_has_a_canary_line_for_each_model(family):
+def test_the_manual_has_a_canary_line_for_each_model(family, engine):
     manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     required = [set(parts.split(",")) for parts in re.findall(r"--require ([\w,]+)", manual)]
     runs = {
         name
         for name in DEFAULT_PARTS
-        if not inapplicable(name, family) and not held_back(name, "vllm", family)
+        if not inapplicable(name, family) and not held_back(name, engine, family)
     }
     assert runs in required
 
