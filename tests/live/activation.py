@@ -8,20 +8,18 @@ import math
 from functools import partial
 
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from minimax_plugin import SwigluParams, reference
 from minimax_plugin.engines.transformers import targets
-from minimax_plugin.formats import dequantize_checkpoint
 
 from . import cases
-from .judge import DEVICE, TOKEN_OF
+from .judge import DEVICE, TOKEN_OF, load_dequantized
 
 FAULTS = {
     "plain SiLU": SwigluParams(1.0, 0.0, math.inf),
     "no alpha": SwigluParams(1.0, 1.0, 7.0),
     "no beta": SwigluParams(1.702, 0.0, 7.0),
+    "no alpha or beta": SwigluParams(1.0, 0.0, 7.0),
     "no clamp": SwigluParams(1.702, 1.0, math.inf),
 }
 
@@ -29,16 +27,8 @@ FAULTS = {
 class Activations:
     """transformers in fp32 on dequantised weights: unpatched, and with each fault in the routed experts."""
 
-    def __init__(self, folder, scratch):
-        config = AutoConfig.from_pretrained(folder)
-        vars(config).pop("quantization_config", None)
-        config.save_pretrained(scratch)
-        save_file(
-            dequantize_checkpoint(load_file(folder / "model.safetensors")),
-            scratch / "model.safetensors",
-            {"format": "pt"},
-        )
-        self.model = AutoModelForImageTextToText.from_pretrained(scratch, dtype=torch.float32).to(DEVICE)
+    def __init__(self, folder):
+        self.model = load_dequantized(folder)
         self.right, self.wrong = self._of_texts(), {}
         experts = [module for module in self.model.modules() if type(module).__name__ == targets.EXPERTS]
         for fault, params in FAULTS.items():

@@ -8,6 +8,7 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
+from minimax_plugin.formats import nvfp4
 from minimax_plugin.tools.tiny import quantized, tokenizer, write_tiny
 
 from ..mtp import add_mtp
@@ -49,7 +50,13 @@ class Case:
     @property
     def flags(self):
         flags = [*FLAGS.get((self.engine, self.variant), []), *FLAGS.get((self.engine, self.checkpoint), [])]
+        flags += [BACKEND_FLAGS[self.engine], "marlin"] if "marlin" in self.variant else []
         return [*flags, *([TP_FLAGS[self.engine], str(self.ranks)] if self.ranks > 1 else [])]
+
+    @property
+    def fault(self):
+        """The wrong activation that the engine is given, if any."""
+        return next(iter({"silu", "alpha", "lost"} & set(self.variant.split("-"))), "")
 
     @property
     def ranks(self):
@@ -58,8 +65,8 @@ class Case:
 
     @property
     def parts(self):
-        usual = M3_PARTS if self.checkpoint != "m2" else ["router"]
-        by_default = (self.engine, self.checkpoint) == ("sglang", "m2")
+        usual = M3_PARTS if self.checkpoint.startswith("m3") else ["router"]
+        by_default = (self.engine, self.checkpoint[:2]) == ("sglang", "m2")
         return [*usual, "gate"] if by_default or self.names_the_gate else usual
 
     @property
@@ -73,8 +80,9 @@ class Case:
 
     @property
     def stock(self):
-        """The server whose error is the yardstick."""
-        return Case(self.engine, self.judged_as, False, self.variant if self.variant == "fp8" else "")
+        """The server without the plugin whose error is the noise floor."""
+        same = self.variant in ("fp8", "default", "marlin", "readme")
+        return Case(self.engine, self.judged_as, False, self.variant if same else "")
 
 
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
@@ -89,6 +97,7 @@ FLAGS = {
     ("sglang", "ep2"): ["--ep-size", "2"],
 }
 TP_FLAGS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
+BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 M3_PARTS = ["router", "swiglu", "indexer", "attention"]
 EVERY_PART = [*M3_PARTS, "gate"]
 ENGINES = ("vllm", "sglang")
@@ -116,6 +125,24 @@ TIES = [Case(engine, "m3_tied", True, start) for engine in ENGINES for start in 
 FORMATS = {"m3_bf16": "bf16", "m3_fp8": "fp8", "m3_int4": "int4"}
 GUARDED = [Case(engine, checkpoint, True) for engine in ENGINES for checkpoint in FORMATS]
 SABOTAGED = [dataclasses.replace(case, variant="silu") for case in GUARDED]
+PUBLISHED_FORMATS = {"m2_fp8_block": "fp8_block", "m3_mxfp8": "mxfp8", "m3_nvfp4": "nvfp4"}
+PUBLISHED = {
+    Case("vllm", "m2_fp8_block", True, "default"): None,
+    Case("sglang", "m2_fp8_block", True, "default"): None,
+    Case("vllm", "m3_mxfp8", True, "default"): "humming",
+    Case("vllm", "m3_nvfp4", True, "default"): "humming",
+    Case("vllm", "m3_nvfp4", True, "marlin"): "marlin",
+    Case("sglang", "m3_nvfp4", True, "marlin"): "marlin",
+    Case("vllm", "m3", True, "readme"): "flashinfercutedsl",
+}
+"""With the kernel that the probe should name on Hopper. `default` and `readme` name no MoE backend."""
+LOST = [Case("vllm", "m3_nvfp4", plugin, "marlin-lost") for plugin in (False, True)]
+NVFP4_SABOTAGED = {
+    Case("vllm", "m3_nvfp4", True, "default-silu"): "plain SiLU",
+    Case("vllm", "m3_nvfp4", True, "default-alpha"): "a wrong alpha",
+    Case("sglang", "m3_nvfp4", True, "marlin-silu"): "plain SiLU",
+}
+UNEQUAL_SCALES = [Case("vllm", "m2_nvfp4_unequal", plugin, "default") for plugin in (False, True)]
 STATIC = [Case(engine, "m3_static", True) for engine in ENGINES]
 STATIC_SABOTAGED = Case("vllm", "m3_static", True, "silu")
 DUMMY = Case("sglang", "m3_int4", True, "dummy")
@@ -134,7 +161,7 @@ SPOILED_AND_NAMED = [
     Case(engine, "m3", True, f"spoiled-{part}") for engine in ENGINES for part in ("router", "indexer")
 ]
 DISABLED = [Case(engine, "m3", True, "disabled") for engine in ENGINES]
-_WITH_STOCK = [*COMPARED, *GUARDED]
+_WITH_STOCK = [*COMPARED, *GUARDED, *PUBLISHED]
 CASES = {
     case.name: case
     for case in [
@@ -144,6 +171,7 @@ CASES = {
         NO_BETA,
         *TIES,
         *SABOTAGED,
+        *(*LOST, *NVFP4_SABOTAGED, *UNEQUAL_SCALES),
         *STATIC,
         STATIC_SABOTAGED,
         DUMMY,
@@ -155,7 +183,10 @@ CASES = {
 
 def write_checkpoint(name, folder):
     heads = 1 if name == "m3_one_head" else 4
-    write_tiny(name[:2], folder, index_heads=heads, experts=FORMATS.get(name, "bf16"))
+    formats = {**FORMATS, **PUBLISHED_FORMATS, "m2_nvfp4_unequal": "nvfp4"}
+    write_tiny(name[:2], folder, index_heads=heads, experts=formats.get(name, "bf16"))
+    if name == "m2_nvfp4_unequal":
+        _give_up_its_own_scale(folder)
     if name == "m3_mtp":
         add_mtp(folder)
     if name == "m3_static":
@@ -170,6 +201,16 @@ def write_checkpoint(name, folder):
             key: value * 0 if "index_q_proj" in key else value.clone() for key, value in weights.items()
         }
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _give_up_its_own_scale(folder):
+    """Each up matrix gets three times its global scale, and is quantised again for that."""
+    weights = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    for module in quantized.modules(weights, r"\.w3$"):
+        stored = {name: weights[f"{module}.{name}"] for name in ("weight", "weight_scale", "weight_scale_2")}
+        again = nvfp4.quantize(nvfp4.dequantize(stored), 3 * nvfp4.RANGE * stored["weight_scale_2"])
+        weights |= {f"{module}.{name}": tensor for name, tensor in again.items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def _fix_the_scales(folder):

@@ -43,11 +43,24 @@ def judge(checkpoints):
 
 
 @pytest.fixture(scope="session")
+def activations(checkpoints):
+    @functools.cache
+    def for_checkpoint(name):
+        from .activation import Activations
+        from .record import checkpoint
+
+        return Activations(checkpoint(name, checkpoints))
+
+    return for_checkpoint
+
+
+@pytest.fixture(scope="session")
 def errors(recorded, judge):
     @functools.cache
     def of(case):
         record, against = recorded(case), judge(case.judged_as)
-        both = against.prefill_error(record["text"]), against.decode_error(record["continuations"])
+        each = against.prefill_errors(record["text"]), against.decode_errors(record["continuations"])
+        both = [errors.mean().item() for errors in each]
         print(f"\n{case.name}: prefill {both[0]:.4f}, decode {both[1]:.4f}")
         return both
 

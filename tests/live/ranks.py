@@ -15,7 +15,7 @@ from minimax_plugin.engines.core import options
 from minimax_plugin.engines.core.patching import Target
 from minimax_plugin.engines.vllm import CONFIG_KEY
 
-from .plain_silu import COMMANDS, VARIABLE
+from .wrong_activation import COMMANDS, VARIABLE
 
 SHARED_VARIABLE, STOCK_VARIABLE = "MINIMAX_TEST_ONE_GPU", "MINIMAX_TEST_STOCK_RANK"
 FLAGS = {

@@ -26,9 +26,10 @@ from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import under_test
 from minimax_plugin.tools.smoke.server import running, started
 
-from . import cases, faulty_vllm, plain_silu, ranks, spoiled
+from . import cases, faulty_vllm, ranks, spoiled, wrong_activation
 
 READY_SECONDS = 900
+BESIDE_THE_README = ("kv-cache-memory-bytes", "gpu-memory-utilization", "enable-prompt-tokens-details")
 _writing = threading.Lock()
 
 
@@ -37,6 +38,11 @@ def checkpoint(name, root):
         if not (root / name).exists():
             cases.write_checkpoint(name, root / name)
     return root / name
+
+
+def readme_flags():
+    readme = Path(__file__).parents[2].joinpath("README.md").read_text("utf-8").replace("\\\n", " ")
+    return re.search(r"(?m)^vllm serve tiny-m3 --plugin minimax (.*)", readme)[1].split()
 
 
 def text_logprobs(tested, text=cases.TEXT):
@@ -51,10 +57,12 @@ def continuation(tested, prompt, count=cases.NEW_TOKENS):
 
 
 def ask(case, tested, work, found):
-    if case.checkpoint in cases.FORMATS:
+    published = dataclasses.replace(case, plugin=True) in cases.PUBLISHED
+    if published or case.checkpoint in cases.FORMATS or case in (*cases.LOST, *cases.UNEQUAL_SCALES):
         found["short"] = [text_logprobs(tested, text) for text in cases.SHORT_TEXTS]
         found["decoded"] = continuation(tested, cases.SHORT_PROMPT, cases.DECODED_TOKENS)
-        return
+        if not published:
+            return
     if case.checkpoint == "m3_tied":
         found["tied"] = [continuation(tested, prompt, 16) for prompt in cases.TIED]
     found["text"] = text_logprobs(tested)
@@ -65,7 +73,7 @@ def ask(case, tested, work, found):
             (work / "fault").write_text(fault)
             found[fault] = text_logprobs(tested)
         return
-    if case in cases.COMPARED:
+    if case in (*cases.COMPARED, *cases.PUBLISHED):
         found["smoke"] = [dataclasses.asdict(result) for result in run_checks(tested)]
     with ThreadPoolExecutor(len(cases.PROMPTS)) as pool:
         found["continuations"] = list(pool.map(lambda prompt: continuation(tested, prompt), cases.PROMPTS))
@@ -94,6 +102,11 @@ def record(case, folder, checkpoints):
     model, log = checkpoint(case.checkpoint, checkpoints), folder / f"{case.name}.log"
     recipe = load_recipe(f"tiny-{case.checkpoint[:2]}-{case.engine}").but(model=str(model))
     flags = [*case.flags, *(["--enable-metrics"] if case.engine == "sglang" else [])]
+    if case.variant.startswith("default"):
+        recipe = recipe.but(flags={**recipe.flags, "moe-backend": False})
+    if case.variant == "readme":  # Only what lets it share the GPU, and what the checks read, is added.
+        recipe = recipe.but(flags={name: recipe.flags[name] for name in BESIDE_THE_README})
+        flags += readme_flags()
     if case in cases.SPOILED_AND_NAMED:
         recipe = recipe.but(plugin=case.variant.replace("spoiled-", "minimax:"))
     if case.names_the_gate:
@@ -109,8 +122,8 @@ def record(case, folder, checkpoints):
         command[1:3] = ["-m", spoiled.__name__]
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
-    if case.variant.startswith("silu"):
-        command[1:3] = ["-m", plain_silu.__name__]
+    if case.fault:
+        command[1:3] = ["-m", wrong_activation.__name__]
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -120,12 +133,14 @@ def record(case, folder, checkpoints):
             DISABLE_VARIABLE: str(int(case in cases.DISABLED)),
             STATUS_VARIABLE: str(work / "status"),
             faulty_vllm.VARIABLE: str(work / "fault"),
-            plain_silu.VARIABLE: case.engine,
+            wrong_activation.VARIABLE: case.engine,
+            wrong_activation.FAULT_VARIABLE: case.fault,
             OVERRIDE_VARIABLE: str(int(case in cases.OVERRIDDEN)),
             "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
         if case.variant == "silu" or case in (
             *cases.STATIC,
+            *cases.NVFP4_SABOTAGED,
             cases.DUMMY,
             *cases.ODD_RANK,
             *cases.SPOILED_AND_NAMED,

@@ -6,7 +6,7 @@ import os
 
 from .. import sabotage
 from .cases import SPOILED_PARTS
-from .plain_silu import COMMANDS, VARIABLE
+from .wrong_activation import COMMANDS, VARIABLE
 
 for_good = contextlib.ExitStack()
 

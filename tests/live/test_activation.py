@@ -11,7 +11,7 @@ AT_MOST = {"m3_bf16": 1.5, "m3_int4": 1.5, "m3_fp8": 2.5}
 """Times the error of stock vLLM in bf16. FP8 also rounds the experts' inputs; the reference does not."""
 SHARE = 0.25
 BACKENDS = {"m3_bf16": "triton", "m3_fp8": "triton", "m3_int4": "marlin"}
-YARDSTICK = cases.Case("vllm", "m3_bf16", False)
+NOISE_FLOOR = cases.Case("vllm", "m3_bf16", False)
 
 
 def each(listed):
@@ -19,18 +19,12 @@ def each(listed):
 
 
 @pytest.fixture(scope="module")
-def judged(recorded, checkpoints, tmp_path_factory):
-    @functools.cache
-    def judge(name):
-        from .activation import Activations
-        from .record import checkpoint
-
-        return Activations(checkpoint(name, checkpoints), tmp_path_factory.mktemp(name))
-
+def judged(recorded, activations):
     @functools.cache
     def of(case):
         record = recorded(case)
-        errors, shares = judge(case.checkpoint).errors(record), judge(case.checkpoint).shares(record)
+        judge = activations(case.checkpoint)
+        errors, shares = judge.errors(record), judge.shares(record)
         shown = ", ".join(f"{fault} {share:.2f}" for fault, share in shares.items())
         print(f"\n{case.name}: prefill {errors[0]:.4f}, decode {errors[1]:.4f}; {shown}")
         return errors, shares
@@ -55,7 +49,7 @@ def test_the_probe_confirms_a_right_backend(recorded, case):
 def test_it_matches_the_reference(judged, case):
     errors, shares = judged(case)
     assert max(map(abs, shares.values())) < SHARE
-    for ours, rounding in zip(errors, judged(YARDSTICK)[0], strict=True):
+    for ours, rounding in zip(errors, judged(NOISE_FLOOR)[0], strict=True):
         assert ours <= AT_MOST[case.checkpoint] * rounding
 
 
@@ -63,20 +57,18 @@ def test_it_matches_the_reference(judged, case):
 def test_plain_silu_stops_the_start(recorded, case):
     record = recorded(case)
     assert not record["started"]
-    named = rf"layer 1, on {BACKENDS[case.checkpoint]}.*beta is dropped, the clamp is dropped\. .*--moe-"
+    named = rf"layer 1, on {BACKENDS[case.checkpoint]}.*its output shows plain SiLU\. .*--moe-"
     assert re.search(named, record["log"], re.IGNORECASE)
 
 
 @each(cases.STATIC)
-def test_fixed_scales_pass_neither_for_a_clamp_nor_for_a_fault(recorded, case):
-    row = probe_row(recorded(case))
-    assert row["runs"] == "inconclusive"
-    assert "beta is present, the clamp is hidden" in row["detail"]
+def test_static_activation_scales_do_not_hide_the_clamp(recorded, case):
+    assert probe_row(recorded(case))["runs"] == "confirmed"
 
 
 def test_plain_silu_is_caught_behind_fixed_scales(recorded):
     record = recorded(cases.STATIC_SABOTAGED)
-    assert (record["started"], "beta is dropped. Pass --moe-backend" in record["log"]) == (False, True)
+    assert (record["started"], "shows plain SiLU. Pass --moe-backend" in record["log"]) == (False, True)
 
 
 def test_quantised_dummy_weights_start(recorded):

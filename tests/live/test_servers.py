@@ -69,7 +69,7 @@ def test_it_is_as_close_to_transformers_as_stock(errors, recorded, case):
 )
 def test_the_comparison_can_fail(recorded, judge, errors, case, fault):
     logprobs = recorded(case)[fault]
-    error = judge("m3").prefill_error(logprobs)
+    error = judge("m3").prefill_errors(logprobs).mean().item()
     print(f"\n{case.name} {fault}: prefill {error:.4f}")
     assert error >= FAULT_AT_LEAST * errors(cases.FAULTY.stock)[0]
 

@@ -78,13 +78,13 @@ def test_a_rank_without_the_plugin_stops_the_start(recorded, case):
 
 
 @each(cases.DISABLED)
-def test_the_variable_alone_brings_back_stock_code(recorded, case):
+def test_the_variable_alone_brings_back_stock_kernels_and_keeps_the_guard(recorded, case):
     record = recorded(case)
     (worker,) = record["status"]
-    assert {(row["runs"], row["detail"]) for row in worker["parts"]} == {
-        ("engine", "switched off by MINIMAX_PLUGIN_DISABLE")
-    }
-    assert gauges(*record["gauge_files"]) == {(part, 0): 0 for part in cases.EVERY_PART}
+    assert {
+        (row["runs"], row["detail"]) for row in worker["parts"] if row["part"] not in ("swiglu", "probe")
+    } == {("engine", "switched off by MINIMAX_PLUGIN_DISABLE")}
+    assert gauges(*record["gauge_files"]) == {(part, 0): part == "swiglu" for part in cases.EVERY_PART}
 
 
 def test_an_mtp_draft_serves_and_has_its_own_rows(recorded):
