@@ -3,6 +3,7 @@
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from minimax_plugin.engines.core import install, options
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Engine, PluginError, Target
 from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.core.table import Row
 
 ENGINE = Engine("Pytest", "pytest", ("1.0",))
 BUILD = Target(f"{__name__}:build_layer", "built")
@@ -54,9 +56,11 @@ def start(monkeypatch):
             module = SimpleNamespace(Installer=installer(part, step, fail), __spec__=ModuleSpec(part, None))
             monkeypatch.setitem(sys.modules, f"tests.{part}", module)
         built, returned = [], []
-        installers = install.load("tests", None, report, lambda: returned.append(BUILD.get()(built)))
+        installation = install.Installation("tests", None, report)
+        installation.load(lambda: returned.append(BUILD.get()(built)))
         assert (len(built), returned) == (1, built)
-        return [(row.runs, row.detail) for row in install.finish(installers, report, held=()).rows()[:2]]
+        installation.finish(local_parts=())
+        return [(row.runs, row.detail) for row in report.rows()[:2]]
 
     return start
 
@@ -85,3 +89,23 @@ def test_the_variable_switches_off_even_a_named_part(start, monkeypatch):
     monkeypatch.setenv(options.DISABLE_VARIABLE, "router,topk")
     rows = start(Report(ENGINE, Choice(("router", "swiglu", "topk")), "m3"), "before_load")
     assert rows == [("engine", "switched off by MINIMAX_PLUGIN_DISABLE"), ("plugin", "ours")]
+
+
+class Installer(install.BaseInstaller):
+    part = "router"
+
+
+@pytest.mark.parametrize(
+    ("reason", "failure", "steps", "row"),
+    [
+        (None, None, ["self-test", "patch"], ("plugin", "1-2", "ours")),
+        (None, "it is off", ["self-test"], ("engine", "1-2", "its self-test failed: it is off")),
+        ("too wide", None, [], ("engine", "1-2", "too wide")),
+    ],
+)
+def test_layers_are_patched_only_after_their_self_test_has_passed(reason, failure, steps, row):
+    report, taken = Report(ENGINE, Choice(), "m3"), []
+    test = mock.Mock(run=lambda: taken.append("self-test") or SimpleNamespace(failure=failure))
+    replacement = install.Replacement("ours", lambda: taken.append("patch"), [test])
+    Installer(None, report).install([1, 2], reason or replacement)
+    assert (taken, report.rows()[0]) == (steps, Row("router", *row))

@@ -13,6 +13,7 @@ from minimax_plugin.common.settings import Routing
 from minimax_plugin.engines.core import options, ranks
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Engine, PluginError
+from minimax_plugin.engines.core.publishing import publish
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.ops import selftest
 
@@ -26,9 +27,9 @@ def start(choice=Choice(), outcome=selftest.Outcome(0.0), layers=(1, 2), dropped
         with mock.patch.multiple(selftest.Route, runs_kernels=True, run=lambda _: outcome):
             for layer in layers if report.passes("router", layers, TEST) else ():
                 report.installed("router", layer, "sigmoid")
-        with report.fallback("indexer"):
+        with report.drop_on_mismatch("indexer"):
             ENGINE.read(report, "gone" if dropped else "family")
-        report.publish(logging.getLogger("test"))
+        publish(report, logging.getLogger("test"))
         ranks.agree(report)
 
 

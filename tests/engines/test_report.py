@@ -2,19 +2,22 @@ import logging
 
 import pytest
 
+from minimax_plugin.engines.core.install import Installation
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Engine, PluginError
-from minimax_plugin.engines.core.report import Report, Row
+from minimax_plugin.engines.core.publishing import publish
+from minimax_plugin.engines.core.report import Report
+from minimax_plugin.engines.core.table import Row
 
 ENGINE = Engine("Pytest", "pytest", ("1.0",))
 
 
-def test_the_table_is_a_warning_when_a_part_is_left(caplog):
+def test_the_table_is_a_warning_when_a_part_falls_back(caplog):
     report = Report(ENGINE, Choice(), "m3")
     for layer in (3, 4, 5, 9):
         report.installed("router", layer, "sigmoid")
-    report.left("indexer", 3, "too wide")
-    report.publish(logging.getLogger("test"))
+    report.fell_back("indexer", [3], "too wide")
+    publish(report, logging.getLogger("test"))
     notice, table = caplog.messages
     assert "is untested" in notice
     assert table.splitlines()[1:] == [
@@ -36,7 +39,7 @@ def test_m3s_gate_waits_to_be_named_and_that_is_no_warning(caplog, family, named
     for part in report.wanted:
         report.installed(part, 1, "")
     with caplog.at_level(logging.INFO):
-        report.publish(logging.getLogger("test"))
+        publish(report, logging.getLogger("test"))
     assert (caplog.records[-1].levelname, "  gate" in caplog.messages[-1]) == ("INFO", True)
 
 
@@ -55,10 +58,10 @@ def test_a_named_part_that_cannot_apply_stops_the_start(part, family, words):
 
 def test_a_hook_that_was_never_reached_is_shown_or_if_named_stops_the_start():
     plain, named = Report(ENGINE, Choice(), "m2"), Report(ENGINE, Choice(("router",)), "m2")
-    named.require_layers(held=["swiglu"])
+    Installation("tests", None, named).finish(local_parts=["swiglu"])
     with pytest.raises(PluginError, match="without reaching the hook for router"):
-        named.require_layers(held=["router"])
-    plain.require_layers(held=["router"])
+        Installation("tests", None, named).finish(local_parts=["router"])
+    Installation("tests", None, plain).finish(local_parts=["router"])
     assert plain.rows()[0] == Row(
         "router", "engine", "-", "the model was built without reaching the hook for router"
     )

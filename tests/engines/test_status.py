@@ -17,7 +17,7 @@ import triton
 from prometheus_client import CollectorRegistry, generate_latest, multiprocess
 from prometheus_client.parser import text_string_to_metric_families
 
-from minimax_plugin.engines.core import status, transient
+from minimax_plugin.engines.core import publishing, status, transient
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import Engine
 from minimax_plugin.engines.core.report import Report
@@ -35,9 +35,9 @@ def publish():
     report = Report(ENGINE, Choice(), "m3", disabled=["attention"])
     report.installed("router", 1, "sigmoid")
     report.installed("indexer", 1, "top 16")
-    report.left("indexer", 2, "too wide")
+    report.fell_back("indexer", [2], "too wide")
     Report(ENGINE, Choice(), "m3", target=report).installed("router", 0, "sigmoid")
-    report.publish(logging.getLogger("test"))
+    publishing.publish(report, logging.getLogger("test"))
     return report
 
 
@@ -161,8 +161,8 @@ def test_the_next_worker_removes_the_gauges_of_a_killed_container_and_no_others(
 
 def test_gauges_follow_the_latest_table(folder, multiproc):
     report = publish()
-    report.left("router", 2, "its self-test failed")
-    report.publish(logging.getLogger("test"))
+    report.fell_back("router", [2], "its self-test failed")
+    publishing.publish(report, logging.getLogger("test"))
     (file,) = folder.glob("*.prom")
     assert gauges(served(multiproc)) == gauges(file.read_text()) == {**GAUGES, ("target", "router"): 0}
 
@@ -172,7 +172,7 @@ def test_the_probes_verdicts_have_a_gauge(folder, multiproc, verdicts):
     report = Report(ENGINE, Choice(), "m3")
     for layer, verdict in enumerate(verdicts):
         report.probed(layer, verdict, "Triton")
-    report.publish(logging.getLogger("test"))
+    publishing.publish(report, logging.getLogger("test"))
     expected = {verdict: verdict in verdicts for verdict in ("confirmed", "inconclusive", "wrong")}
     for text in (served(multiproc), next(folder.glob("*.prom")).read_text()):
         (probe,) = (

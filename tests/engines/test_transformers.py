@@ -108,7 +108,7 @@ def test_another_model_is_untouched():
 @pytest.mark.parametrize("family", ["m2", "m3"])
 def test_the_gate_gives_the_models_logits_in_fp32(load, family):
     model = load(family, torch.bfloat16)
-    _, router = next(targets.modules(model, *targets.ROUTERS))
+    router = next(module for module in model.modules() if type(module).__name__ in targets.ROUTERS)
     hidden = torch.randn(1, 3, router.weight.shape[1]).bfloat16()
     apply(model, "minimax:router,gate")
     logits, _, ids = router(hidden, torch.zeros(len(router.weight)))

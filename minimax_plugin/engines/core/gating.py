@@ -1,4 +1,4 @@
-"""Which gates `gate_route` can stand in for, and their row in the table."""
+"""What every adapter's `gate` part shares: which gates `gate_route` supports, and their row in the table."""
 
 import torch
 
@@ -8,9 +8,8 @@ from .report import Report
 LORA = "a LoRA adapter could change the gate"
 
 
-def uncovered(report: Report, layer: int, hidden: torch.dtype, weight: torch.Tensor) -> str | None:
-    """Why it cannot, if it cannot."""
-    if not report.runs_in("router", layer):
+def unsupported_reason(report: Report, layer: int, hidden: torch.dtype, weight: torch.Tensor) -> str | None:
+    if not report.runs("router", layer):
         return "it is fused with our router, which does not run there"
     if hidden not in HIDDEN_DTYPES:
         return f"its hidden states are {hidden}, not bf16 or fp16"
@@ -28,5 +27,10 @@ def describe(weight: torch.Tensor) -> str:
 
 
 def no_logits(hidden: torch.Tensor) -> torch.Tensor:
-    """What the engine's gate gives instead. It has no columns, so nothing can take it for the logits."""
+    """What the engine's gate returns once it is skipped. With no columns, it cannot pass for real logits."""
     return hidden.new_empty((hidden.shape[0], 0), dtype=torch.float32)
+
+
+def skipped_forward(hidden: torch.Tensor) -> tuple[torch.Tensor, None]:
+    """`no_logits` as the `forward` of an engine's linear layer, which also returns a bias."""
+    return no_logits(hidden), None

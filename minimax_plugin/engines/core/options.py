@@ -25,7 +25,7 @@ _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 @dataclass(frozen=True)
 class Choice:
     named: tuple[str, ...] = ()
-    """Parts asked for by name, which must be installed. With none, the defaults are, where they can be."""
+    """Parts asked for by name, which may not fall back. If empty, the default parts run where they can."""
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -57,7 +57,7 @@ def from_environment() -> Choice | None:
 
 
 def disabled() -> tuple[str, ...]:
-    """The parts that are switched off, whatever the flag says. `all` spares `swiglu`, which must be named."""
+    """The parts that are switched off, whatever the flag says. `all` does not include `swiglu`."""
     text = os.environ.get(DISABLE_VARIABLE, "").strip().lower()
     if text in _NO:
         return ()
@@ -74,12 +74,12 @@ def all_disabled() -> bool:
 
 
 def seems_asked_for() -> bool:
-    """A guess for when the engine's parser cannot be hooked, so that the reason is not kept quiet."""
+    """A guess from `sys.argv`, so that a failure to hook the engine's parser can still stop the start."""
     return from_environment() is not None or any(arg.partition("=")[0] == FLAG for arg in sys.argv)
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
-    """Engines fill several parsers, some more than once. Unless given, the flag leaves no trace."""
+    """Add `--plugin`. Unless it is given, the parsed arguments have no such attribute."""
 
     def checked(text: str) -> str:
         try:
@@ -87,7 +87,7 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    with contextlib.suppress(argparse.ArgumentError):  # This parser already has the flag.
+    with contextlib.suppress(argparse.ArgumentError):  # Engines fill some parsers more than once.
         parser.add_argument(
             FLAG,
             type=checked,
@@ -97,9 +97,7 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def with_flag(
-    original: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any
-) -> Any:
+def with_flag(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
     add_flag(parser)
     return original(parser, *args, **kwargs)
 
@@ -110,13 +108,13 @@ def from_arguments(args: argparse.Namespace) -> Choice | None:
 
 
 def scratch_limit(default: int = SCRATCH_BYTES) -> int:
-    """The most bytes that a worker's indexer holds in scores, or its attention in partial results."""
+    """The limit, in bytes, on the indexer's scores and on the attention's partial results."""
     text = os.environ.get(SCRATCH_VARIABLE)
     return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else default
 
 
 def rank_timeout() -> int:
-    """The seconds that a worker waits to hear that the others have the plugin."""
+    """How many seconds a worker waits for the other ranks to confirm that they have the plugin."""
     return as_int(TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE) or 120, 1, 86_400)
 
 

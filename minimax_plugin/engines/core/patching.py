@@ -1,10 +1,11 @@
-"""Names inside an engine: checked before use, because engines rename things every few weeks."""
+"""Look up, check and wrap names inside an engine. Engines rename things every few weeks."""
 
 import contextlib
 import functools
 import importlib
 import importlib.metadata
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,11 +20,11 @@ class PluginError(RuntimeError):
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason or message
-        """For the table, where the error costs only a part."""
+        """The short form, which the table shows if the error only drops a part."""
 
 
 class Missing(PluginError):
-    """A name in the engine is gone or has changed. That costs only the part that needs it, unless named."""
+    """A name in the engine is gone or changed. This drops the part that needs it, unless that was named."""
 
 
 @dataclass(frozen=True)
@@ -63,30 +64,28 @@ class Engine:
             raise self.mismatch("; ".join(problems), Missing)
 
     def read(self, owner: object, path: str) -> Any:
-        """An attribute that exists only on a live object, and so cannot be checked before."""
-        value = owner
-        for name in path.split("."):
-            if not hasattr(value, name):
-                raise self.mismatch(f"{type(owner).__name__}.{path} is missing", Missing)
-            value = getattr(value, name)
-        return value
+        """Read a dotted attribute that only an instance has, and that therefore cannot be a `Target`."""
+        try:
+            return operator.attrgetter(path)(owner)
+        except AttributeError:
+            raise self.mismatch(f"{type(owner).__name__}.{path} is missing", Missing) from None
 
     def read_since(self, release: str, owner: object, name: str, earlier: object) -> Any:
-        """An attribute that came with a release. Only a version from before that may lack it."""
+        """`read` for an attribute that `release` added. An older version that lacks it gives `earlier`."""
         return earlier if self.before(release) and not hasattr(owner, name) else self.read(owner, name)
 
 
 @dataclass(frozen=True)
 class Target:
-    """`module:dotted.name`, and what we rely on it to accept."""
+    """A name in the engine, as `module:dotted.name`, and the parameters that the plugin expects of it."""
 
     path: str
     takes: str = ""
     """Parameters that it must have, separated by spaces."""
     may_take: str | None = None
-    """Set where we stand in for it: the other parameters that we know. A new one could change its meaning."""
+    """For a function that the plugin replaces: its other known parameters. Any new one is a mismatch."""
     absent: bool = False
-    """Set where this version is known to lack it. Then it is no problem, and there is nothing to wrap."""
+    """Whether this version is known to lack it. Then the check passes, and wrapping it does nothing."""
 
     def get(self) -> Any:
         return getattr(*self._place())
@@ -109,7 +108,7 @@ class Target:
         return None
 
     def wrap(self, hook: Callable[..., Any], replace: bool = True) -> None:
-        """From now on, call `hook(original, *args, **kwargs)`, by default in place of any hook of ours."""
+        """Redirect its calls to `hook(original, *args, **kwargs)`. `replace` removes an earlier hook."""
         if self.absent:
             return
         owner, name = self._place()
@@ -129,7 +128,7 @@ class Target:
 
     @contextlib.contextmanager
     def wrapped(self, hook: Callable[..., Any]) -> Iterator[None]:
-        """`wrap`, for a while. Several parts may each do so."""
+        """`wrap` within a `with` block. The hooks of several parts nest."""
         if self.absent:
             yield
             return

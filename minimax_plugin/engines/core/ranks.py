@@ -1,6 +1,6 @@
 """A server's ranks compare what they run, since two that route a token differently give wrong answers.
 
-They meet in the key-value store of the engine's process group, and in no collective. So a rank without the
+They use the key-value store of the engine's process group instead of a collective, so a rank without the
 plugin is not disturbed, and every wait has a deadline.
 """
 
@@ -16,32 +16,33 @@ from torch import distributed
 from . import options
 from .parts import PROBE
 from .patching import PluginError
-from .report import Report, ranges
+from .report import Report
+from .table import ranges
 
 POLL_SECONDS = 0.05
-PATIENCE = 10
-"""Times the timeout, for ranks that are known to have the plugin. They may be compiling."""
+AGREE_TIMEOUT_FACTOR = 10
+"""Ranks that are known to have the plugin get this many times longer, since they may be compiling."""
 
 Facts = dict[str, str]
 
 
 def meet(report: Report) -> bool:
-    """Before the weights load. Returns whether the ranks must `agree` later."""
+    """Compare versions and parts before the weights load. Returns whether to call `agree` later."""
     facts = {
         "the plugin's version": importlib.metadata.version("minimax-plugin"),
         "the parts that are switched on": ", ".join(report.wanted) or "none",
     }
-    absent = (
+    advice = (
         f"Every node needs the package and {options.FLAG}. "
         f"If one is only slow to start, raise {options.TIMEOUT_VARIABLE}."
     )
-    # A rank with no part on runs the engine's code, as one without the plugin does, and need not wait.
-    _compare(_exchange("meet", facts, options.rank_timeout() if report.wanted else None, absent))
+    # A rank with every part off behaves like one without the plugin, so it waits for nobody.
+    _compare(_exchange("meet", facts, options.rank_timeout() if report.wanted else None, advice))
     return bool(report.wanted)
 
 
 def agree(report: Report) -> None:
-    """Once every self-test has run. The stages of a pipeline are compared on what they have in common."""
+    """Compare the self-tests and the tables. Pipeline stages are compared only on what they share."""
     facts: Facts = {}
     for (part, test), outcome in report.self_tests.items():
         facts[f"the self-test of {part} ({test})"] = "failed" if outcome.failure else "passed"
@@ -51,12 +52,12 @@ def agree(report: Report) -> None:
     facts |= {f"the hooks of {part}": "not matched" for part in report.dropped}
     for (part, runs, _), layers in sorted(report.layers.items()):
         facts |= {f"who runs {part} in layer {layer}": f"the {runs}" for layer in layers if part != PROBE}
-    absent = f"Its log should say why. If it is only slow, raise {options.TIMEOUT_VARIABLE}."
-    _compare(_exchange("agree", facts, PATIENCE * options.rank_timeout(), absent))
+    advice = f"Its log should say why. If it is only slow, raise {options.TIMEOUT_VARIABLE}."
+    _compare(_exchange("agree", facts, AGREE_TIMEOUT_FACTOR * options.rank_timeout(), advice))
 
 
 def _exchange(step: str, facts: Facts, seconds: int | None, advice: str) -> list[tuple[str, Facts]]:
-    """Each rank's host and facts. With no `seconds`, it only gives its own."""
+    """Post this rank's facts, and return every rank's host and facts. Without `seconds`, only post."""
     if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
         return []
     world: Any = distributed.group.WORLD
@@ -69,8 +70,8 @@ def _exchange(step: str, facts: Facts, seconds: int | None, advice: str) -> list
             f"minimax_plugin cannot compare its ranks, since torch gives no process group store: {error}. "
             f"Use a tested version of torch, or set {options.DISABLE_VARIABLE}=all."
         ) from error
-    turn = store.add(f"minimax_plugin/{step}/turns/{rank}", 1)  # One process group may outlive an engine.
-    keys = [f"minimax_plugin/{step}/{turn}/{each}" for each in range(distributed.get_world_size())]
+    attempt = store.add(f"minimax_plugin/{step}/attempts/{rank}", 1)  # A process group may be reused.
+    keys = [f"minimax_plugin/{step}/{attempt}/{each}" for each in range(distributed.get_world_size())]
     store.set(keys[rank], json.dumps([os.uname().nodename, facts]))
     if seconds is None:
         return []
@@ -84,11 +85,11 @@ def _exchange(step: str, facts: Facts, seconds: int | None, advice: str) -> list
 
 def _compare(ranks: list[tuple[str, Facts]]) -> None:
     for subject in dict.fromkeys(subject for _, facts in ranks for subject in facts):
-        holders = defaultdict(list)
+        by_value = defaultdict(list)
         for rank, (_, facts) in enumerate(ranks):
             if subject in facts:
-                holders[facts[subject]].append(rank)
-        (usual, most), *others = sorted(holders.items(), key=lambda pair: -len(pair[1]))
+                by_value[facts[subject]].append(rank)
+        (usual, most), *others = sorted(by_value.items(), key=lambda pair: -len(pair[1]))
         if others:
             odd = "; ".join(
                 f"{value} for {_named(few)} on {', '.join(sorted({ranks[rank][0] for rank in few}))}"

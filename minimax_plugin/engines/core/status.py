@@ -1,4 +1,4 @@
-"""Status files: each worker writes its table where asked, so that a tool can see that the plugin ran."""
+"""Status files: each worker can write its table as JSON, so that a tool can see that the plugin ran."""
 
 import contextlib
 import importlib.metadata
@@ -14,7 +14,7 @@ STATUS_VARIABLE = "MINIMAX_PLUGIN_STATUS_DIR"
 
 
 def stack() -> dict[str, Any]:
-    """What this process runs on."""
+    """This process's rank, GPU and library versions."""
     import torch
     from torch import distributed
 
@@ -23,9 +23,7 @@ def stack() -> dict[str, Any]:
         "rank": distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0,
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         "torch": str(torch.__version__),
-        "triton": importlib.import_module("triton").__version__
-        if importlib.util.find_spec("triton")
-        else None,
+        "triton": importlib.util.find_spec("triton") and importlib.import_module("triton").__version__,
     }
 
 
@@ -42,13 +40,13 @@ def write_status(name: str, status: dict[str, Any]) -> None:
     if file := status_file(name):
         file.parent.mkdir(parents=True, exist_ok=True)
         process = {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        draft = file.with_suffix(".part")
-        draft.write_text(json.dumps({**status, "process": process}, indent=2))
-        draft.replace(file)
+        temporary = file.with_suffix(".part")
+        temporary.write_text(json.dumps({**status, "process": process}, indent=2))
+        temporary.replace(file)
 
 
 def living_workers(folder: Path) -> list[dict[str, Any]]:
-    """The status files in a folder, less those of workers that are known to have ended."""
+    """The status files in a folder, except those of workers that are known to have ended."""
     return [status for _, status, ended in _read(folder) if not ended]
 
 
@@ -71,7 +69,7 @@ def _read(folder: Path) -> list[tuple[Path, dict[str, Any], bool]]:
 
 
 def _machine() -> str:
-    """Where a process id means the same. Containers on one host may share its name."""
+    """The scope of a process id: the host and the PID namespace, since containers may share a host name."""
     namespace = Path("/proc/self/ns/pid")
     return f"{os.uname().nodename} {namespace.readlink() if namespace.exists() else ''}"
 

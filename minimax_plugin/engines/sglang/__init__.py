@@ -24,9 +24,9 @@ def register() -> None:
         asked_for = options.seems_asked_for() and not options.all_disabled()
         if options.from_environment():
             _hook_workers()
-        SGLANG.check(targets.SWITCH[:1])
+        SGLANG.check([targets.ADD_ARGUMENTS])
         targets.ADD_ARGUMENTS.wrap(options.with_flag)
-        SGLANG.check(targets.SWITCH)
+        SGLANG.check([targets.READ_ARGUMENTS])
         targets.READ_ARGUMENTS.wrap(_read_arguments)
     except Exception as error:
         if asked_for:
@@ -42,9 +42,9 @@ def _read_arguments(original: Callable[..., Any], cls: type, args: argparse.Name
                 "SGLang's Ray workers load no plugins; start without --use-ray, or without the plugin"
             )
         for read in (options.allows_wrong_swiglu, options.disabled, options.rank_timeout):
-            read()  # A typing mistake shows now, and not after the weights have loaded.
+            read()  # Raises on a bad value now, instead of after the weights have loaded.
         os.environ[options.VARIABLE] = str(choice)
-        _hook_workers()  # A mismatch shows now, and not after the workers have started.
+        _hook_workers()  # Raises on a mismatch now, instead of in the workers.
     return server_args
 
 
@@ -52,6 +52,6 @@ def _hook_workers() -> None:
     from . import worker
 
     if options.all_disabled() and (problem := targets.LOAD_MODEL.problem()):
-        logger.warning("minimax_plugin is wholly off, with its check of M3's activation, because %s", problem)
+        logger.warning("minimax_plugin is off, including its check of M3's activation, because %s", problem)
     else:
         worker.hook()

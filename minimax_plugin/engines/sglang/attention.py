@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import torch
-
 from ...common.batch import Requests
 from ...common.layout import BlockIds
 from ...common.limits import ATTENTION_SCRATCH_BYTES
@@ -13,7 +11,7 @@ from ...ops import selftest
 from ...ops.sparse_attention import FP8, SparseAttentionPlan, attention_scratch_bytes
 from ...runtime.step import StepPlans
 from ..core import attending, options
-from ..core.install import BaseInstaller
+from ..core.install import Replacement
 from . import sparse, targets
 from .compat import SGLANG, server_arg
 
@@ -25,38 +23,28 @@ def _scratch_limit() -> int:
     return options.scratch_limit(ATTENTION_SCRATCH_BYTES)
 
 
-class Installer(BaseInstaller):
+class Installer(sparse.SparseInstaller):
     TARGETS = targets.ATTENTION
 
-    def after_load(self) -> None:
-        """Reserve the workspace while SGLang sizes its caches, so that the memory is free afterwards."""
-        runner = self.worker
-        heads = (sparse.heads_of(runner, "num_heads"), sparse.heads_of(runner, "num_kv_heads"))
-        size = attention_scratch_bytes(
-            sparse.RESERVED_TOKENS, *heads, 16, runner.model_config.context_len, _scratch_limit()
-        )
-        self._reserved: torch.Tensor | None = torch.empty(size, dtype=torch.uint8, device=runner.device)
+    def scratch_bytes(self) -> int:
+        heads = (sparse.heads_of(self.worker, "num_heads"), sparse.heads_of(self.worker, "num_kv_heads"))
+        context = self.worker.model_config.context_len
+        return attention_scratch_bytes(sparse.RESERVED_TOKENS, *heads, 16, context, _scratch_limit())
 
-    def finish(self) -> None:
-        runner, self._reserved = self.worker, None
-        if not (layers := sparse.layers_of(runner)):
-            return
-        backend, heads = sparse.backend_of(runner), sparse.heads_of(runner, "num_heads")
-        reason = sparse.uncovered("attention", backend, self.report)
-        if reason := reason or _unsupported_reason(runner, backend, layers[0]):
-            for layer in layers:
-                self.report.left("attention", layer, reason)
-            return
+    def install_in(self, backend: Any, layers: list[int]) -> None:
+        runner, heads = self.worker, sparse.heads_of(self.worker, "num_heads")
+        if reason := _unsupported_reason(runner, backend, layers[0]):
+            return self.install(layers, reason)
         keys, values = map(sparse.pages, backend.kv_pool.get_kv_buffer(layers[0]))
         shape = (heads, backend.topk_blocks, runner.model_config.dtype)
         test = selftest.SparseAttention.like(keys, values, *shape, scratch=_scratch_limit(), **sparse.TABLE)
-        sparse.note_speculation(runner)
-        if self.report.passes("attention", layers, test):
+        detail = attending.describe(heads // keys.shape[1], keys.dtype)
+
+        def patch() -> None:
             test.warm(keys, values)
             hook()
-            detail = attending.describe(heads // keys.shape[1], keys.dtype)
-            for layer in layers:
-                self.report.installed("attention", layer, detail)
+
+        self.install(layers, Replacement(detail, patch, [test]))
 
 
 def _unsupported_reason(runner: Any, backend: Any, layer: int) -> str | None:

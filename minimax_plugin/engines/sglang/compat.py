@@ -10,7 +10,6 @@ SGLANG = Engine("SGLang", "sglang", tested=("0.5.22", "0.5.23", "1.0.1"))
 HOOKED_BACKENDS = ("MiniMaxBF16SparseAttnBackend", "MiniMaxSparseAttnBackend")
 """The sparse backends that call `PREFILL` and `DECODE`, in 1.0.1 and before."""
 
-
 MEGAKERNEL = Target(
     "sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled", absent=SGLANG.before("0.5.23")
 )
@@ -38,12 +37,9 @@ def fused_model() -> str | None:
     return "monokernel" if not MONOKERNEL.absent and MONOKERNEL.get()() is not None else None
 
 
-def model_scope(runner: Any) -> contextlib.AbstractContextManager[object]:
-    """From 1.0.1, a draft and its target each have their own MoE backends, which hold within this."""
-    scope: contextlib.AbstractContextManager[object] = SGLANG.read_since(
-        "1.0", runner, "model_context", contextlib.nullcontext
-    )()
-    return scope
+def model_scope(runner: Any) -> Any:
+    """From 1.0.1, a draft and its target each have their own MoE backends. This context selects them."""
+    return SGLANG.read_since("1.0", runner, "model_context", contextlib.nullcontext)()
 
 
 def scores_in_bf16() -> bool:

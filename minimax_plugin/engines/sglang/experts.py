@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ...swiglu import SwigluParams
-from ..core.patching import Target, layer_of
+from ..core.patching import Target
 from ..swiglu_guard import advice, guard, probe, sglang_paths
 from ..swiglu_guard.loaded_weights import Layout
 from ..swiglu_guard.probe import Finding
-from . import deep_gemm, methods, targets, workarounds
+from . import deep_gemm, methods, moe, targets, workarounds
 from .compat import SGLANG
 
 _STANDARD = "sglang.srt.layers.moe.token_dispatcher.standard"
@@ -54,11 +54,12 @@ def describe(
     """`samples` is `None` if the part is not installed. Then only the paths known to be wrong are listed."""
     experts_format = advice.format_of(runner.model_config.hf_config)
     blackwell = runner.device == "cuda" and torch.cuda.get_device_capability()[0] == 10
-    for name, block in runner.model.named_modules():
+    for layer in moe.layers_of(runner.model):
+        number, block = layer.number, layer.block
         experts, under_lora = methods.experts_of(block)
         if experts is None:
             continue
-        number, backend = layer_of(name), f"{methods.runner_name(experts)} ({methods.method_name(experts)})"
+        backend = f"{methods.runner_name(experts)} ({methods.method_name(experts)})"
         other = advice.advise("sglang", experts_format, backend, blackwell)
         fault = workarounds.fault(experts, params, under_lora, repaired=samples is not None)
         if fault is None:

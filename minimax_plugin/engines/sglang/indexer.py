@@ -12,7 +12,7 @@ from ...ops import selftest
 from ...ops.select_blocks import SelectBlocksPlan, scratch_bytes
 from ...runtime.step import StepPlans
 from ..core import indexing, options
-from ..core.install import BaseInstaller
+from ..core.install import Replacement
 from . import sparse, targets
 from .compat import SGLANG
 from .sparse import LAYOUT, RESERVED_TOKENS
@@ -20,44 +20,22 @@ from .sparse import LAYOUT, RESERVED_TOKENS
 _scratch_limit = cache(options.scratch_limit)
 
 
-class Installer(BaseInstaller):
+class Installer(sparse.SparseInstaller):
     TARGETS = targets.INDEXER
 
-    def after_load(self) -> None:
-        """Reserve the scratch memory while SGLang sizes its caches from what is free.
+    def scratch_bytes(self) -> int:
+        heads, context = sparse.heads_of(self.worker, "num_idx_heads"), self.worker.model_config.context_len
+        return scratch_bytes(RESERVED_TOKENS, heads, context, options.scratch_limit())
 
-        `finish` frees it. Each call then allocates its own, since prefill and decode may run on two streams.
-        """
-        runner, limit = self.worker, options.scratch_limit()
-        size = scratch_bytes(
-            RESERVED_TOKENS, sparse.heads_of(runner, "num_idx_heads"), runner.model_config.context_len, limit
-        )
-        self._reserved: torch.Tensor | None = torch.empty(size, dtype=torch.uint8, device=runner.device)
-
-    def finish(self) -> None:
-        runner, self._reserved = self.worker, None
-        backend = sparse.backend_of(runner)
-        if not (layers := sparse.layers_of(runner)):
-            return
-        reason = sparse.uncovered("indexer", backend, self.report) or _unsupported_reason(backend, layers)
-        served = []
-        for layer in layers:
-            if reason:
-                self.report.left("indexer", layer, reason)
-            elif layer not in SGLANG.read(backend, "disable_value_layer_ids"):
-                self.report.left("indexer", layer, "the layer's index has values as well as keys")
-            else:
-                served.append(layer)
-        if not served:
-            return
-        sparse.note_speculation(runner)
-        test = _self_test(runner, backend, _keys(backend, served[0]))
-        if self.report.passes("indexer", served, test):
-            hook()
-            for layer in served:
-                self.report.installed(
-                    "indexer", layer, indexing.describe(LAYOUT.value, test.selection.top_k, test.keys)
-                )
+    def install_in(self, backend: Any, layers: list[int]) -> None:
+        if reason := _unsupported_reason(backend, layers):
+            return self.install(layers, reason)
+        keys_only = [layer for layer in layers if layer in SGLANG.read(backend, "disable_value_layer_ids")]
+        self.install(sorted({*layers} - {*keys_only}), "the layer's index has values as well as keys")
+        if keys_only:
+            test = _self_test(self.worker, backend, _keys(backend, keys_only[0]))
+            detail = indexing.describe(LAYOUT.value, test.selection.top_k, test.keys)
+            self.install(keys_only, Replacement(detail, hook, [test]))
 
 
 def hook() -> None:

@@ -1,8 +1,8 @@
-"""Our router in SGLang's MoE layers.
+"""The plugin's router in SGLang's MoE layers.
 
-On a GPU it stands in for SGLang's gate kernel, so that scale, shared column and padding take no extra
-launch. Other models share that function, so a layer is known by its bias. Where SGLang would not call
-the kernel (on a CPU, for softmax, under `torch.compile`), ours is the layer's custom routing function.
+On a GPU it replaces SGLang's routing kernel, so that the scale, the shared expert's column and the padding
+need no extra launch. Where SGLang would not call that kernel (on a CPU, for softmax, under `torch.compile`),
+it becomes the layer's custom routing function.
 """
 
 from collections.abc import Callable
@@ -16,86 +16,73 @@ from ...common.settings import Routing
 from ...ops import selftest
 from ...ops.route import route
 from ..core import plans
-from ..core.install import BaseInstaller
-from ..core.patching import layer_of
-from . import targets
+from ..core.install import Replacement
+from . import moe, targets
 from .compat import SGLANG, SHARED_SLOTS, server_arg
 
-MARK = "routed_by_minimax_plugin"
-OWED = "minimax_plugin_gate_weight"
-"""Set on logits that are yet to be computed, to the weight that gives them."""
 
-
-class Installer(BaseInstaller):
+class Installer(moe.MoeInstaller):
     TARGETS = targets.ROUTER
 
-    def after_load(self) -> None:
-        runner = self.worker
-        compiles = server_arg(runner, "enable_torch_compile")
-        for name, block in runner.model.named_modules():
-            if not isinstance(getattr(block, "topk", None), targets.ROUTER_MODULE.get()):
-                continue
-            config = SGLANG.read(block, "topk.topk_config")
-            experts = SGLANG.read(runner, "model_config.hf_text_config.num_local_experts")
-            if reason := _uncovered(block, config, experts):
-                self.report.left("router", layer_of(name), reason)
-                continue
-            through_gate = (
-                runner.device == "cuda" and config.scoring_func in targets.GATE_SCORING_FUNCS and not compiles
-            )
-            tests = self_tests(config, experts, torch.device(runner.device), through_gate)
-            if not all(self.report.passes("router", [layer_of(name)], test) for test in tests):
-                continue
-            if through_gate:
-                if config.correction_bias is None:
-                    config.correction_bias = torch.zeros(experts, dtype=torch.float32, device=runner.device)
-                setattr(config.correction_bias, MARK, True)
-                targets.GATE.wrap(gate)
-            else:
-                config.custom_routing_function = partial(_custom_routing, config)
-            top_k = tests[0].routing.top_k
-            shared = ", shared expert fused" if tests[0].routing.shared_experts else ""
-            self.report.installed("router", layer_of(name), f"{config.scoring_func}, top {top_k}{shared}")
+    def replacement(self, layer: moe.MoeLayer) -> Replacement | str:
+        experts = SGLANG.read(self.worker, "model_config.hf_text_config.num_local_experts")
+        if reason := _unsupported_reason(layer.block, experts):
+            return reason
+        config, device = layer.topk_config, torch.device(self.worker.device)
+        replaces_kernel = (
+            device.type == "cuda"
+            and config.scoring_func in targets.KERNEL_SCORING_FUNCS
+            and not server_arg(self.worker, "enable_torch_compile")
+        )
+        if replaces_kernel:
+            patch = partial(layer.replace_routing_kernel, routing_kernel, experts, device)
+        else:
+            patch = partial(layer.replace_routing_function, partial(_routing_function, config))
+        tests = self_tests(config, experts, device, replaces_kernel)
+        shared = ", shared expert fused" if tests[0].routing.shared_experts else ""
+        return Replacement(f"{config.scoring_func}, top {tests[0].routing.top_k}{shared}", patch, tests)
 
 
-def self_tests(config: Any, experts: int, device: torch.device, through_gate: bool) -> list[selftest.Route]:
-    """Scales are a kernel's arguments, so any will do."""
-    shared, bias = SGLANG.read(config, SHARED_SLOTS), config.correction_bias
-    routing = Routing(
-        config.top_k - shared, config.scoring_func, config.renormalize, 2.0, shared, 0.5, torch.int32
-    )
-    dtype = bias.dtype if bias is not None else torch.float32 if through_gate else None
-    padded = through_gate and targets.DP_ATTENTION.get()()
-    return [
-        selftest.Route(device, routing, experts, dtype, real_rows=rows)
-        for rows in (None, torch.int64)[: 1 + padded]
-    ]
-
-
-def _uncovered(block: Any, config: Any, experts: int) -> str | None:
-    standard = (
-        config.output_format in (None, targets.STANDARD_OUTPUT.get()) and not config.fused_gate_packed_ids
-    )
-    m3 = type(block).__name__ == targets.M3_MOE
-    if not standard or (m3 and SGLANG.read_since("1.0", block, "mega_moe_fused_routing", False) is not False):
+def _unsupported_reason(block: Any, experts: int) -> str | None:
+    if not isinstance(topk := SGLANG.read(block, "topk"), targets.ROUTER_MODULE.get()):
+        return f"the layer uses {type(topk).__name__}"
+    config, is_m3 = SGLANG.read(topk, "topk_config"), type(block).__name__ == targets.M3_MOE
+    mega_moe = is_m3 and SGLANG.read_since("1.0", block, "mega_moe_fused_routing", False) is not False
+    if (
+        mega_moe
+        or config.fused_gate_packed_ids
+        or config.output_format not in (None, targets.STANDARD_OUTPUT.get())
+    ):
         return "the MoE kernel routes for itself"
     if config.use_grouped_topk or config.custom_routing_function is not None:
         return "the layer has a routing function of its own"
     return f"it has more than {MAX_EXPERTS} experts" if experts > MAX_EXPERTS else None
 
 
-def gate(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
-    if not getattr(call.get("correction_bias"), MARK, False):
+def self_tests(
+    config: Any, experts: int, device: torch.device, replaces_kernel: bool
+) -> list[selftest.Route]:
+    """The two scales are run-time arguments of the kernel, so any values test the same compiled code."""
+    shared, bias = SGLANG.read(config, SHARED_SLOTS), config.correction_bias
+    routing = Routing(
+        config.top_k - shared, config.scoring_func, config.renormalize, 2.0, shared, 0.5, torch.int32
+    )
+    bias_dtype = bias.dtype if bias is not None else torch.float32 if replaces_kernel else None
+    tests = [selftest.Route(device, routing, experts, bias_dtype)]
+    if replaces_kernel and targets.DP_ATTENTION.get()():
+        tests.append(selftest.Route(device, routing, experts, bias_dtype, real_rows=torch.int64))
+    return tests
+
+
+def routing_kernel(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
+    state = getattr(call.get("correction_bias"), moe.ROUTING_STATE, None)
+    if state is None:  # A layer of another model, or one that fell back.
         return original(*args, **call)
+    gate, state.deferred_gate = state.deferred_gate, None
     shared = call["num_fused_shared_experts"]
     scale = call["routed_scaling_factor"] or 1.0
     scaled_here = call["apply_routed_scaling_factor_on_output"]
-    # Data-parallel padding is ours to mask, and a graph's padding too unless SGLang does it after sigmoid.
-    real_rows = call.get("dp_real_rows")
-    count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None
-    logits = call["gating_output"]
-    weight = vars(logits).pop(OWED, None)
-    plan: Any = (plans.route if weight is None else plans.gate_route)(
+    plan = (plans.route if gate is None else plans.gate_route)(
         call["topk"] - shared,
         scoring_func=call["scoring_func"],
         renormalize=call["renormalize"],
@@ -103,14 +90,17 @@ def gate(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
         shared_experts=shared,
         shared_weight=1.0 if scaled_here else 1.0 / scale,
     )
+    logits = call["gating_output"]
+    # Mask data-parallel padding here. Also mask a CUDA graph's, except for sigmoid, where SGLang does so.
+    count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None
     padding = None if count is None else torch.arange(len(logits), device=logits.device) >= count
-    given = {"bias": call["correction_bias"], "padding": padding, "real_rows": real_rows}
-    if weight is None:
-        return plan.run(logits, **given)
-    return plan.run(call["hidden_states"], weight, logits=logits, early_weight=True, **given)
+    inputs = {"bias": call["correction_bias"], "padding": padding, "real_rows": call.get("dp_real_rows")}
+    if gate is None:
+        return plan.run(logits, **inputs)
+    return plan.run(call["hidden_states"], gate.weight, logits=logits, early_weight=True, **inputs)
 
 
-def _custom_routing(
+def _routing_function(
     config: Any, hidden_states: torch.Tensor, gating_output: torch.Tensor, topk: int, renormalize: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """SGLang applies the scale and masks the padding after this."""

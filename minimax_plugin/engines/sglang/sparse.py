@@ -9,7 +9,7 @@ import torch
 from ...common.batch import Requests, even_starts
 from ...common.layout import Layout
 from ...common.limits import BLOCK_SIZE
-from ..core.report import Report
+from ..core.install import BaseInstaller
 from . import compat, targets
 from .compat import SGLANG, server_arg
 
@@ -35,15 +35,40 @@ class _Worker:
 _worker = _Worker()
 
 
-def backend_of(runner: Any) -> Any:
-    backend = SGLANG.read(runner, "attn_backend")
-    backend = getattr(backend, "primary", backend)  # Two-batch overlap wraps it.
-    return getattr(backend, "sparse", backend)
+class SparseInstaller(BaseInstaller):
+    """A part that replaces kernels of SGLang's sparse attention backend."""
 
+    def scratch_bytes(self) -> int:
+        raise NotImplementedError
 
-def layers_of(runner: Any) -> list[int]:
-    """The sparse layers that this worker holds."""
-    return list(getattr(SGLANG.read(runner, "token_to_kv_pool"), "sparse_layer_id_mapping", ()))
+    def install_in(self, backend: Any, layers: list[int]) -> None:
+        raise NotImplementedError
+
+    def after_load(self) -> None:
+        """Reserve the scratch memory while SGLang sizes its caches from what is free.
+
+        `finish` frees it. Each call then allocates its own, since prefill and decode may run on two streams.
+        """
+        self._reserved: Any = torch.empty(self.scratch_bytes(), dtype=torch.uint8, device=self.worker.device)
+
+    def finish(self) -> None:
+        runner, self._reserved = self.worker, None
+        backend = SGLANG.read(runner, "attn_backend")
+        backend = getattr(backend, "primary", backend)  # Two-batch overlap wraps it.
+        backend = getattr(backend, "sparse", backend)
+        if not (
+            layers := list(getattr(SGLANG.read(runner, "token_to_kv_pool"), "sparse_layer_id_mapping", ()))
+        ):
+            return
+        if self.report.target and not self.report.target.runs(self.part):
+            self.install(
+                layers, "this is a draft model, and the hook would also replace the target model's kernel"
+            )
+        elif reason := _unsupported_reason(backend):
+            self.install(layers, reason)
+        else:
+            _worker.speculates = server_arg(runner, "speculative_algorithm") is not None
+            self.install_in(backend, layers)
 
 
 def heads_of(runner: Any, kind: str) -> int:
@@ -52,11 +77,8 @@ def heads_of(runner: Any, kind: str) -> int:
     return max((SGLANG.read(layer, kind) for layer in layers), default=0)
 
 
-def uncovered(part: str, backend: Any, report: Report) -> str | None:
-    """Why a part cannot run in this backend, whatever its settings."""
+def _unsupported_reason(backend: Any) -> str | None:
     read = SGLANG.read
-    if report.target and not report.target.runs(part):
-        return "this is a draft model, and the hook would also replace the target model's kernel"
     if type(backend).__name__ not in compat.HOOKED_BACKENDS:
         return f"{type(backend).__name__} has its own kernels"
     if read(backend, "page_size") % BLOCK_SIZE:
@@ -76,10 +98,6 @@ def pages(slots: torch.Tensor, heads: bool = True) -> torch.Tensor:
         (count // BLOCK_SIZE, *shape, BLOCK_SIZE, dim),
         (BLOCK_SIZE * stride_slot, *strides, stride_slot, stride_dim),
     )
-
-
-def note_speculation(runner: Any) -> None:
-    _worker.speculates = server_arg(runner, "speculative_algorithm") is not None
 
 
 def hook() -> None:

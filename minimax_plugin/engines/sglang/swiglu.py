@@ -7,7 +7,7 @@ from typing import Any
 from ...checkpoint.config import quant_config_of
 from ...swiglu import SwigluParams, resolve_swiglu
 from ..core import options
-from ..core.install import BaseInstaller, Hooks
+from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import PluginError, layer_of
 from ..core.report import Report
 from ..swiglu_guard import guard, rules
@@ -29,10 +29,22 @@ class Installer(BaseInstaller):
         self.samples[layer] = watch(layer, self.params)
 
     def after_load(self) -> None:
-        confirm(self.worker.model, self.params, self.report)
+        """Check that every layer got the values, and repair the code paths that would lose them later."""
+        params = self.params
+        for name, module in self.worker.model.named_modules():
+            if isinstance(module, targets.EXPERTS.get()):
+                names = ("moe_runner_config.gemm1_alpha", "moe_runner_config.gemm1_clamp_limit")
+                workarounds.repair(module, params)
+            elif isinstance(module, targets.MLP.get()):
+                names = ("swiglu_alpha", "swiglu_limit")
+            else:
+                continue
+            if (values := tuple(SGLANG.read(module, each) for each in names)) != (params.alpha, params.clamp):
+                raise SGLANG.mismatch(f"{name} was built with alpha and clamp {values}, not with {params}")
+            self.install([layer_of(name)], Replacement(str(params)))
 
     def finish(self) -> None:
-        """Only now has LoRA wrapped the layers."""
+        """The probe runs here, because LoRA wraps the layers only after the weights have loaded."""
         with model_scope(self.worker):
             layers = experts.describe(self.worker, self.params, self.samples)
             guard.examine(layers, self.report, options.allows_wrong_swiglu(), logger)
@@ -44,7 +56,7 @@ def watch(layer: Any, params: SwigluParams) -> guard.Sample:
 
 
 def refuse_known_faults(runner: Any, report: Report) -> None:
-    """For a worker in which the part could not be installed, and so has repaired and probed nothing."""
+    """For a worker in which the part could not be installed, so that no layer was repaired or probed."""
     config = runner.model_config
     params = resolve_swiglu(quant_config_of(config.hf_config), config.hf_text_config)
     stock = resolve_swiglu(None, config.hf_text_config)
@@ -56,24 +68,9 @@ def refuse_known_faults(runner: Any, report: Report) -> None:
 
 
 def configure(config: Any, text_config: Any) -> SwigluParams:
-    """Settle the values, and write them where SGLang will read them as it builds the model."""
+    """Resolve the values, and write them where SGLang will read them as it builds the model."""
     params = resolve_swiglu(quant_config_of(config), text_config)
     for problem in (*rules.other_beta(params), *rules.saved_by_transformers(text_config)):
         raise PluginError(str(problem))
     text_config.swiglu_alpha, text_config.swiglu_limit = params.alpha, params.clamp
     return params
-
-
-def confirm(model: Any, params: SwigluParams, report: Report) -> None:
-    """See that every layer got the values, and repair the paths that would lose them from there."""
-    for name, module in model.named_modules():
-        if isinstance(module, targets.EXPERTS.get()):
-            names = ("moe_runner_config.gemm1_alpha", "moe_runner_config.gemm1_clamp_limit")
-            workarounds.repair(module, params)
-        elif isinstance(module, targets.MLP.get()):
-            names = ("swiglu_alpha", "swiglu_limit")
-        else:
-            continue
-        if (values := tuple(SGLANG.read(module, each) for each in names)) != (params.alpha, params.clamp):
-            raise SGLANG.mismatch(f"{name} was built with alpha and clamp {values}, not with {params}")
-        report.installed("swiglu", layer_of(name), str(params))

@@ -1,10 +1,9 @@
-"""What the adapter hooks and calls in SGLang, checked first. Live attributes go through `SGLANG.read`."""
+"""The names that the adapter hooks or calls in SGLang. Attributes of instances go through `SGLANG.read`."""
 
 from ..core.patching import Target
 
 ADD_ARGUMENTS = Target("sglang.srt.server_args:ServerArgs.add_cli_args", "parser")
 READ_ARGUMENTS = Target("sglang.srt.server_args:ServerArgs.from_cli_args", "args", may_take="")
-SWITCH = (ADD_ARGUMENTS, READ_ARGUMENTS)
 
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 LOAD_MODEL = Target(f"{_RUNNER}.load_model", "self")
@@ -14,15 +13,15 @@ _TOPK = "sglang.srt.layers.moe.topk"
 ROUTER_MODULE = Target(f"{_TOPK}:TopK")
 M3_MOE = "MiniMaxM3MoE"
 STANDARD_OUTPUT = Target(f"{_TOPK}:TopKOutputFormat.STANDARD")
-GATE = Target(
+ROUTING_KERNEL = Target(
     f"{_TOPK}:biased_topk_jit_kernel_impl",
     "hidden_states gating_output correction_bias topk renormalize scoring_func num_fused_shared_experts "
     "routed_scaling_factor num_token_non_padded apply_routed_scaling_factor_on_output",
     may_take="hidden_states expert_location_dispatch_info dp_real_rows packed_out sqrtsoftplus_log1p "
     "router_logits_partials num_shared_append",
 )
-GATE_SCORING_FUNCS = ("sigmoid", "sqrtsoftplus")
-"""Those that reach `GATE`."""
+KERNEL_SCORING_FUNCS = ("sigmoid", "sqrtsoftplus")
+"""The scoring functions for which SGLang calls `ROUTING_KERNEL`."""
 M2_FORWARD = Target(
     "sglang.srt.models.minimax_m2:MiniMaxM2MoE.forward_normal", "hidden_states", may_take="self"
 )
@@ -33,7 +32,7 @@ DP_ATTENTION = Target("sglang.srt.layers.dp_attention:is_dp_attention_enabled")
 ROUTER = (
     ROUTER_MODULE,
     STANDARD_OUTPUT,
-    GATE,
+    ROUTING_KERNEL,
     Target(
         f"{_TOPK}:TopKConfig",
         "top_k renormalize scoring_func correction_bias custom_routing_function use_grouped_topk "
@@ -43,17 +42,17 @@ ROUTER = (
 )
 
 _SPARSE = "sglang.srt.layers.attention.minimax_sparse_ops.minimax_sparse"
-_BOTH = "q k_cache sink req_to_token slot_ids seq_lens topk init_blocks local_blocks disable_index_value"
-_UNUSED = "v_cache sm_scale use_tma score_type page_size q_scale k_scale v_scale"
+_INDEX = "q k_cache sink req_to_token slot_ids seq_lens topk init_blocks local_blocks disable_index_value"
+_IGNORED = "v_cache sm_scale use_tma score_type page_size q_scale k_scale v_scale"
 PREFILL = Target(
     f"{_SPARSE}:flash_prefill_with_topk_index",
-    f"{_BOTH} cu_seqlens max_seqlen_q max_seqlen_k",
-    may_take=f"{_UNUSED} prefix_lens block_size_q block_size_k cu_seqblocks_q max_seqblock_q all_seqblock_q",
+    f"{_INDEX} cu_seqlens max_seqlen_q max_seqlen_k",
+    may_take=f"{_IGNORED} prefix_lens block_size_q block_size_k cu_seqblocks_q max_seqblock_q all_seqblock_q",
 )
 DECODE = Target(
     f"{_SPARSE}:flash_decode_with_topk_idx",
-    _BOTH,
-    may_take=f"{_UNUSED} max_seqlen block_size use_dense_main_attn",
+    _INDEX,
+    may_take=f"{_IGNORED} max_seqlen block_size use_dense_main_attn",
 )
 DECODE_STEP = Target(f"{_SPARSE}:minimax_sparse_decode", "packed_queries")
 INDEXER = (PREFILL, DECODE, DECODE_STEP)
@@ -97,12 +96,10 @@ SWIGLU = (
     *(STANDARD_ROUTING, BYPASSED_FORMAT, SYMMETRIC),
 )
 
-# Quant methods and schemes go by name, because importing some of them needs their kernels.
-
 DSA = "sglang.srt.layers.attention.dsa"
 TOKEN_INDEXER = Target(f"{DSA}.dsa_indexer:Indexer")
 TOKEN_INDEXERS = ("Indexer", "Fp4Indexer")
-"""It, and the subclass that chooses as it does."""
+"""`TOKEN_INDEXER`, and the one subclass that is known to call the same top-k."""
 TOPK = Target(
     f"{DSA}.dsa_topk_backend:DSATopKBackend.topk_func", "score lengths topk row_starts", may_take="self"
 )

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from ...checkpoint.config import family_of
-from ..core import install, options, parts, ranks
+from ..core import options, parts, ranks
+from ..core.install import Installation
 from ..core.patching import Missing
+from ..core.publishing import publish
 from ..core.report import Report
 from ..swiglu_guard import nvfp4_scales, rules
 from . import compat, experts, logger, swiglu, targets
@@ -24,19 +26,19 @@ def hook() -> None:
         nonlocal target
         if (choice := options.from_environment()) is None:
             return original(runner, *args, **kwargs)
-        serves = target if SGLANG.read(runner, "is_draft_worker") else None
-        report = Report(SGLANG, choice, family_of(runner.model_config.hf_config), target=serves)
-        target = serves or report
-        rest = load(runner, report, partial(original, runner, *args, **kwargs))
+        drafts_for = target if SGLANG.read(runner, "is_draft_worker") else None
+        report = Report(SGLANG, choice, family_of(runner.model_config.hf_config), target=drafts_for)
+        target = drafts_for or report
+        finish = load(runner, report, partial(original, runner, *args, **kwargs))
         if targets.BUILD_ATTENTION.problem():
-            rest()
+            finish()
         else:
-            pending[id(runner)] = rest
+            pending[id(runner)] = finish
 
     def build_attention(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
         original(runner, *args, **kwargs)
-        if rest := pending.pop(id(runner), None):
-            rest()
+        if finish := pending.pop(id(runner), None):
+            finish()
 
     targets.LOAD_MODEL.wrap(load_model)
     if not targets.BUILD_ATTENTION.problem():
@@ -44,25 +46,25 @@ def hook() -> None:
 
 
 def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callable[[], None]:
-    """Load the model with our parts in it. Returns what remains to do once the attention backend exists."""
-    among_ranks = not (report.target or _is_elastic(runner)) and ranks.meet(report)
-    if report.wanted and (obstacle := _obstacle(runner)):
-        report.leave_all(runner.model_config.hf_text_config.num_hidden_layers, obstacle)
+    """Load the model with the parts in it. Returns the function to call once the attention backend exists."""
+    must_agree = not (report.target or _is_elastic(runner)) and ranks.meet(report)
+    if report.wanted and (reason := _unsupported_reason(runner)):
+        report.all_fell_back(runner.model_config.hf_text_config.num_hidden_layers, reason)
+    config, installation = runner.model_config.hf_config, Installation(__package__, runner, report)
     if report.wanted and not report.target:
-        rules.enforce(SGLANG, runner.model_config.hf_config)
-    config = runner.model_config.hf_config
+        rules.enforce(SGLANG, config)
     with nvfp4_scales.repairing(targets.BUILD_EXPERTS, _number_and_order, config, report, logger):
-        installers = install.load(__package__, runner, report, load_model)
+        installation.load(load_model)
 
-    def rest() -> None:
-        install.finish(installers, report, _held(runner) if report.wanted and not report.target else ())
+    def finish() -> None:
+        installation.finish(_local_parts(runner) if report.wanted and not report.target else ())
         if report.gave_up("swiglu") and not (report.target or torch.version.hip):
             swiglu.refuse_known_faults(runner, report)
-        (report.target or report).publish(logger)
-        if among_ranks:
+        publish(report.target or report, logger)
+        if must_agree:
             ranks.agree(report)
 
-    return rest
+    return finish
 
 
 def _is_elastic(runner: Any) -> bool:
@@ -77,19 +79,19 @@ def _number_and_order(layer: Any) -> tuple[int, bool]:
     return getattr(layer, "layer_id", -1), experts.up_first(layer)
 
 
-def _held(runner: Any) -> Collection[str]:
+def _local_parts(runner: Any) -> Collection[str]:
     if server_arg(runner, "pp_size") == 1:
         return parts.PARTS
     stage = range(*(SGLANG.read(runner, f"layer_info.{end}_layer") for end in ("start", "end")))
-    return parts.held_by(stage, runner.model_config.hf_config.to_dict())
+    return parts.local_parts(stage, runner.model_config.hf_config.to_dict())
 
 
-def _obstacle(runner: Any) -> str | None:
-    """Why every part must stay with the engine, if it must."""
+def _unsupported_reason(runner: Any) -> str | None:
+    """Why no part at all can run in this worker, or `None`."""
     try:
         SGLANG.check([targets.BUILD_ATTENTION, compat.RESOLVED_ARGS])
         if SGLANG.read(runner, "device") not in ("cuda", "cpu") or torch.version.hip:
             return "the platform is not CUDA"
-        return (fused := compat.fused_model()) and f"the {fused} has its own"
+        return (fused := compat.fused_model()) and f"the {fused} has its own router, indexer and activation"
     except Missing as missing:
         return missing.reason

@@ -11,7 +11,7 @@ from ...common.layout import BlockIds, Layout
 from ...common.limits import BLOCK_SIZE
 from ...ops.sparse_attention import sparse_attention
 from ..core import attending
-from ..core.install import BaseInstaller
+from ..core.install import Replacement
 from . import targets
 from .indexer import Rotation
 
@@ -19,21 +19,21 @@ PADDED = "; transformers' own attention is kept for padded batches"
 """Padding sits in its cache among the keys, and the operation has no mask for single keys."""
 
 
-class Installer(BaseInstaller):
-    def after_load(self) -> None:
-        for layer, module in targets.modules(self.worker, targets.ATTENTION):
-            if (indexer := targets.TRANSFORMERS.read(module, "indexer")) is None:
-                continue
-            dtype, group = module.k_norm.weight.dtype, module.num_key_value_groups
-            geometry = (indexer.block_size, indexer.topk_blocks, module.head_dim, group)
-            if targets.INDEX_BY_POSITIONS.problem() is None:
-                self.report.left("attention", layer, "this version of transformers has the older M3")
-            elif reason := attending.unsupported_reason(*geometry, dtype, dtype):
-                self.report.left("attention", layer, reason)
-            else:
-                self.report.engine.check([targets.ROTATE, targets.INDEX_BY_MASK, targets.ATTEND])
-                targets.replace(module, "forward", partial(_forward, module, type(module).forward))
-                self.report.installed("attention", layer, attending.describe(group, dtype) + PADDED)
+class Installer(targets.ModuleInstaller):
+    MODULES = (targets.ATTENTION,)
+
+    def replacement(self, layer: int, module: Any) -> Replacement | str | None:
+        if (indexer := targets.TRANSFORMERS.read(module, "indexer")) is None:
+            return None
+        if targets.INDEX_BY_POSITIONS.problem() is None:
+            return "this version of transformers has the older M3"
+        dtype, group = module.k_norm.weight.dtype, module.num_key_value_groups
+        geometry = (indexer.block_size, indexer.topk_blocks, module.head_dim, group)
+        if reason := attending.unsupported_reason(*geometry, dtype, dtype):
+            return reason
+        self.report.engine.check([targets.ROTATE, targets.INDEX_BY_MASK, targets.ATTEND])
+        patch = targets.patch(module, "forward", partial(_forward, module, type(module).forward))
+        return Replacement(attending.describe(group, dtype) + PADDED, patch)
 
 
 def _forward(

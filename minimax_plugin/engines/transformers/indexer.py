@@ -10,28 +10,24 @@ from ...common.layout import Layout
 from ...common.limits import BLOCK_SIZE
 from ...ops.select_blocks import select_blocks
 from ..core import indexing
-from ..core.install import BaseInstaller
+from ..core.install import Replacement
 from . import targets
 
 LAYOUT = Layout.HEAD_MAJOR
 Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
-class Installer(BaseInstaller):
-    def after_load(self) -> None:
-        for layer, module in targets.modules(self.worker, targets.INDEXER):
-            dtype = _index_dtype(module.k_norm.weight.dtype)
-            if reason := indexing.unsupported_reason(
-                module.block_size, module.topk_blocks, module.head_dim, "max", dtype
-            ):
-                self.report.left("indexer", layer, reason)
-                continue
-            by_positions = targets.INDEX_BY_POSITIONS.problem() is None
-            self.report.engine.check([targets.ROTATE, *([] if by_positions else [targets.INDEX_BY_MASK])])
-            targets.replace(module, "forward", partial(_by_positions if by_positions else _by_mask, module))
-            self.report.installed(
-                "indexer", layer, indexing.describe(LAYOUT.value, module.topk_blocks, dtype)
-            )
+class Installer(targets.ModuleInstaller):
+    MODULES = (targets.INDEXER,)
+
+    def replacement(self, layer: int, module: Any) -> Replacement | str:
+        dtype, top_k = _index_dtype(module.k_norm.weight.dtype), module.topk_blocks
+        if reason := indexing.unsupported_reason(module.block_size, top_k, module.head_dim, "max", dtype):
+            return reason
+        by_positions = targets.INDEX_BY_POSITIONS.problem() is None
+        self.report.engine.check([targets.ROTATE, *([] if by_positions else [targets.INDEX_BY_MASK])])
+        patch = targets.patch(module, "forward", partial(_by_positions if by_positions else _by_mask, module))
+        return Replacement(indexing.describe(LAYOUT.value, top_k, dtype), patch)
 
 
 def _by_positions(

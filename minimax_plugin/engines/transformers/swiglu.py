@@ -1,4 +1,4 @@
-"""Our activation in the experts and the dense layers of transformers' M3."""
+"""The plugin's activation in the experts and the dense layers of transformers' M3."""
 
 from functools import partial
 from typing import Any
@@ -8,19 +8,19 @@ import torch
 from ...checkpoint.config import quant_config_of
 from ...ops.swiglu_oai import swiglu_oai
 from ...swiglu import SwigluParams, resolve_swiglu
-from ..core.install import BaseInstaller
+from ..core.install import Replacement
 from . import targets
 
 
-class Installer(BaseInstaller):
-    def after_load(self) -> None:
+class Installer(targets.ModuleInstaller):
+    MODULES = (targets.MLP, targets.EXPERTS)
+
+    def replacement(self, layer: int, module: Any) -> Replacement:
         params = resolve_swiglu(quant_config_of(self.worker.config), self.worker.config.get_text_config())
-        for layer, module in targets.modules(self.worker, targets.MLP, targets.EXPERTS):
-            if type(module).__name__ == targets.MLP:
-                targets.replace(module, "forward", partial(_mlp, module, params))
-            else:
-                targets.replace(module, targets.EXPERT_ACTIVATION, partial(swiglu_oai, params=params))
-            self.report.installed("swiglu", layer, str(params))
+        if type(module).__name__ == targets.MLP:
+            return Replacement(str(params), targets.patch(module, "forward", partial(_mlp, module, params)))
+        activation = partial(swiglu_oai, params=params)
+        return Replacement(str(params), targets.patch(module, targets.EXPERT_ACTIVATION, activation))
 
 
 def _mlp(mlp: Any, params: SwigluParams, hidden_states: torch.Tensor) -> Any:

@@ -1,8 +1,9 @@
-"""What the adapter hooks and calls in transformers."""
+"""What the adapter hooks and calls in transformers, and how a part finds and patches a module."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
+from ..core.install import BaseInstaller, Replacement
 from ..core.patching import Engine, Target, layer_of
 
 TRANSFORMERS = Engine("transformers", "transformers", tested=("5.17.0", "5.27.1"))
@@ -39,13 +40,24 @@ LOAD = Target("transformers.modeling_utils:PreTrainedModel.from_pretrained")
 COMMAND = Target("transformers.cli.transformers:main")
 
 
-def modules(model: Any, *kinds: str) -> Iterator[tuple[int, Any]]:
-    """Each module of these classes, with its layer."""
-    return ((layer_of(name), each) for name, each in model.named_modules() if type(each).__name__ in kinds)
+class ModuleInstaller(BaseInstaller):
+    """A part that is asked for the `replacement` of each module whose class is named in `MODULES`."""
+
+    MODULES: ClassVar[tuple[str, ...]]
+
+    def replacement(self, layer: int, module: Any) -> Replacement | str | None:
+        """`None` skips a module that the part does not apply to."""
+        raise NotImplementedError
+
+    def after_load(self) -> None:
+        for name, module in self.worker.named_modules():
+            if type(module).__name__ in self.MODULES and (found := self.replacement(layer_of(name), module)):
+                self.install([layer_of(name)], found)
 
 
-def replace(module: Any, name: str, function: object) -> None:
+def patch(module: Any, name: str, function: object) -> Callable[[], None]:
+    """The `Replacement.patch` that sets a method on this one module."""
     TRANSFORMERS.read(module, name)
     if name == "forward" and hasattr(module, "_old_forward"):  # accelerate has wrapped it to move tensors.
         name = "_old_forward"
-    vars(module)[name] = function
+    return lambda: vars(module).update({name: function})

@@ -1,7 +1,7 @@
 """The vLLM plugin. vLLM calls `register` in every process, whether or not the plugin is switched on.
 
 The choice travels in `additional_config`, which reaches every worker and keys the compile cache.
-Until a worker finds it there, only the argument parser and the worker's constructor are wrapped.
+Unless a worker finds it there, only the argument parser and the worker's constructor are wrapped.
 """
 
 import argparse
@@ -52,8 +52,8 @@ def _create_config(original: Callable[..., Any], engine_args: Any, *args: Any, *
         engine_args.additional_config = {CONFIG_KEY: str(choice), **engine_args.additional_config}
     if not choice_in(engine_args):
         return original(engine_args, *args, **kwargs)
-    options.rank_timeout()  # A typing mistake shows now, and not in each worker.
-    # Ray would not pass the variables on.
+    options.rank_timeout()  # Raises on a bad value now, instead of in each worker.
+    # These go into the config, because Ray does not pass the variables on to its workers.
     variables = {OVERRIDE_KEY: options.allows_wrong_swiglu(), DISABLE_KEY: list(options.disabled())}
     engine_args.additional_config = {
         **engine_args.additional_config,
@@ -66,10 +66,10 @@ def _create_config(original: Callable[..., Any], engine_args: Any, *args: Any, *
 
 
 def _indexer_keys(model_config: Any) -> dict[str, Any]:
-    """Those that the checkpoint sets and vLLM's config drops. Only this process is sure to have the file."""
+    """Indexer settings in `config.json` that vLLM's config drops. A worker may not have that file."""
     if family_of(model_config.hf_config) != "m3" or targets.READ_FILE.problem():
         return {}
-    keys = getattr(model_config.hf_text_config, "sparse_attention_config", None)  # Kept, or overridden.
+    keys = getattr(model_config.hf_text_config, "sparse_attention_config", None)  # If kept or overridden.
     if keys is None:
         place = model_config.hf_config_path or model_config.model
         stored = targets.READ_FILE.get()("config.json", place, model_config.revision)
@@ -81,9 +81,9 @@ def _create_worker(original: Callable[..., None], worker: Any, *args: Any, **kwa
     original(worker, *args, **kwargs)
     config: Any = getattr(worker, "vllm_config", None) or kwargs.get("vllm_config")
     if choice := choice_in(config):
-        from .worker import adopt
+        from .worker import hook
 
-        adopt(worker, choice, config.additional_config.get(DISABLE_KEY, ()))
+        hook(worker, choice, config.additional_config.get(DISABLE_KEY, ()))
 
 
 def choice_in(vllm_config: Any) -> options.Choice | None:

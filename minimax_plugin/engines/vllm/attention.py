@@ -11,7 +11,7 @@ from ...ops import selftest
 from ...ops.sparse_attention import FP8, attention_scratch_bytes, scale_arguments, step_plan
 from ...runtime.step import StepPlan, StepPlans
 from ..core import attending, options
-from ..core.install import BaseInstaller, Hooks
+from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import layer_of
 from . import steps, targets
 from .compat import VLLM
@@ -38,26 +38,33 @@ class Installer(BaseInstaller):
 
     def _build(self, original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
+        number = layer_of(VLLM.read(layer, "layer_name"))
+        self.install([number], self._replacement(number, layer))
+
+    def _replacement(self, number: int, layer: Any) -> Replacement | str:
         config, read = self.worker.vllm_config, partial(VLLM.read, layer)
-        number, impl, dtype = layer_of(read("layer_name")), read("impl"), config.model_config.dtype
+        impl, dtype = read("impl"), config.model_config.dtype
         group, named = read("impl.num_heads") // read("impl.num_kv_heads"), read("impl.kv_cache_dtype")
         cache = dtype if named == "auto" else CACHE_DTYPES.get(named, named)
         geometry = (read("impl.block_size"), read("impl.topk_blocks"), read("impl.head_size"), group)
         if type(impl) is not targets.TRITON_ATTENTION.get():
-            self.report.left("attention", number, f"vLLM picks {type(impl).__name__} for this GPU and cache")
-        elif targets.BATCH_INVARIANT.get():
-            self.report.left("attention", number, attending.NOT_INVARIANT)
-        elif reason := attending.unsupported_reason(*geometry, dtype, cache):
-            self.report.left("attention", number, reason)
-        else:
-            ours = Attention(impl, dtype, cache, config)
-            for name in ("_k_scale_float", "_v_scale_float", "topk_indices_buffer"):
-                read(name)
+            return f"vLLM picks {type(impl).__name__} for this GPU and cache"
+        if targets.BATCH_INVARIANT.get():
+            return attending.NOT_INVARIANT
+        if reason := attending.unsupported_reason(*geometry, dtype, cache):
+            return reason
+        ours = Attention(impl, dtype, cache, config)
+        for name in ("_k_scale_float", "_v_scale_float", "topk_indices_buffer"):
+            read(name)
+
+        def patch() -> None:
             steps.reserve(layer, ours.scratch)
             impl.forward = ours.forward
             layer.bind_kv_cache = partial(self._bind, layer.bind_kv_cache, number, impl, ours)
-            note = "" if cache == FP8 else DECODE_FALLBACK
-            self.report.installed("attention", number, attending.describe(group, cache) + note)
+
+        return Replacement(
+            attending.describe(group, cache) + ("" if cache == FP8 else DECODE_FALLBACK), patch
+        )
 
     def _bind(
         self, original: Callable[..., None], number: int, impl: Any, ours: "Attention", kv_cache: torch.Tensor

@@ -20,26 +20,26 @@ HAS_MEGA_MOE = not BEFORE_0_34
 RAGGED_DECODE = "" if BEFORE_0_35 else "query_start_loc"
 """The field of a decode's metadata that is set when its requests differ in their number of tokens."""
 FP8_QUERY = "query_fp8" if BEFORE_0_34 else ""
-"""A further argument of the attention, which is `None` for the Triton one."""
+"""An extra argument of the attention's `forward`. The Triton backend always gets `None`."""
 RESERVE = Target(
     "vllm.models.minimax_m3.common.indexer:MiniMaxM3Indexer.reserve_workspace", absent=BEFORE_0_34
 )
 
 SELECTOR_DOES_PREFILL = not BEFORE_0_35
-"""Before, an indexer calls the prefill's top-k itself: `SparseAttnIndexer` through `PER_ROW_TOPK`."""
+"""Before 0.35, each indexer calls the prefill's top-k itself. `SparseAttnIndexer` calls `PER_ROW_TOPK`."""
 PER_ROW_TOPK = Target(
     "vllm._custom_ops:top_k_per_row_prefill",
     "logits cu_seqlen_ks cu_seqlen_ke raw_topk_indices num_rows stride0 stride1 topk_tokens",
     may_take="",
 )
-TOPK_PASSES_BY = (
+BYPASSES_SELECTOR = (
     Target("vllm.model_executor.layers.indexer_topk:SparseIndexerTopk.prefill_takes_bf16_logits", "logits")
     if SELECTOR_DOES_PREFILL
     else Target(
         "vllm.model_executor.layers.sparse_attn_indexer:is_deep_select_supported", "topk", absent=BEFORE_0_34
     )
 )
-"""Where this says yes, prefill calls another kernel directly."""
+"""If this returns true, prefill skips `SparseIndexerTopk` and calls another kernel directly."""
 HAS_FUSED_TOPK = not BEFORE_0_34
 
 

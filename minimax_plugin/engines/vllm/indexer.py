@@ -13,7 +13,7 @@ from ...ops import selftest
 from ...ops.select_blocks import scratch_bytes, step_plan
 from ...runtime.step import StepPlan, StepPlans
 from ..core import indexing, options
-from ..core.install import BaseInstaller, Hooks
+from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import PluginError, layer_of
 from . import INDEXER_KEY, compat, steps, targets
 from .compat import VLLM
@@ -52,7 +52,7 @@ class Installer(BaseInstaller):
         else:
             reason = indexing.unsupported_reason(*geometry, "max")
         if reason:
-            self.report.left("indexer", layer, reason)
+            self.install([layer], reason)
             return stock(**settings)
         self._supported.add(layer)
         return targets.TRITON_INDEXER.get()(**settings)
@@ -71,9 +71,9 @@ class Installer(BaseInstaller):
             )
         for layer in self._layers:
             if (number := layer_of(VLLM.read(layer, "layer_name"))) in self._supported:
-                self._take_over(number, layer, config)
+                self.install([number], self._replacement(layer, config))
 
-    def _take_over(self, number: int, layer: Any, config: Any) -> None:
+    def _replacement(self, layer: Any, config: Any) -> Replacement:
         indexer, max_seq_len = VLLM.read(layer, "indexer.impl"), config.model_config.max_model_len
         read = partial(VLLM.read, indexer)
         initial = as_int(
@@ -86,16 +86,17 @@ class Installer(BaseInstaller):
         test = selftest.SelectBlocks(
             device, selection, *shape, *dtypes, max_seq_len, scratch=options.scratch_limit()
         )
-        if not self.report.passes("indexer", [number], test):
-            return
         detail = indexing.describe(steps.LAYOUT.value, selection.top_k, test.keys)
         if initial != indexer.init_blocks:
             detail += f"; the first {initial} always, as the checkpoint asks and vLLM would not"
         tokens = config.scheduler_config.max_num_batched_tokens
         size = scratch_bytes(tokens, test.heads, max_seq_len, test.scratch)
-        steps.reserve(layer, steps.scratch(size))
-        take_over(indexer, selection, size)
-        self.report.installed("indexer", number, detail)
+
+        def patch() -> None:
+            steps.reserve(layer, steps.scratch(size))
+            take_over(indexer, selection, size)
+
+        return Replacement(detail, patch, [test])
 
 
 def _built_dense(vllm_config: Any) -> bool:

@@ -1,8 +1,4 @@
-"""Our router in one of vLLM's MoE layers.
-
-It is set on the layer's own router object. That leaves vLLM's one global slot for routers free, and any
-other model in the process untouched.
-"""
+"""The plugin's router in vLLM's MoE layers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,106 +8,101 @@ import torch
 
 from ...common.limits import MAX_EXPERTS
 from ...ops import selftest
-from ...ops.route import RoutePlan
 from ..core import plans
-from ..core.plans import Plan
+from ..core.install import Replacement
 from . import compat, moe, targets
 from .compat import VLLM
 
-BIAS_ROUTER_ONLY = {
+SETTINGS = {"top_k": "top_k", "scoring_func": "scoring_func", "renormalize": "renormalize"}
+"""The arguments of `route`, and the attributes of vLLM's routers that hold them."""
+BIAS_ROUTER_SETTINGS = SETTINGS | {
     "scale": "routed_scaling_factor",
     "shared_experts": "num_fused_shared_experts",
     "shared_weight": "shared_expert_weight",
 }
-"""Our settings, and vLLM's names for them."""
 
 
 class Installer(moe.MoeInstaller):
     TARGETS = targets.ROUTER
+    MEGA_MOE = "MegaMoE routes for itself"
 
-    def leave_to_mega_moe(self, layer: int) -> None:
-        self.report.left("router", layer, "MegaMoE routes for itself")
-
-    def after_load(self) -> None:
-        device = torch.device(targets.device_of(self.worker.vllm_config))
-        for layer, runner in self.runners:
-            router = VLLM.read(runner, "router")
-            if reason := _uncovered(runner, router):
-                self.report.left("router", layer, reason)
-            elif self.report.passes("router", [layer], self_test(runner, router, device)):
-                take_over(router)
-                self.report.installed("router", layer, f"{router.scoring_func}, top {router.top_k}")
-
-
-def _uncovered(runner: Any, router: Any) -> str | None:
-    if moe.fuses_routing(runner):
-        # Were ours to take only those steps, one tie could go two ways on two ranks.
-        but = (
-            ", or under DP takes vLLM's router for some steps"
-            if VLLM.read(runner, "moe_config.dp_size") > 1
-            else ""
+    def replacement(self, layer: moe.MoeLayer) -> Replacement | str:
+        if reason := unsupported_reason(layer.runner):
+            return reason
+        test = self_test(layer.runner, torch.device(targets.device_of(self.worker.vllm_config)))
+        return Replacement(
+            f"{test.routing.scoring_func}, top {test.routing.top_k}", partial(patch, layer), [test]
         )
-        return f"the MoE kernel routes for itself{but}"
+
+
+def unsupported_reason(runner: Any) -> str | None:
+    if VLLM.read(runner, "is_monolithic"):
+        if VLLM.read(runner, "moe_config.dp_size") > 1:
+            # If the plugin routed only those steps, two ranks could break the same tie differently.
+            return "the MoE kernel routes for itself, or under DP takes vLLM's router for some steps"
+        return "the MoE kernel routes for itself"
+    router = VLLM.read(runner, "router")
     if type(router) not in (targets.BIAS_ROUTER.get(), targets.PLAIN_ROUTER.get()):
         return f"the layer uses {type(router).__name__}"
-    return (
-        f"it has more than {MAX_EXPERTS} experts"
-        if VLLM.read(router, "global_num_experts") > MAX_EXPERTS
-        else None
+    if VLLM.read(router, "global_num_experts") > MAX_EXPERTS:
+        return f"it has more than {MAX_EXPERTS} experts"
+    return None
+
+
+def self_test(runner: Any, device: torch.device) -> selftest.Route:
+    """This reads every attribute that `patch` needs, so a renamed one is found at start-up."""
+    router, int64_ids = (
+        runner.router,
+        VLLM.read(moe.quant_method(runner), "topk_indices_dtype") == torch.int64,
     )
+    routing = _plans(router, plans.route)[int64_ids].routing
+    bias = VLLM.read(router, "e_score_correction_bias") if _has_bias(router) else None
+    bias_dtype, masks_padding = None if bias is None else bias.dtype, bool(targets.SKIPS_PADDING.get())
+    return selftest.Route(device, routing, router.global_num_experts, bias_dtype, masks_padding)
 
 
-def is_biased(router: Any) -> bool:
+def patch(layer: moe.MoeLayer, gate: Any = None) -> None:
+    """Given the layer's `gate`, the routing call computes the router GEMM too."""
+    router, padding_mask = layer.runner.router, padding_masks()
+    has_bias, by_dtype = _has_bias(router), _plans(router, plans.route if gate is None else plans.gate_route)
+
+    def compute_routing(
+        hidden_states: torch.Tensor, router_logits: torch.Tensor, indices_type: Any, *, input_ids: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        plan = by_dtype[indices_type == torch.int64]
+        bias = router.e_score_correction_bias if has_bias else None  # A weight update may have replaced it.
+        if gate is None:
+            weights, ids = plan.run(router_logits, bias=bias, padding=padding_mask(router_logits.shape[0]))
+        else:
+            weight, (tokens, width) = gate.weight, hidden_states.shape
+            if width > weight.shape[1]:  # vLLM pads the hidden size for some MoE kernels.
+                hidden_states = hidden_states[:, : weight.shape[1]]
+            weights, ids = plan.run(
+                hidden_states, weight, bias=bias, padding=padding_mask(tokens), early_weight=True
+            )
+        return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids
+
+    layer.replace_routing(compute_routing, skip_gate=gate is not None)
+
+
+def _has_bias(router: Any) -> bool:
     return type(router) is targets.BIAS_ROUTER.get()
 
 
-def self_test(runner: Any, router: Any, device: torch.device) -> selftest.Route:
-    """It reads all that `_compute_routing` will, so a name that has changed shows now."""
-    wide = VLLM.read(moe.quant_method(runner), "topk_indices_dtype") == torch.int64
-    bias = VLLM.read(router, "e_score_correction_bias") if is_biased(router) else None
-    routing, padding = plans_for(router, plans.route)[wide].routing, bool(targets.SKIPS_PADDING.get())
-    return selftest.Route(
-        device, routing, router.global_num_experts, bias if bias is None else bias.dtype, padding
-    )
-
-
-def plans_for(router: Any, kind: Callable[..., Plan]) -> list[Plan]:
-    """For int32 ids and for int64. vLLM fixes these settings when it builds the layer."""
-    names = {"top_k": "top_k", "scoring_func": "scoring_func", "renormalize": "renormalize"}
-    names |= BIAS_ROUTER_ONLY if is_biased(router) else {}
+def _plans(router: Any, make_plan: Callable[..., Any]) -> list[Any]:
+    """The plan for int32 ids, then the one for int64 ids. vLLM never changes these settings in a layer."""
+    names = BIAS_ROUTER_SETTINGS if _has_bias(router) else SETTINGS
     settings = {ours: VLLM.read(router, name) for ours, name in names.items()}
-    return [kind(**settings, ids_dtype=dtype) for dtype in (torch.int32, torch.int64)]
+    return [make_plan(**settings, ids_dtype=dtype) for dtype in (torch.int32, torch.int64)]
 
 
 def padding_masks() -> Callable[[int], Any]:
-    """As vLLM's function, less its slice where the step's mask already has that many rows."""
+    """Like vLLM's function for a step's padding mask, but without the slice if the mask already fits."""
     sliced = compat.PADDING_MASK.get()
-    in_a_step, context = targets.IN_A_STEP.get(), targets.FORWARD_CONTEXT.get()
+    has_context, context = targets.HAS_FORWARD_CONTEXT.get(), targets.FORWARD_CONTEXT.get()
 
     def mask(tokens: int) -> Any:
-        whole = context().is_padding if in_a_step() else None
+        whole = context().is_padding if has_context() else None
         return whole if whole is not None and whole.shape[0] == tokens else sliced(tokens)
 
     return mask if targets.SKIPS_PADDING.get() else lambda _: None
-
-
-def take_over(router: Any) -> None:
-    bound = (router, is_biased(router), plans_for(router, plans.route), padding_masks())
-    router._compute_routing = partial(_compute_routing, *bound)
-
-
-def _compute_routing(
-    router: Any,
-    biased: bool,
-    both: list[RoutePlan],
-    padding_mask: Any,
-    hidden_states: torch.Tensor,
-    router_logits: torch.Tensor,
-    indices_type: torch.dtype | None,
-    *,
-    input_ids: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bias is read each time, since a weight update may replace it."""
-    plan, bias = both[indices_type == torch.int64], router.e_score_correction_bias if biased else None
-    weights, ids = plan.run(router_logits, bias=bias, padding=padding_mask(router_logits.shape[0]))
-    return weights, ids.view(torch.uint32) if indices_type == torch.uint32 else ids

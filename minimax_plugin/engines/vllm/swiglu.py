@@ -12,7 +12,7 @@ from ...checkpoint.config import quant_config_of
 from ...checkpoint.values import as_number
 from ...swiglu import MODEL_KEYS, QUANT_KEYS, SwigluParams, resolve_swiglu
 from ..core import options
-from ..core.install import Hooks
+from ..core.install import Hooks, Replacement
 from ..core.patching import PluginError, layer_of
 from ..core.report import Report
 from ..swiglu_guard import guard
@@ -22,6 +22,7 @@ from .compat import VLLM
 
 class Installer(moe.MoeInstaller):
     TARGETS = targets.SWIGLU
+    MEGA_MOE = "MegaMoE takes the model config's values"
 
     def before_load(self) -> Hooks:
         self._config = self.worker.vllm_config.model_config.hf_config
@@ -45,38 +46,36 @@ class Installer(moe.MoeInstaller):
         )
         return runner
 
+    def replacement(self, layer: moe.MoeLayer) -> Replacement:
+        """Nothing is left to patch: the layer was built with the right values."""
+        return Replacement(str(self._params_of(layer.number)))
+
     def finish(self) -> None:
         config = self.worker.vllm_config
-        layers = []
-        for layer, runner in self.runners:
-            self.report.installed("swiglu", layer, str(self._params_of(layer)))
-            layers.append(
-                experts.describe(layer, runner, self._params_of(layer), self._samples[layer], config)
-            )
+        runners = {layer.number: layer.runner for layer in self.layers}
+        layers = [
+            experts.describe(n, runners[n], self._params_of(n), self._samples[n], config) for n in runners
+        ]
         guard.examine(layers, self.report, _allows_wrong(config), logger)
 
     def _params_of(self, layer: int) -> SwigluParams:
         return self._of_experts.get(layer, self.params)
 
-    def leave_to_mega_moe(self, layer: int) -> None:
-        """It reads the model config and fixes beta at 1, which must be right."""
-        reason = "MegaMoE takes the model config's values"
+    def on_mega_moe(self, layer: int) -> None:
+        """MegaMoE reads alpha and the clamp from the model config, and fixes beta at 1."""
         stock = dataclasses.replace(resolve_swiglu(None, self._config), beta=1.0, source=self.params.source)
         if stock != self.params:
-            raise PluginError(f"{reason} in layer {layer}, but the checkpoint asks for {self.params}")
-        self.report.left("swiglu", layer, reason)
+            raise PluginError(f"{self.MEGA_MOE} in layer {layer}, but the checkpoint asks for {self.params}")
+        super().on_mega_moe(layer)
 
     def _build_mlp(self, original: Callable[..., None], mlp: Any, *args: Any, **kwargs: Any) -> None:
         original(mlp, *args, **kwargs)
         activation = VLLM.read(mlp, "act_fn")
-        for name, value in (
-            ("alpha", self.params.alpha),
-            ("beta", self.params.beta),
-            ("swiglu_limit", self.params.clamp),
-        ):
+        values = {"alpha": self.params.alpha, "beta": self.params.beta, "swiglu_limit": self.params.clamp}
+        for name, value in values.items():
             VLLM.read(activation, name)
             setattr(activation, name, value)
-        self.report.installed("swiglu", layer_of(kwargs["prefix"]), str(self.params))
+        self.install([layer_of(kwargs["prefix"])], Replacement(str(self.params)))
 
     def _fill(self, layer: int, run_time: Any) -> Any:
         """Complete a run-time quant config. Its own values rank between the checkpoint's and the model's."""
@@ -96,7 +95,7 @@ class Installer(moe.MoeInstaller):
 
 
 def refuse_known_faults(vllm_config: Any, report: Report) -> None:
-    """For a worker in which the part could not be installed, and so has delivered and probed nothing."""
+    """For a worker in which the part could not be installed, so that no layer was given values or probed."""
     guard.examine(known_faults.wrong_layers(vllm_config), report, _allows_wrong(vllm_config), logger)
 
 

@@ -1,4 +1,4 @@
-"""What the adapter hooks and calls in vLLM, checked first. Live attributes go through `VLLM.read`."""
+"""The names that the adapter hooks or calls in vLLM. Attributes of instances go through `VLLM.read`."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ READ_FILE = Target("vllm.transformers_utils.repo_utils:get_hf_file_to_dict", "fi
 PLATFORM = Target("vllm.platforms:current_platform")
 MODEL_TAG = Target("vllm.compilation.backends:model_tag")
 TARGET_TAG = "backbone"
-"""`MODEL_TAG` is another while a draft model is built."""
+"""The value of `MODEL_TAG`, except while a draft model is being built."""
 WORKER = (
     PLATFORM,
     MODEL_TAG,
@@ -48,7 +48,7 @@ BIAS_ROUTER = Target(f"{_MOE}.router.fused_topk_bias_router:FusedTopKBiasRouter"
 PLAIN_ROUTER = Target(f"{_MOE}.router.fused_topk_router:FusedTopKRouter")
 SKIPS_PADDING = Target("vllm.envs:VLLM_MOE_SKIP_PADDING")
 FORWARD_CONTEXT = Target("vllm.forward_context:get_forward_context")
-IN_A_STEP = Target("vllm.forward_context:is_forward_context_available")
+HAS_FORWARD_CONTEXT = Target("vllm.forward_context:is_forward_context_available")
 ROUTER = (
     Target(f"{BIAS_ROUTER.path}._compute_routing", **_COMPUTE),
     Target(f"{PLAIN_ROUTER.path}._compute_routing", **_COMPUTE),
@@ -57,7 +57,7 @@ ROUTER = (
         "top_k global_num_experts e_score_correction_bias renormalize routed_scaling_factor scoring_func "
         "num_fused_shared_experts shared_expert_weight",
     ),
-    *(PADDING_MASK, SKIPS_PADDING, FORWARD_CONTEXT, IN_A_STEP),
+    *(PADDING_MASK, SKIPS_PADDING, FORWARD_CONTEXT, HAS_FORWARD_CONTEXT),
     Target("vllm.forward_context:ForwardContext", "is_padding"),
 )
 
@@ -150,7 +150,6 @@ TOPK_PREFILL = (
     if compat.SELECTOR_DOES_PREFILL
     else compat.PER_ROW_TOPK
 )
-TOPK_PASSES_BY = compat.TOPK_PASSES_BY
 ROW_ENDS = Target(f"{_SELECTOR}._row_ends", "seq_lens next_n num_rows", may_take="")
 _FUSED_TOPK = "vllm.model_executor.kernels.attention.dsa.fused_mqa_topk"
 USES_FUSED_TOPK = Target(
@@ -164,9 +163,9 @@ FUSED_QUERY = (
 )
 FUSED_TOPK_VARIABLE = "VLLM_USE_FUSED_MQA_TOPK"
 TOKEN_INDEXERS = ("SparseAttnIndexer", "SparseAttnIndexerKpool", "FlashCompressedIndexer")
-"""Those that choose through `SparseIndexerTopk`. By name: two of them belong to one model each."""
+"""The indexers that call `SparseIndexerTopk`. Given by name, since importing one would import its model."""
 TOKEN_TOPK = (
-    *(TOPK_DECODE, TOPK_PREFILL, TOPK_PASSES_BY, ROW_ENDS, USES_FUSED_TOPK, *FUSED_QUERY),
+    *(TOPK_DECODE, TOPK_PREFILL, compat.BYPASSES_SELECTOR, ROW_ENDS, USES_FUSED_TOPK, *FUSED_QUERY),
     Target("vllm.v1.worker.worker_base:WorkerBase.get_model"),
 )
 

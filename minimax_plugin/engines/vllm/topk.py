@@ -30,7 +30,7 @@ class Installer(BaseInstaller):
         token_topk.self_test(indexers, "SparseIndexerTopk", context, device, self.report)
         targets.TOPK_DECODE.wrap(_decode)
         targets.TOPK_PREFILL.wrap(_prefill if compat.SELECTOR_DOES_PREFILL else _per_row)
-        targets.TOPK_PASSES_BY.wrap(lambda *_, **__: False)
+        compat.BYPASSES_SELECTOR.wrap(lambda *_, **__: False)
 
 
 def _unsupported(indexer: Any, k: int, vllm_config: Any) -> str | None:

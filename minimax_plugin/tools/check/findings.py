@@ -6,7 +6,7 @@ from typing import Any
 
 from ...checkpoint.config import Indexer
 from ...engines.core import options
-from ...engines.core.report import ranges
+from ...engines.core.table import ranges
 from ...engines.swiglu_guard import rules
 from ..errors import CannotRun
 from . import memory, takeover, traps

@@ -7,7 +7,7 @@ that was stored in another format may load without an error and give garbage.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...engines.core.report import ranges
+from ...engines.core.table import ranges
 from ...engines.swiglu_guard.rules import Problem
 from .checkpoint import Checkpoint
 from .schemes import MAX_LAYERS, PLAIN, QUANTISED, spellings, unprefixed

@@ -101,7 +101,9 @@ def verdict(root, params=M3, repair=True):
     """Without `repair`, the guard believes that the repairs are in, as if they had no effect."""
     report = Report(compat.SGLANG, Choice(), "m3")
     if repair:
-        swiglu.confirm(root, M3, report)
+        installer = swiglu.Installer(SimpleNamespace(model=root), report)
+        installer.params = M3
+        installer.after_load()
     device = next(root.parameters()).device.type
     runner = SimpleNamespace(model=root, device=device, model_config=SimpleNamespace(hf_config={}))
     guard.examine(experts.describe(runner, params, root.samples), report, False, logging.getLogger("test"))

@@ -13,7 +13,7 @@ from minimax_plugin import reference
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import compat, gate, router, targets
+from minimax_plugin.engines.sglang import compat, gate, moe, router, targets
 
 from ... import sabotage
 from ...inputs import seeded
@@ -32,7 +32,7 @@ def as_on_one_gpu(monkeypatch):
     with (
         runtime_context.get_context().override_server_args(device="cpu"),
         runtime_context.get_parallel().override(tp_group=SimpleNamespace(world_size=1)),
-        targets.GATE.wrapped(router.gate),
+        targets.ROUTING_KERNEL.wrapped(router.routing_kernel),
     ):
         yield
 
@@ -42,7 +42,7 @@ def install(family, device, lora=False, **change):
     block = BLOCKS[family].__new__(BLOCKS[family])
     torch.nn.Module.__init__(block)
     bias = torch.randn(32, device=device) / 10
-    setattr(bias, router.MARK, True)
+    setattr(bias, moe.ROUTING_STATE, moe.RoutingState())
     block.gate = torch.nn.Linear(128, 32, bias=False, device=device).requires_grad_(False)
     block.topk = stock.TopK(
         4, layer_id=0, scoring_func="sigmoid", correction_bias=bias, routed_scaling_factor=1.0

@@ -13,7 +13,7 @@ from minimax_plugin import Layout, reference
 from minimax_plugin.engines.core import options
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import compat, indexer, router, sparse, swiglu, targets
+from minimax_plugin.engines.sglang import compat, indexer, moe, router, sparse, swiglu, targets
 
 from ... import sabotage
 from ...inputs import BLOCK, FP8, make_batch, seeded
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.window
 def gate_call(device, marked, **changes):
     seeded(0)
     logits, bias = torch.randn(6, 128, device=device), torch.randn(128, device=device) / 10
-    setattr(bias, router.MARK, marked)
+    setattr(bias, moe.ROUTING_STATE, moe.RoutingState() if marked else None)
     return {
         "hidden_states": logits,
         "gating_output": logits,
@@ -43,7 +43,7 @@ def gate_call(device, marked, **changes):
 @pytest.mark.parametrize("scaled_here", [True, False])
 def test_gate_scales_once_and_adds_the_shared_column(kernel_device, scaled_here):
     call = gate_call(kernel_device, True, apply_routed_scaling_factor_on_output=scaled_here)
-    with targets.GATE.wrapped(router.gate):
+    with targets.ROUTING_KERNEL.wrapped(router.routing_kernel):
         weights, ids = stock.biased_topk_jit_kernel_impl(**call)
     routed = reference.route(call["gating_output"], 4, bias=call["correction_bias"], scale=2.0)
     later = 1.0 if scaled_here else 2.0
@@ -59,7 +59,7 @@ def test_gate_scales_once_and_adds_the_shared_column(kernel_device, scaled_here)
 )
 def test_gate_masks_padding(kernel_device, scoring_func, padding, counts, dead):
     counts = torch.tensor(counts, dtype=torch.int32, device=kernel_device)
-    weights, ids = router.gate(
+    weights, ids = router.routing_kernel(
         None, **gate_call(kernel_device, True, scoring_func=scoring_func, **{padding: counts})
     )
     assert (ids < 0).all(1).nonzero().flatten().tolist() == dead
@@ -67,14 +67,14 @@ def test_gate_masks_padding(kernel_device, scoring_func, padding, counts, dead):
 
 
 def test_gate_passes_other_models_by():
-    assert router.gate(lambda **call: "stock", **gate_call("cpu", False)) == "stock"
+    assert router.routing_kernel(lambda **call: "stock", **gate_call("cpu", False)) == "stock"
 
 
 @pytest.mark.gpu
 def test_gate_equals_sglangs_in_one_launch():
     theirs = stock.biased_topk_jit_kernel_impl(**gate_call("cuda", False))
     call = gate_call("cuda", True)
-    with targets.GATE.wrapped(router.gate):
+    with targets.ROUTING_KERNEL.wrapped(router.routing_kernel):
         stock.biased_topk_jit_kernel_impl(**call)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             ours = stock.biased_topk_jit_kernel_impl(**call)

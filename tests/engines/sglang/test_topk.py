@@ -67,7 +67,8 @@ def test_the_megakernel_keeps_every_part():
     with runtime_context.get_context().override_server_args(enable_nvidia_megakernel=True):
         with pytest.raises(PluginError, match="the megakernel has its own"):
             start()
-        assert worker._obstacle(SimpleNamespace(device="cuda")) == "the megakernel has its own"
+        reason = worker._unsupported_reason(SimpleNamespace(device="cuda"))
+        assert reason == "the megakernel has its own router, indexer and activation"
 
 
 def metadata(method, lengths, queries, **options):

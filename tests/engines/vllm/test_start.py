@@ -251,7 +251,7 @@ def test_m2_keeps_its_router_with_the_monokernel_flag(tiny, status):
 
 def test_the_reason_for_a_fused_router_under_dp():
     runner = SimpleNamespace(is_monolithic=True, moe_config=mock.Mock(dp_size=2))
-    assert router._uncovered(runner, None).endswith("or under DP takes vLLM's router for some steps")
+    assert router.unsupported_reason(runner).endswith("or under DP takes vLLM's router for some steps")
 
 
 def test_the_tiny_m3s_vision_tower_splits_over_eight_ranks(tiny):

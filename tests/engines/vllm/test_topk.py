@@ -63,7 +63,7 @@ def start(other_model):
 
     init_workspace_manager(torch.device(DEVICE))
     with contextlib.ExitStack() as undo:
-        for target in (targets.TOPK_DECODE, targets.TOPK_PREFILL, targets.TOPK_PASSES_BY):
+        for target in (targets.TOPK_DECODE, targets.TOPK_PREFILL, compat.BYPASSES_SELECTOR):
             undo.enter_context(target.wrapped(lambda original, *args: original(*args)))
         yield start
 

@@ -10,7 +10,7 @@ import torch
 from sglang.kernels.ops.attention.minimax_sparse.common.utils import get_cu_seqblocks
 
 from ....common.limits import BLOCK_SIZE
-from ....engines.sglang import attention, gate, indexer, router, sparse, targets
+from ....engines.sglang import attention, indexer, moe, router, sparse, targets
 from ..baselines.sglang import slots_of
 from ..problems import TOP_BLOCKS
 from .steps import CONTEXT, EXPERTS, SCALE, TOP_K, WIDTH, Contest, Step, key_caches
@@ -25,7 +25,7 @@ def contests(device: str) -> Iterator[tuple[str, Contest]]:
 
 def _routing(device: str) -> dict[str, Any]:
     bias = torch.zeros(EXPERTS, device=device)
-    setattr(bias, router.MARK, True)
+    setattr(bias, moe.ROUTING_STATE, moe.RoutingState())
     settings = {"correction_bias": bias, "topk": TOP_K + 1, "renormalize": True, "scoring_func": "sigmoid"}
     settings |= {"num_fused_shared_experts": 1, "num_token_non_padded": None}
     return settings | {"routed_scaling_factor": SCALE, "apply_routed_scaling_factor_on_output": True}
@@ -36,9 +36,9 @@ def _router(device: str) -> Contest:
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
-        with targets.GATE.wrapped(router.gate) if plugin else contextlib.nullcontext():
+        with targets.ROUTING_KERNEL.wrapped(router.routing_kernel) if plugin else contextlib.nullcontext():
             call = partial(
-                targets.GATE.get(), hidden_states=step.logits, gating_output=step.logits, **settings
+                targets.ROUTING_KERNEL.get(), hidden_states=step.logits, gating_output=step.logits, **settings
             )
             yield lambda _: call()
 
@@ -52,15 +52,16 @@ def _gate(device: str) -> Contest:
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
-        with targets.GATE.wrapped(router.gate) if plugin else contextlib.nullcontext():
-            call = partial(targets.GATE.get(), **settings)
+        with targets.ROUTING_KERNEL.wrapped(router.routing_kernel) if plugin else contextlib.nullcontext():
+            call = partial(targets.ROUTING_KERNEL.get(), **settings)
             block = SimpleNamespace(
                 gate=SimpleNamespace(weight=weight),
                 topk=SimpleNamespace(forward=lambda x, logits: call(hidden_states=x, gating_output=logits)),
                 _compute_router_logits=lambda x: torch.mm(x, weight.t(), out_dtype=torch.float32),
             )
             if plugin:
-                gate.take_over(block, "m3")
+                block.topk.topk_config = SimpleNamespace(**settings)
+                moe.MoeLayer(0, block).defer_gate("m3")
             yield lambda _: block.topk.forward(step.hidden, block._compute_router_logits(step.hidden))
 
     return contest

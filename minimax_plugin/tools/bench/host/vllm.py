@@ -14,7 +14,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from ....common.limits import BLOCK_SIZE
 from ....common.settings import Selection
-from ....engines.vllm import attention, gate, indexer, router, targets
+from ....engines.vllm import attention, indexer, moe, router, targets
 from ....ops.select_blocks import scratch_bytes
 from ..problems import DIM, TOP_BLOCKS
 from .steps import (
@@ -55,7 +55,7 @@ def _without_padding(step: Step) -> Any:
 
 def _router(device: str) -> Contest:
     routers = _two_routers(device)
-    router.take_over(routers[True])
+    router.patch(moe.MoeLayer(0, SimpleNamespace(router=routers[True])))
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
@@ -73,7 +73,8 @@ def _gate(device: str) -> Contest:
     importlib.import_module("vllm.model_executor.layers.fused_moe.router.gate_linear")
     weight, routers = torch.randn(EXPERTS, WIDTH, device=device) / WIDTH**0.5, _two_routers(device)
     gates = [SimpleNamespace(weight=weight, forward=product) for _ in routers]
-    gate.take_over(gates[True], routers[True])
+    layer = moe.MoeLayer(0, SimpleNamespace(router=routers[True]), SimpleNamespace(gate=gates[True]))
+    router.patch(layer, gates[True])
 
     @contextlib.contextmanager
     def contest(step: Step, plugin: bool) -> Iterator[Callable[[int], object]]:
