@@ -54,8 +54,8 @@ def test_wrapping_twice_runs_one_hook_and_keeps_the_kind_of_method():
 
 def test_only_a_version_from_before_an_attribute_may_lack_it():
     engine = Engine("Pytest", "pytest", ())
-    assert engine.read_since("999", Layer(), "scale", earlier=1.0) == 1.0
-    assert engine.read_since("999", Layer, "forward", earlier=None) is Layer.forward
+    assert engine.read_since("999.0", Layer(), "scale", earlier=1.0) == 1.0
+    assert engine.read_since("999.0", Layer, "forward", earlier=None) is Layer.forward
     for other in (engine, Engine("Other", "no-such-engine", ())):
         with pytest.raises(PluginError, match=r"Layer\.scale is missing"):
             other.read_since("1.0", Layer(), "scale", earlier=1.0)

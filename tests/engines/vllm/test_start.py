@@ -114,7 +114,9 @@ def test_the_variable_wins_over_the_flag_in_workers_that_do_not_inherit_it(tiny,
 
 def test_a_rollback_keeps_the_activation_right_and_says_so(tiny, status, monkeypatch):
     monkeypatch.setenv(options.DISABLE_VARIABLE, "all")
-    assert ours_in(build(config_for(tiny["m3"], "--plugin", "minimax"))) == []
+    model = build(config_for(tiny["m3"], "--plugin", "minimax"))
+    experts = [module.routed_experts for module in model.modules() if hasattr(module, "routed_experts")]
+    assert ours_in(model) == [layer.quant_method for layer in experts] != []
     assert who_runs(status()) == all_but("router", "indexer", "attention", "gate")
     assert status()[1][3].endswith(
         "kept by MINIMAX_PLUGIN_DISABLE=all, since the engine alone can answer wrongly"
