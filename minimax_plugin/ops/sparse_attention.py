@@ -13,7 +13,7 @@ from ..common.layout import BlockIds, Layout
 from ..common.limits import ATTENTION_SCRATCH_BYTES, BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
 from ..runtime.launch import Values
 from ..runtime.op import Op, Program, custom_op, runs_kernels
-from ..runtime.step import Phase, StepPlan
+from ..runtime.step import Phase, StepPlan, View
 from .checks import (
     check_finite,
     check_int,
@@ -145,10 +145,13 @@ class SparseAttentionPlan:
         return self._steps[head_major]
 
 
-def step_plan(phases: Iterable[tuple[Requests, slice]], blocks: torch.Tensor, scratch: Scratch) -> StepPlan:
+def step_plan(
+    phases: Iterable[tuple[Requests, slice]], blocks: torch.Tensor, scratch: Scratch, **views: View
+) -> StepPlan:
     """For a step whose phases each have their requests and their rows of the token-major `blocks`.
 
-    Each layer runs it with `query`, `key_pages`, `value_pages` and `out`, and with its `scale_arguments`.
+    Each layer runs it with `query`, `key_pages`, `value_pages` and `out`, or with the sources of `views` of
+    those names, and with its `scale_arguments`.
     """
     each = [
         Phase(requests, Layout.TOKEN_MAJOR, {"blocks": blocks[rows], "scratch": scratch}, rows)
@@ -156,7 +159,7 @@ def step_plan(phases: Iterable[tuple[Requests, slice]], blocks: torch.Tensor, sc
     ]
     for phase in each:
         check_requests(phase.requests)
-    return StepPlan(_OP, each, per_token=("query", "out"))
+    return StepPlan(_OP, each, per_token=("query", "out"), views=views)
 
 
 def scale_arguments(scale: float, k_scale: float, v_scale: float) -> dict[str, float]:

@@ -77,8 +77,7 @@ class Launch:
         self._direct: _Direct | None = None
 
     def __call__(self, values: Values) -> None:
-        addresses = {name: v.data_ptr() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
-        launch_all([self], addresses, lambda: self.through_triton(values))
+        launch_all([self], addresses_of(values), lambda: self.through_triton(values))
 
     def through_triton(self, values: Values) -> None:
         arguments = [values[name] for name in self.per_call]
@@ -165,6 +164,10 @@ def tritons_launcher() -> Iterator[None]:
         yield
     finally:
         _state.direct = before and not _state.failure
+
+
+def addresses_of(values: Values) -> dict[str, Any]:
+    return {name: v.data_ptr() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
 
 
 @cache

@@ -84,31 +84,31 @@ class Prepared:
             if name not in given
         ]
         self._tensors = tuple({*given, *program.buffers})
-        self._check_overlap = OverlapCheck(given, writes)
-        self._launches = None if callable(program.work) else program.work
+        self.check_overlap = OverlapCheck(given, writes)
+        self.launches = () if callable(program.work) else program.work
+        self.only_launches = bool(self.launches) and not self._allocators and not program.check
 
-    def run(self, values: dict[str, Any], rows: slice | None = None, offsets: Mapping[str, int] = {}) -> None:
-        """Adds the buffers to `values`. Of the tensors in `offsets` it takes `rows`, that many bytes in."""
+    def run(self, values: dict[str, Any]) -> None:
+        """Adds the buffers that it allocates to `values`."""
         for name, allocate in self._allocators:
             values[name] = allocate()
         addresses = values.copy()
         for name in self._tensors:
             addresses[name] = values[name].data_ptr()
-        for name in offsets:
-            addresses[name] += offsets[name]
-        if self._check_overlap.pairs:
-            self._check_overlap(addresses)
+        if self.check_overlap.pairs:
+            self.check_overlap(addresses)
         if self._program.check:
             self._program.check(values)
-        if self._launches:
-            launch_all(self._launches, addresses, lambda: self._run_on_tensors(values, rows, offsets))
+        if self.launches:
+            launch_all(self.launches, addresses, lambda: self.run_on_tensors(values))
         else:
-            self._run_on_tensors(values, rows, offsets)
+            self.run_on_tensors(values)
 
-    def _run_on_tensors(self, values: Values, rows: slice | None, sliced: Collection[str]) -> None:
+    def run_on_tensors(self, values: Values) -> None:
         work, buffers, _ = self._program
-        values = {name: value[rows] if name in sliced else value for name, value in values.items()}
-        values |= {name: _reinterpret(values[name], dtype) for name, (_, dtype) in buffers.items()}
+        values = {**values} | {
+            name: _reinterpret(values[name], dtype) for name, (_, dtype) in buffers.items()
+        }
         if callable(work):
             with torch.no_grad():
                 work(values)

@@ -17,20 +17,19 @@ class _Extent(NamedTuple):
     strides: tuple[int, ...]
     """In bytes."""
     itemsize: int
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Extent":
-        size = tensor.itemsize
-        return cls(tuple(tensor.shape), tuple(stride * size for stride in tensor.stride()), size)
-
-    def span(self) -> int:
-        """The bytes from the first element to the end of the last."""
-        return self.itemsize + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+    span: int
+    """The bytes from the first element to the end of the last."""
 
     def array_at(self, address: int) -> np.ndarray:
         """An array that is only there to be asked about its addresses. Nothing may read it."""
         described = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}"}
         return np.asarray(SimpleNamespace(__array_interface__={**described, "data": (address, True)}))
+
+
+@lru_cache(maxsize=1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> _Extent:
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return _Extent(tuple(shape), tuple(each * itemsize for each in strides), itemsize, (last + 1) * itemsize)
 
 
 class OverlapCheck:
@@ -41,8 +40,9 @@ class OverlapCheck:
     """
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], written: Collection[str]) -> None:
-        self._extents = {name: _Extent.of(t) for name, t in tensors.items() if t.numel() and not t.is_meta}
-        spans = {name: extent.span() for name, extent in self._extents.items()}
+        real = {name: tensor for name, tensor in tensors.items() if tensor.numel() and not tensor.is_meta}
+        self._extents = {name: _extent(t.shape, t.stride(), t.itemsize) for name, t in real.items()}
+        spans = {name: extent.span for name, extent in self._extents.items()}
         outputs = [name for name in written if name in spans]
         self.pairs = [
             (output, other, -spans[other], spans[output])

@@ -18,7 +18,7 @@ def fault():
 
 def faulty_run(plan, layer, *scales, run=StepPlan.run):
     """vLLM's adapter runs the indexer and the attention through this, with token-major ids in each phase."""
-    now, attends = fault(), "value_pages" in layer
+    now, attends = fault(), "kv_cache" in layer
     if now == "wrong_blocks" and not attends:
         layer = {**layer, "query": -layer["query"]}
     if now == "lost_blocks" and attends:  # It passes over each token's first two blocks, if it has more.

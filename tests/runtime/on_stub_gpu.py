@@ -5,6 +5,7 @@ import logging
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +15,7 @@ from minimax_plugin.ops import selftest
 from minimax_plugin.ops.sparse_attention import scale_arguments, step_plan
 from minimax_plugin.runtime import launch as launching
 from minimax_plugin.runtime.launch import Launch, tritons_launcher
+from minimax_plugin.runtime.step import View
 
 from ..attention_inputs import make_attention
 from .stub_gpu import StubGpu
@@ -75,7 +77,7 @@ def a_profilers_hook_sees_every_launch(gpu):
 
 
 def a_steps_later_layers_launch_what_triton_would(gpu):
-    """Two phases, with each layer's own tensors and scales."""
+    """Two phases, with each layer's own tensors and scales. The arguments are views of those tensors."""
     step = make_attention([(1, 300), (1, 200), (1, 100)], "cpu", top_k=2)
     phases = [
         (Requests(step.block_table[rows], step.seq_lens[rows], step.query_start, max_query_len=1), rows)
@@ -84,22 +86,36 @@ def a_steps_later_layers_launch_what_triton_would(gpu):
     phases = [
         (each._replace(query_start=each.query_start[: len(each.seq_lens) + 1]), rows) for each, rows in phases
     ]
-    with mock.patch("minimax_plugin.ops.sparse_attention.runs_kernels", return_value=True):
-        plan = step_plan(phases, step.ids, torch.empty(2**20, dtype=torch.uint8))
+    with (
+        mock.patch("minimax_plugin.ops.sparse_attention.runs_kernels", return_value=True),
+        mock.patch.object(torch.Tensor, "is_cpu", False),  # Or else every run checks the lengths.
+    ):
+        plan = step_plan(
+            phases,
+            step.ids,
+            torch.empty(2**20, dtype=torch.uint8),
+            query=View("query", lambda query: query),
+            out=View("out", lambda out: out.view(step.query.shape)),
+            key_pages=View("cache", lambda cache: cache.view(step.query.dtype)[0]),
+            value_pages=View("cache", lambda cache: cache.view(step.query.dtype)[1]),
+        )
         for number in range(3):
-            layer = {name: getattr(step, name).clone() for name in ("query", "key_pages", "value_pages")}
-            arguments = (
-                {**layer, "out": torch.empty_like(step.query)},
-                scale_arguments(0.1, 1 + number, 2 + number),
-            )
+            cache = torch.stack([step.key_pages] * (2 + number))[number:].view(torch.uint8)
+            layer = {"query": step.query.clone(), "cache": cache, "out": step.query.flatten().clone()}
+            arguments = (layer, scale_arguments(0.1, 1 + number, 2 + number))
             with tritons_launcher():
                 plan.run(*arguments)
             expected = gpu.take()
-            with without_tritons_launcher():
+            with (
+                without_tritons_launcher(),
+                mock.patch.object(plan, "_viewed", side_effect=AssertionError),
+            ):
                 plan.run(*arguments)
             assert gpu.take() == expected
             assert [each.kernel for each in expected] == ["_attend_split_kv_sm90", "_attend_merge_splits"] * 2
-            assert expected[2].parameters[0] == layer["query"][1:].data_ptr()
+            assert expected[2].parameters[:3] == [each.data_ptr() for each in (layer["query"][1:], *cache)]
+        with pytest.raises(ValueError, match="out must not overlap query"):
+            plan.run({**layer, "out": layer["query"]}, arguments[1])
 
 
 @contextlib.contextmanager

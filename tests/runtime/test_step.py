@@ -9,7 +9,7 @@ import torch
 from minimax_plugin import Requests
 from minimax_plugin.ops.sparse_attention import scale_arguments, step_plan
 from minimax_plugin.runtime.op import Op, Program
-from minimax_plugin.runtime.step import MAX_STEPS, Phase, StepPlan, StepPlans
+from minimax_plugin.runtime.step import MAX_STEPS, Phase, StepPlan, StepPlans, View
 
 from ..attention_inputs import make_attention
 from ..inputs import FP8, seeded
@@ -55,6 +55,13 @@ def test_a_layer_with_other_tensors_is_bound_anew(doubling, other):
         plan.run({"x": x, "out": (out := torch.zeros(4, 4))}, {"factor": 2})
         assert (out[:3] == 2).all()
     assert len(plan._layers) == 2
+
+
+def test_a_view_that_computes_is_refused(doubling):
+    plan, _ = doubling
+    views = {"x": View("x", lambda x: x + 1), "out": View("out", lambda out: out)}
+    with pytest.raises(ValueError, match="x must be a view"):
+        StepPlan(plan._op, plan._phases, ("x", "out"), views).run({"x": torch.ones(4), "out": torch.ones(4)})
 
 
 def test_a_plan_holds_nothing_of_a_layer(doubling):

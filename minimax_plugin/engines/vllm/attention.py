@@ -9,7 +9,7 @@ import torch
 from ...common.limits import ATTENTION_SCRATCH_BYTES, HEAD_DIM
 from ...ops import selftest
 from ...ops.sparse_attention import FP8, attention_scratch_bytes, scale_arguments, step_plan
-from ...runtime.step import StepPlan, StepPlans
+from ...runtime.step import StepPlan, StepPlans, View
 from ..core import attending, options
 from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import layer_of
@@ -23,8 +23,24 @@ DECODE_FALLBACK = "; vLLM's faster kernel is kept for plain decode and for small
 _scales = lru_cache(maxsize=1024)(scale_arguments)
 
 
-def _step_plan(phases: steps.Phases, blocks: torch.Tensor, scratch_bytes: int) -> StepPlan:
-    return step_plan(phases.rows(), blocks, steps.scratch(scratch_bytes)())
+def _pages(cache: torch.dtype, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys and the values, which vLLM keeps side by side on the last axis."""
+    keys, values = kv_cache.view(cache).split_with_sizes((HEAD_DIM, HEAD_DIM), 3)
+    return keys, values
+
+
+def _step_plan(
+    phases: steps.Phases, blocks: torch.Tensor, scratch_bytes: int, heads: int, cache: torch.dtype
+) -> StepPlan:
+    return step_plan(
+        phases.rows(),
+        blocks,
+        steps.scratch(scratch_bytes)(),
+        query=View("query", lambda query: query.view(-1, heads, HEAD_DIM)),
+        out=View("output", lambda output: output.view(-1, heads, HEAD_DIM)),
+        key_pages=View("kv_cache", lambda kv_cache: _pages(cache, kv_cache)[0]),
+        value_pages=View("kv_cache", lambda kv_cache: _pages(cache, kv_cache)[1]),
+    )
 
 
 _PLANS = StepPlans(_step_plan)
@@ -71,7 +87,7 @@ class Installer(BaseInstaller):
     ) -> None:
         """The cache's strides are known only now. The layer has not run yet, so it can still fall back."""
         original(kv_cache)
-        pages = ours.pages(kv_cache)
+        pages = _pages(ours.cache, kv_cache)
         test = selftest.SparseAttention.like(
             *pages, impl.num_heads, impl.topk_blocks, ours.dtype, scratch=ours.limit
         )
@@ -85,7 +101,7 @@ class Attention:
     def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
         self._context = targets.FORWARD_CONTEXT.get()
         self._heads, self._kv_heads, self._scale = impl.num_heads, impl.num_kv_heads, VLLM.read(impl, "scale")
-        self.dtype, self._cache, self._stock = dtype, cache, impl.forward
+        self.dtype, self.cache, self._stock = dtype, cache, impl.forward
         sizes = (
             config.scheduler_config.max_num_batched_tokens,
             impl.num_heads,
@@ -110,22 +126,17 @@ class Attention:
             return output
         step = layers[layer.layer_name]
         phases, scales = steps.phases(step, query), self._unit_scales
-        if self._cache == FP8:
+        if self.cache == FP8:
             scales = _scales(self._scale, layer._k_scale_float, layer._v_scale_float)
         elif phases.prefills is None and self._stock_is_faster(phases):
             self._stock(layer, query, kv_cache, output)
             return output
-        keys, values = self.pages(kv_cache)
-        queries, out = query.view(-1, self._heads, HEAD_DIM), output.view(-1, self._heads, HEAD_DIM)
-        plan = _PLANS.get(step, phases, layer.topk_indices_buffer, self._scratch_bytes)
-        plan.run({"query": queries, "key_pages": keys, "value_pages": values, "out": out}, scales)
+        plan = _PLANS.get(
+            step, phases, layer.topk_indices_buffer, self._scratch_bytes, self._heads, self.cache
+        )
+        plan.run({"query": query, "kv_cache": kv_cache, "output": output}, scales)
         return output
 
     def _stock_is_faster(self, phases: steps.Phases) -> bool:
         one_each = phases.decodes and phases.decodes.max_query_len == 1
         return bool(one_each) or phases.decoded * self._kv_heads < MIN_DRAFT_ROWS
-
-    def pages(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        typed = kv_cache if kv_cache.dtype == self._cache else kv_cache.view(self._cache)
-        keys, values = typed.split_with_sizes((HEAD_DIM, HEAD_DIM), 3)
-        return keys, values

@@ -1,12 +1,15 @@
 """What the indexer and the attention share: a step's requests, their ids, and vLLM's workspace."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ...common.batch import Requests, even_starts
 from ...common.layout import Layout
+from ...runtime.op import BoundedCache
+from ...runtime.step import MAX_STEPS
 from . import compat, targets
 from .compat import VLLM
 
@@ -14,7 +17,8 @@ LAYOUT = Layout.TOKEN_MAJOR
 """How vLLM's attention reads `topk_indices_buffer` on NVIDIA GPUs. vLLM itself declares it nowhere."""
 
 
-class Phases(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Phases:
     decodes: Requests | None
     prefills: Requests | None
     decoded: int
@@ -28,7 +32,16 @@ class Phases(NamedTuple):
         return [(requests, rows) for requests, rows in both if requests]
 
 
+_PHASES = BoundedCache[tuple[Phases, object]](2 * MAX_STEPS)
+"""By the id of the indexer's or the attention's metadata, which is kept so that its id is not reused."""
+
+
 def phases(step: Any, tokens: torch.Tensor) -> Phases:
+    """Read once for all layers. vLLM builds new metadata for each step, and changes only tensors' values."""
+    return (_PHASES.get(id(step)) or _PHASES.keep(id(step), (_read_phases(step, tokens), step)))[0]
+
+
+def _read_phases(step: Any, tokens: torch.Tensor) -> Phases:
     decodes = prefills = None
     if (decode := step.decode) is not None:
         starts, each = compat.ragged_starts(decode), decode.decode_query_len

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...common.limits import HEAD_DIM
-from ..common.device import Gpu
+from ..common.device import Gpu, cdiv
 from .block_list import MAX_LIST_LEN
 
 MAX_BLOCK_Q = 16
@@ -65,4 +65,4 @@ def splits_for(gpu: Gpu, config: Config, tiles: int, top_k: int) -> int:
 
 def chunk_for(programs: int, tokens: int, max_blocks: int) -> int:
     """The tokens in one kv-major work item: all, unless that leaves too few items for the programs."""
-    return min(tokens, max(256, -(-tokens // -(-3 * programs // max_blocks))))
+    return min(tokens, max(256, cdiv(tokens, cdiv(3 * programs, max_blocks))))

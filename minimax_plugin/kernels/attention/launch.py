@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton
 
 from ...common.batch import Requests
 from ...runtime.launch import Launch
-from ..common.device import register_limit
+from ..common.device import cdiv, register_limit
 from ..common.paging import LANES, REQUEST_TENSORS, batch_arguments, table_arguments
 from . import configs, kv_major
 from .merge import _attend_merge, _attend_merge_splits
@@ -114,7 +113,7 @@ def _kv_major(bind: Bind, schedule: Schedule, tokens: int) -> Launch:
 
 def _merge(bind: Bind, schedule: Schedule, tokens: int) -> Launch:
     block_h = min(schedule.group_pad, configs.MERGE_BLOCK_H)
-    head_blocks = triton.cdiv(schedule.group, block_h)
+    head_blocks = cdiv(schedule.group, block_h)
     to_fill_gpu = configs.MERGE_PROGRAMS_PER_SM * schedule.gpu.num_sms // (head_blocks * schedule.kv_heads)
-    programs = min(tokens, max(to_fill_gpu, triton.cdiv(tokens, LANES.value)))
+    programs = min(tokens, max(to_fill_gpu, cdiv(tokens, LANES.value)))
     return bind(_attend_merge, programs, head_blocks, BLOCK_H=block_h, num_warps=1)

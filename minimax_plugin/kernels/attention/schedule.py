@@ -6,7 +6,7 @@ import torch
 import triton
 
 from ...common.batch import Requests
-from ..common.device import Gpu, describe
+from ..common.device import Gpu, cdiv, describe
 from . import configs
 from .block_list import MAX_LIST_LEN
 from .tiles import RECORD
@@ -75,9 +75,9 @@ class Schedule(NamedTuple):
         return WorkspaceLayout(
             group=self.group,
             num_partials=self.num_partials,
-            overflow_bytes=triton.cdiv(self.max_blocks, 4) * 4 if self.can_overflow else 0,
+            overflow_bytes=cdiv(self.max_blocks, 4) * 4 if self.can_overflow else 0,
             token_list_words=self.kv_major_programs if self.can_overflow else 0,
-            record_words=triton.cdiv(record, self.block_q),
+            record_words=cdiv(record, self.block_q),
             spare_words=(self.num_requests + 1) * self.kv_heads * record,
         )
 
@@ -92,7 +92,7 @@ def choose_schedule(
     hopper = gpu.takes_sm90 and _is_aligned(key_pages) and _is_aligned(value_pages)
     split_kv = hopper and configs.prefers_split_kv(max_query_len, tokens * kv_heads)
     config, block_q = configs.tile_for(gpu, 1 if split_kv else max_query_len, group_pad, top_k_pad)
-    tiles = min(max(num_requests, 1) * triton.cdiv(max_query_len, block_q), tokens // block_q + num_requests)
+    tiles = min(max(num_requests, 1) * cdiv(max_query_len, block_q), tokens // block_q + num_requests)
     return Schedule(
         gpu=gpu,
         kv_heads=kv_heads,

@@ -3,9 +3,8 @@
 import itertools
 from typing import NamedTuple
 
-import triton
-
 from ...common.limits import HEAD_DIM
+from ..common.device import cdiv
 
 ALIGN = 32
 """Each region starts on a cache line."""
@@ -41,7 +40,7 @@ class WorkspaceLayout(NamedTuple):
         each = (2, lse, partials, 1, self.overflow_bytes // 4, self.token_list_words, self.record_words)
         sizes = [count * words for words in each]
         sizes[-1] += self.spare_words
-        return Offsets(*itertools.accumulate(triton.cdiv(size, ALIGN) * ALIGN for size in sizes))
+        return Offsets(*itertools.accumulate(cdiv(size, ALIGN) * ALIGN for size in sizes))
 
     def words_for(self, count: int) -> int:
         """An upper bound on `offsets(count).end` that is linear in `count`."""
@@ -56,4 +55,4 @@ class WorkspaceLayout(NamedTuple):
                 f"scratch must hold one token's partial results, which take {4 * self.words_for(kv_heads)} "
                 f"bytes, got {scratch_bytes}"
             )
-        return triton.cdiv(tokens, triton.cdiv(tokens, fit))
+        return cdiv(tokens, cdiv(tokens, fit))

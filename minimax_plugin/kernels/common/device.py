@@ -69,6 +69,11 @@ def _gluon_imports() -> bool:
     return True
 
 
+def cdiv(count: int, size: int) -> int:
+    """For plans. On the host, `triton.cdiv` takes microseconds, and a step's plan makes dozens of calls."""
+    return -(-count // size)
+
+
 def register_limit(resident_warps: int) -> dict[str, int]:
     """The launch option that lets this many warps share an SM, where one is needed."""
     each = REGISTERS_PER_SM // (32 * resident_warps) // 8 * 8
