@@ -68,7 +68,6 @@ def no_kept_plans():
     """Some tests change the constants that plans are made from."""
     for name, module in list(sys.modules.items()):
         if name.startswith("minimax_plugin.ops."):
-            getattr(module, "_PLANS", {}).clear()
             for op in vars(module).values():
                 if isinstance(op, Op):
                     op.cache.clear()

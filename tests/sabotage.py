@@ -6,7 +6,6 @@ from unittest import mock
 import triton
 import triton.language as tl
 
-from minimax_plugin.kernels.common.launcher import Launch as OldLaunch
 from minimax_plugin.runtime.launch import Launch, tritons_launcher
 
 KERNELS = {
@@ -28,26 +27,16 @@ def _rejected(pointer):
 @contextlib.contextmanager
 def _launching(part, instead):
     """Calls `instead(launch, pointers)` for the part's kernels, with their per-call values by name."""
-    old, new = OldLaunch.__call__, Launch.through_triton
-
-    def old_call(self, *values):
-        if not self._kernel.fn.__name__.startswith(KERNELS[part]):
-            return old(self, *values)
-        pointers = dict(zip(self._kernel.arg_names, values, strict=False))
-        return instead(self._kernel.fn.__name__, lambda: old(self, *values), pointers)
+    original = Launch.through_triton
 
     def call(self, values):
         name = "_gate" if {"hidden", "partials"} <= {*values} else self.kernel.fn.__name__
         if not name.startswith(KERNELS[part]):
-            return new(self, values)
+            return original(self, values)
         pointers = dict(zip(self.kernel.arg_names, map(values.get, self.per_call), strict=False))
-        return instead(self.kernel.fn.__name__, lambda: new(self, values), pointers)
+        return instead(self.kernel.fn.__name__, lambda: original(self, values), pointers)
 
-    with (
-        mock.patch.object(OldLaunch, "__call__", old_call),
-        mock.patch.object(Launch, "through_triton", call),
-        tritons_launcher(),
-    ):
+    with mock.patch.object(Launch, "through_triton", call), tritons_launcher():
         yield
 
 

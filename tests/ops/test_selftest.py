@@ -1,4 +1,4 @@
-"""The self-tests can fail, and reach just the variants that the warm-ups compile."""
+"""The self-tests can fail, and reach just the variants that a server runs."""
 
 import json
 import os
@@ -46,7 +46,7 @@ def test_a_wrong_kernel_and_one_that_does_not_compile_are_told_apart(kernel_devi
 
 @pytest.mark.parametrize("part", sabotage.KERNELS)
 def test_an_engines_defaults_change_nothing(kernel_device, part, monkeypatch):
-    """With a GPU's inputs. Without a GPU, the operations run their twins."""
+    """With a GPU's inputs. Without a GPU, the operations run their references."""
     monkeypatch.setattr(selftest.SelfTest, "on_gpu", True)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     test, before = small(part, kernel_device), torch.get_default_dtype()
@@ -76,7 +76,7 @@ def test_a_cache_with_wide_gaps_gets_small_pages_that_do_not_overlap(strides):
 
 
 @pytest.mark.parametrize("capability", [90, 100])
-def test_they_reach_the_variants_of_the_warm_ups_and_no_others(capability):
+def test_they_reach_the_variants_that_a_servers_tensors_do_and_no_others(capability):
     command = [sys.executable, "-m", "tests.ops.variants", str(capability)]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     found = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)

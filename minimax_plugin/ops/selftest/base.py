@@ -26,15 +26,6 @@ class Differs(Exception):
     """A kernel's result is not the reference's."""
 
 
-class Pair(NamedTuple):
-    what: str
-    result: torch.Tensor
-    expected: torch.Tensor
-    """On the CPU, and as long as `result` or a whole fraction of it, where the inputs repeat."""
-    tolerance: float = 0.0
-    """For each row, as a share of its norm."""
-
-
 class Expected(NamedTuple):
     what: str
     """The subject of "... differ from the reference"."""
@@ -77,11 +68,6 @@ class SelfTest:
 
     def cases(self, draw: "Draw") -> Iterator[Case]:
         """Tensors are made on the CPU unless a device is named."""
-        for what, result, *expected in self.pairs(draw):
-            yield Case(lambda: [result], lambda: [Expected(what, *expected)])  # type: ignore[arg-type]  # noqa: B023
-
-    def pairs(self, draw: "Draw") -> Iterator[Pair]:
-        """For the self-tests that have no `cases` yet."""
         raise NotImplementedError
 
     @property
