@@ -16,7 +16,7 @@ from minimax_plugin.tools.bench.table import Row
 DOCS = Path(__file__).parent
 PAGES = (DOCS.parent / "README.md", DOCS / "performance.md")
 FIGURES = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-PEERS = ("vLLM", "SGLang", "FlashInfer")
+BASELINES = ("vLLM", "SGLang", "FlashInfer")
 HEADLINE_KERNELS = {
     ("router", "M2 64"): "Router, M2, 64 tokens",
     ("attention", "bf16 8,8K,128K real"): "Attention, 8 heads, 8K new tokens on 128K, bf16",
@@ -34,9 +34,9 @@ def gather(runs: list[stored.Run], key: str) -> list[Row]:
 
 def first_runs(runs: list[stored.Run], key: str) -> list[Row]:
     """Each row of servers or host time from the first run that has it, with its changes in the others."""
-    found: dict[tuple[object, ...], list[Row]] = {}
+    found: dict[str, list[Row]] = {}
     for row in gather(runs, key):
-        found.setdefault(tuple(map(row.get, ("server", "what", "engine", "part"))), []).append(row)
+        found.setdefault(table.label(row), []).append(row)
     return [{**first, "others": [row["change"] for row in rest]} for first, *rest in found.values()]
 
 
@@ -52,40 +52,35 @@ def conditions(runs: list[stored.Run], key: str) -> str:
 
 
 def clock_headline(rows: list[Row]) -> str:
-    """Scattered choices would flatter us, and are left out."""
+    """The workload with scattered block choices is left out, because it would overstate the gain."""
     changes: dict[str, dict[str, str]] = {}
     for row in (row for row in rows if row["what"] != SCATTERED.name):
         unsure = "~" if row["low"] <= 0 <= row["high"] else ""
-        changes.setdefault(row["what"], {})[row["server"]] = f"{unsure}{row['change']:+.0%}".replace(
-            "-0%", "+0%"
-        )
-    servers = list(dict.fromkeys(row["server"] for row in rows))
-    cells = [[what, *(each.get(server, "") for server in servers)] for what, each in changes.items()]
-    return table.markdown([["Change in time", *servers], *cells])
+        changes.setdefault(row["what"], {})[row["server"]] = f"{unsure}{row['change']:+z.0%}"
+    return table.markdown({"Change in time": what, **cells} for what, cells in changes.items())
 
 
 def kernel_headline(rows: list[Row]) -> str:
     times = {(row["suite"], row["shape"]): row["microseconds"] for row in rows}
-    cells = [
-        [title, *(table.figure(times[key][name]) if name in times[key] else "" for name in (OURS, *PEERS))]
-        for key, title in HEADLINE_KERNELS.items()
-    ]
-    return table.markdown([["Microseconds", OURS, *PEERS], *cells])
+    lines = []
+    for key, title in HEADLINE_KERNELS.items():
+        cells = {name: table.figure(times[key][name]) for name in (OURS, *BASELINES) if name in times[key]}
+        lines.append({"Microseconds": title, **cells})
+    return table.markdown(lines)
 
 
 def prefill_summary(rows: list[Row]) -> str:
-    """The attention's prefills, as the best peer's time over ours."""
+    """The attention's prefills, as the best baseline's time over ours."""
     ratios: dict[str, list[float]] = {}
     for row in (row for row in rows if row["suite"] == "attention" and "decode" not in row["shape"]):
         (dtype, _, choices), times = row["shape"].split(), row["microseconds"]
         best = min(time for name, time in times.items() if name != OURS)
         ratios.setdefault(f"{dtype}, {choices}", []).append(best / times[OURS])
-    cells = [
-        [kind, str(len(each)), *(f"{of(each):.2f}" for of in (statistics.geometric_mean, min, max))]
-        for kind, each in ratios.items()
-    ]
+    summaries = {"geometric mean": statistics.geometric_mean, "worst": min, "best": max}
     return table.markdown(
-        [["Prefill, the best peer's time over ours", "shapes", "geometric mean", "worst", "best"], *cells]
+        {"Prefill, the best baseline's time over ours": kind, "shapes": str(len(each))}
+        | {name: f"{summary(each):.2f}" for name, summary in summaries.items()}
+        for kind, each in ratios.items()
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from minimax_plugin.tools.bench import is_complete, stored, table
 from minimax_plugin.tools.bench.floors import Ceilings
-from minimax_plugin.tools.bench.problems import FP8, Indexing, Routing, Selection
+from minimax_plugin.tools.bench.problems import FP8, IndexerProblem, RouterProblem, TopkProblem
 from minimax_plugin.tools.bench.serve import PAIRS, Pair, models, serve, side, weights, workloads
 from minimax_plugin.tools.bench.serve.trace import by_kind
 from minimax_plugin.tools.cli import main
@@ -21,9 +21,11 @@ from minimax_plugin.tools.tiny import tokenizer
 def test_floors():
     ceilings = Ceilings(3.0, 800, 1500)
     decode, prefill = ([(new, 2**17)] for new in (1, 8192))
-    assert ceilings.floor(Indexing("", torch.bfloat16, 1, decode).work) == pytest.approx(11.2, abs=0.1)
-    assert ceilings.floor(Indexing("", FP8, 1, prefill).work) == pytest.approx(178, abs=1)
-    assert ceilings.floor(Indexing("", FP8, 1, decode * 16, shared=0.9).work) == pytest.approx(14, abs=0.1)
+    assert ceilings.floor(IndexerProblem("", torch.bfloat16, 1, decode).work) == pytest.approx(11.2, abs=0.1)
+    assert ceilings.floor(IndexerProblem("", FP8, 1, prefill).work) == pytest.approx(178, abs=1)
+    assert ceilings.floor(IndexerProblem("", FP8, 1, decode * 16, shared=0.9).work) == pytest.approx(
+        14, abs=0.1
+    )
 
 
 RESULTS = {
@@ -56,8 +58,8 @@ RESULTS = {
 
 
 def test_the_table_shows_losses_failures_and_missing_peers():
-    text = table.render(RESULTS)
-    assert "| 0.50  | 2.00 | 1.00 (0.50) | failed |" in text
+    text = re.sub(" +", " ", table.render(RESULTS))
+    assert "| 0.50 | 2.00 | 1.00 (0.50) | failed |" in text
     assert "| 400 | 300 | -25.0% | -30.0% to -20.0% |" in text
     assert "FlashInfer was not timed: not installed" in text
     assert "SGLang failed on router M2 1: wrong output" in text
@@ -113,10 +115,14 @@ def test_an_unknown_shape_lists_the_right_ones(capsys):
 def test_a_wrong_output_is_not_accepted():
     from minimax_plugin.tools.bench.baselines import ours
 
-    for problem in (Routing("M3", 8), Selection(8, 99, 16), Indexing("", FP8, 4, [(1, 9000), (1, 300)])):
+    for problem in (
+        RouterProblem("M3", 8),
+        TopkProblem(8, 99, 16),
+        IndexerProblem("", FP8, 4, [(1, 9000), (1, 300)]),
+    ):
         output = ours.calls(problem)[""][0]()
         assert problem.accepts(output)
-        (output[1] if isinstance(problem, Routing) else output)[0] = 0
+        (output[1] if isinstance(problem, RouterProblem) else output)[0] = 0
         assert not problem.accepts(output)
 
 
@@ -148,14 +154,14 @@ def test_a_run_is_compared_with_a_stored_one(tmp_path):
     now = {**RESULTS, "host": [{"engine": "vLLM", "part": "router", "on": 5}], "servers": []}
     now["rows"] = [{**RESULTS["rows"][0], "microseconds": {"ours": 2.5}}]
     text = table.render({**RESULTS, "compared": stored.compare(now, stored.read(tmp_path / "old.json"))})
-    assert re.search(r"router M2 1 +\| 2.00 +\| 2.50 \| \+25.0%", text)
+    assert re.search(r"router M2 1 +\| 2.00 +\| 2.50 +\| \+25.0%", text)
     assert re.search(r"host vLLM router +\| none +\| 5.00", text)
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("{}", "'rows': Field required"),
+        ("{}", "rows is missing"),
         ('{"runs": 1}', "valid list"),
         ("| a table |", "not valid JSON"),
         (json.dumps(RESULTS).replace("2.0", "0"), "greater than 0"),

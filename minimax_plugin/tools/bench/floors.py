@@ -1,4 +1,4 @@
-"""The card's two ceilings, measured, and the least time that they allow."""
+"""The GPU's measured bandwidth and FLOP rate, and the roofline time that follows from them."""
 
 import time
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from .timing import microseconds
 COPIED_BYTES = 2**30
 MATRIX_SIZE = 8192
 REST_SECONDS = 1
-"""The products draw enough power to lower the clock, which would slow whatever is timed next."""
+"""The matmuls draw enough power to lower the clock, which would slow whatever is timed next."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,15 @@ class Ceilings:
 
 def measure_ceilings() -> Ceilings:
     source = torch.randn(COPIED_BYTES // 4, device="cuda")
-    copy = microseconds(
-        [partial(torch.neg, source, out=torch.empty_like(source))]
-    )  # In a graph, copy_ is slower.
+    # `neg` moves the same bytes as `copy_`, which is slower in a graph.
+    copy = microseconds([partial(torch.neg, source, out=torch.empty_like(source))])
     matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE, dtype=torch.bfloat16, device="cuda")
     operations = 2 * MATRIX_SIZE**3 / 1e6
     bf16 = operations / microseconds([partial(torch.mm, matrix, matrix.T)])
     fp8 = None
     if torch.cuda.get_device_capability() >= (8, 9):
         small, one = matrix.to(FP8), torch.ones((), device="cuda")
-        product = partial(
-            torch._scaled_mm, small, small.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
-        )
-        fp8 = operations / microseconds([product])
+        matmul = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
+        fp8 = operations / microseconds([partial(matmul, small, small.T, one, one)])
     time.sleep(REST_SECONDS)
     return Ceilings(2 * COPIED_BYTES / 1e6 / copy, bf16, fp8)

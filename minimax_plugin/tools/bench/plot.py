@@ -1,4 +1,4 @@
-"""Benchmark results as a picture: each peer's time over ours, shape by shape."""
+"""Benchmark results as a picture: each baseline's time over ours, shape by shape."""
 
 import itertools
 from pathlib import Path
@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from ..plots import save_plot
 from .baselines import OURS
-from .table import HEADINGS
+from .table import HEADINGS, label
 
 STYLES = {
     "torch": ("#999999", "v"),
@@ -28,15 +28,17 @@ def plot(results: dict[str, Any], file: Path) -> None:
         HEADINGS[suite]: {row["shape"]: _ratios(row["microseconds"]) for row in rows}
         for suite, rows in itertools.groupby(timed, lambda row: row["suite"])
     }
-    if results["servers"]:
-        panels[HEADINGS["serve"]] = dict(map(_server_ratio, results["servers"]))
+    for row in results["servers"]:
+        engine = row["server"].split()[0]
+        panels.setdefault(HEADINGS["serve"], {})[label(row)] = {engine: 1 / (1 + row["change"])}
     heights = [len(shapes) + 2 for shapes in panels.values()] or [1]
     figure = Figure(figsize=(9, 1.2 + 0.19 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    handles = {}
+    handles, every = {}, [1.0]
     for axes, (title, shapes) in zip(grid, panels.items(), strict=False):
         axes.axvspan(0.01, 1, color="#fbe9e7", linewidth=0)
         for height, ratios in enumerate(shapes.values()):
+            every += ratios.values()
             for name, ratio in ratios.items():
                 colour, marker = STYLES[name]
                 handles[name] = axes.scatter(ratio, height, s=22, color=colour, marker=marker, zorder=3)
@@ -44,10 +46,6 @@ def plot(results: dict[str, Any], file: Path) -> None:
         axes.set_ylim(len(shapes) - 0.5, -0.5)
         axes.set_title(title, loc="left", fontsize=10)
         axes.grid(color="#dddddd", linewidth=0.5)
-    every = [
-        1,
-        *(ratio for shapes in panels.values() for ratios in shapes.values() for ratio in ratios.values()),
-    ]
     last = grid[-1]
     last.set_xscale("log")
     last.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
@@ -60,7 +58,3 @@ def plot(results: dict[str, Any], file: Path) -> None:
 
 def _ratios(times: dict[str, float]) -> dict[str, float]:
     return {name: time / times[OURS] for name, time in times.items() if name in STYLES}
-
-
-def _server_ratio(row: dict[str, Any]) -> tuple[str, dict[str, float]]:
-    return f"{row['server']}, {row['what']}", {row["server"].split()[0]: 1 / (1 + row["change"])}

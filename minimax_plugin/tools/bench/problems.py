@@ -1,22 +1,24 @@
-"""What is timed: seeded inputs for each shape, its floor, and the check that a contender must pass."""
+"""What is timed: the inputs for each shape, its minimum work, and the check that an output must pass."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 
 from ... import reference
 from ...common.limits import BLOCK_SIZE
-from .timing import MOST_CALLS
+from .timing import MAX_CALLS
 
 FP8 = torch.float8_e4m3fn
 DIM = 128
 TOP_BLOCKS = 16
-LONGEST_CONTEXT = 2**20
+MAX_CONTEXT = 2**20
 ROTATED_BYTES = 2**28
-"""Decode takes turns through this much of the cache, as a model's layers do, to stay out of L2."""
+"""Decode cycles through this much of the cache, as a model's layers do, so that it does not run from L2."""
 CHECKED_ROWS = 32
 
 Calls = list[Callable[[], object]]
@@ -24,7 +26,7 @@ Calls = list[Callable[[], object]]
 
 @dataclass(frozen=True)
 class Work:
-    """The least that any method must do."""
+    """The minimum work of any kernel for a problem."""
 
     bytes_moved: float
     operations: float = 0.0
@@ -32,17 +34,13 @@ class Work:
 
 
 def short(count: int) -> str:
-    return (
-        f"{count // 2**20}M"
-        if count % 2**20 == 0
-        else f"{count // 1024}K"
-        if count % 1024 == 0
-        else str(count)
-    )
+    if count % 2**20 == 0:
+        return f"{count // 2**20}M"
+    return f"{count // 1024}K" if count % 1024 == 0 else str(count)
 
 
 @dataclass
-class Routing:
+class RouterProblem:
     model: str
     tokens: int
 
@@ -70,7 +68,7 @@ class Routing:
 
 
 @dataclass
-class Selection:
+class TopkProblem:
     """Scores are `random`, all `equal`, or `close`: each one bit above the one before."""
 
     rows: int
@@ -96,19 +94,45 @@ class Selection:
 
 
 @dataclass
-class Paged:
-    """`requests` are (new tokens, context). `dtype` is the cache's."""
+class PagedProblem:
+    """A batch on a paged cache of `dtype`. `requests` are pairs of new tokens and context length."""
 
     name: str
     dtype: torch.dtype
     heads: int
     requests: list[tuple[int, int]]
+    shared: float = 0.0
+    """The fraction of their pages that the requests have in common, as a prefix."""
+    page_shape: ClassVar[tuple[int, ...]]
 
     def __post_init__(self) -> None:
         self.label = f"{'fp8' if self.dtype == FP8 else 'bf16'} {self.name}"
         self.max_query_len, self.max_seq_len = (max(column) for column in zip(*self.requests, strict=True))
         self.decode = self.max_query_len <= 8
         self._blocks = [-(-context // BLOCK_SIZE) for _, context in self.requests]
+        self._common = int(self.shared * min(self._blocks))
+        self._pages = self._common + sum(count - self._common for count in self._blocks)
+        self._page_bytes = math.prod(self.page_shape) * self.dtype.itemsize
+
+    def _pages_read(self) -> int:
+        return self._pages
+
+    @cached_property
+    def cache(self) -> torch.Tensor:
+        """For decode, it has several copies of the batch's pages. See `ROTATED_BYTES`."""
+        copies = math.ceil(ROTATED_BYTES / (self._pages_read() * self._page_bytes)) if self.decode else 1
+        shape = (min(MAX_CALLS, copies) * self._pages, *self.page_shape)
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(self.dtype)
+
+    @cached_property
+    def tables(self) -> list[torch.Tensor]:
+        """One block table for each copy, as wide as the live context."""
+        tables = []
+        for pages in torch.randperm(len(self.cache)).split(self._pages):
+            common, *own = pages.split([self._common, *(count - self._common for count in self._blocks)])
+            rows = [torch.cat([common, part]) for part in own]
+            tables.append(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).int().cuda())
+        return tables
 
     @cached_property
     def seq_lens(self) -> torch.Tensor:
@@ -121,77 +145,49 @@ class Paged:
 
     @cached_property
     def positions(self) -> torch.Tensor:
-        return (
-            torch.cat([torch.arange(context - new, context) for new, context in self.requests]).int().cuda()
-        )
+        each = [torch.arange(context - new, context) for new, context in self.requests]
+        return torch.cat(each).int().cuda()
 
 
-@dataclass
-class Indexing(Paged):
-    """The requests have the first `shared` of their pages in common."""
+class IndexerProblem(PagedProblem):
+    page_shape = (BLOCK_SIZE, DIM)
 
-    shared: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._common = int(self.shared * min(self._blocks))
-        self._pages = self._common + sum(count - self._common for count in self._blocks)
+    @property
+    def work(self) -> Work:
         pairs = sum(new * (context - new / 2) for new, context in self.requests)
-        self.work = Work(
-            self._pages * BLOCK_SIZE * DIM * self.dtype.itemsize, 2 * pairs * self.heads * DIM, self.dtype
-        )
-        self._turns = min(MOST_CALLS, -int(-ROTATED_BYTES // self.work.bytes_moved)) if self.decode else 1
+        return Work(self._pages * self._page_bytes, 2 * pairs * self.heads * DIM, self.dtype)
 
     @cached_property
     def query(self) -> torch.Tensor:
-        """With spare rows behind it, which FlashInfer reads past the end."""
+        """It is followed by spare rows, because FlashInfer reads past the end."""
         tokens = sum(new for new, _ in self.requests)
         return torch.randn(tokens + BLOCK_SIZE, self.heads, DIM, device="cuda").to(self.dtype)[:tokens]
 
     @cached_property
-    def keys(self) -> torch.Tensor:
-        shape = (self._turns * self._pages, BLOCK_SIZE, DIM)
-        return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(self.dtype)
-
-    @cached_property
-    def tables(self) -> list[torch.Tensor]:
-        """One block table for each turn, as wide as the live context."""
-        tables = []
-        for pages in torch.randperm(len(self.keys)).split(self._pages):
-            common, *own = pages.split([self._common, *(count - self._common for count in self._blocks)])
-            rows = [torch.cat([common, part]) for part in own]
-            tables.append(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).int().cuda())
-        return tables
-
-    @cached_property
-    def tables_for_longest(self) -> list[torch.Tensor]:
-        """As a server's graph has them."""
-        spare = LONGEST_CONTEXT // BLOCK_SIZE - max(self._blocks)
+    def padded_tables(self) -> list[torch.Tensor]:
+        """Padded to the maximum context, as in a server's CUDA graph."""
+        spare = MAX_CONTEXT // BLOCK_SIZE - max(self._blocks)
         return [torch.nn.functional.pad(table, (0, spare)) for table in self.tables]
 
     @cached_property
     def _expected(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Some of each request's tokens, with their scores in the first turn. Forced blocks score inf."""
+        """Some of each request's tokens, with their scores on the first table. Forced blocks score inf."""
         samples = []
         for request, (start, end) in enumerate(itertools.pairwise(self.query_start.tolist())):
             tokens = torch.linspace(start, end - 1, min(CHECKED_ROWS, end - start), device="cuda").long()
-            pages = self.keys[self.tables[0][request, : self._blocks[request]]]
-            scores = reference.block_scores(self.query[tokens], pages, self.positions[tokens]).nan_to_num(
-                -1e9
-            )
+            pages = self.cache[self.tables[0][request, : self._blocks[request]]]
+            scores = reference.block_scores(self.query[tokens], pages, self.positions[tokens])
             local = (self.positions[tokens] // BLOCK_SIZE).long()[:, None, None].expand(-1, self.heads, 1)
-            scores = scores.scatter(2, local, torch.inf)
+            scores = scores.nan_to_num(-1e9).scatter(2, local, torch.inf)
             samples.append((tokens, torch.nn.functional.pad(scores, (0, TOP_BLOCKS), value=-1e9)))
         return samples
 
     def accepts(self, output: torch.Tensor) -> bool:
-        """`output` is token-major, in any order."""
+        """`output` is token-major. A token's blocks may be in any order."""
         for tokens, scores in self._expected:
-            ids = output[tokens].long()
+            ids, best = output[tokens].long(), scores.topk(TOP_BLOCKS).values
             chosen = scores.gather(2, ids.clamp(0, scores.shape[2] - 1)).masked_fill(ids < 0, -1e9)
             tolerance = 4e-3 if self.dtype == FP8 else 2e-5
-            if not torch.allclose(
-                chosen.sort(descending=True).values, scores.topk(TOP_BLOCKS).values, rtol=tolerance
-            ):
+            if not torch.allclose(chosen.sort(descending=True).values, best, rtol=tolerance):
                 return False
         return True

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 from ...checkpoint.config_file import read_json
+from ...checkpoint.values import parse
 from ..errors import CannotRun
 from .baselines import OURS
+from .table import label
 
 Run = dict[str, Any]
 
@@ -44,17 +46,14 @@ class _Run(_Open):
 def read(file: Path) -> list[Run]:
     saved = read_json(file)
     try:
-        return [
-            run.model_dump() for run in TypeAdapter(list[_Run]).validate_python(saved.get("runs", [saved]))
-        ]
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"][1:])) or "runs"
-        raise CannotRun(f"{file}: not what `bench --json` prints: {place!r}: {first['msg']}") from None
+        runs = parse(list[_Run], saved["runs"], "runs") if "runs" in saved else [parse(_Run, saved)]
+    except ValueError as error:
+        raise CannotRun(f"{file}: not what `bench --json` prints: {error}") from None
+    return [run.model_dump() for run in runs]
 
 
 def compare(run: Run, earlier: list[Run]) -> list[dict[str, Any]]:
-    """Our figure in each row of `run`, beside the first that was stored for that row, if any was."""
+    """Our figure in each row of `run`, with the first stored figure for that row, if there is one."""
     before = dict(figure for stored in reversed(earlier) for figure in _ours(stored))
     return [{"what": what, "stored": before.get(what), "now": now} for what, now in _ours(run)]
 
@@ -63,5 +62,5 @@ def _ours(run: Run) -> Iterator[tuple[str, float]]:
     for row in run["rows"]:
         if OURS in row["microseconds"]:
             yield f"{row['suite']} {row['shape']}", row["microseconds"][OURS]
-    yield from ((f"host {row['engine']} {row['part']}", row["on"]) for row in run["host"])
-    yield from ((f"{row['server']}, {row['what']}", row["on"]) for row in run["servers"])
+    yield from ((f"host {label(row)}", row["on"]) for row in run["host"])
+    yield from ((label(row), row["on"]) for row in run["servers"])

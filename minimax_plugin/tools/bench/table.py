@@ -1,7 +1,10 @@
 """Benchmark results as Markdown tables, which also read well in a terminal."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
+
+from tabulate import tabulate
 
 from .baselines import OURS, PACKAGES
 
@@ -44,112 +47,91 @@ def kernel_method(results: dict[str, Any]) -> str:
         rates += f" and {ceilings['fp8_teraflops']:.0f} in fp8"
     return (
         f"Floors assume {rates}, as measured.\n"
-        "Microseconds a call. In brackets, a peer's time over ours: above 1, we are faster."
+        "Microseconds a call. In brackets, a baseline's time over ours: above 1, we are faster."
     )
 
 
 def kernels(rows: list[Row]) -> list[str]:
-    return [_table(suite, list(some)) for suite, some in itertools.groupby(rows, lambda row: row["suite"])]
+    """One table for each suite."""
+    return [markdown(map(_kernel, some)) for _, some in itertools.groupby(rows, lambda row: row["suite"])]
+
+
+def _kernel(row: Row) -> dict[str, str]:
+    times = row["microseconds"]
+    cells = {HEADINGS[row["suite"]]: row["shape"], "floor": figure(row["floor"]), OURS: ""}
+    for name, time in times.items():
+        cells[name] = figure(time) + (f" ({time / times[OURS]:.2f})" if OURS in times.keys() - {name} else "")
+    return cells | {name: "failed" for name in row["failures"] if name not in times}
 
 
 def accuracy(rows: list[Row]) -> list[str]:
-    """The attention's largest error, and the tokens whose routing the batch changes."""
+    """The attention's largest error, and how many tokens are routed differently alone and in a batch."""
     errors: dict[str, float] = {}
-    changes = []
     for row in rows:
         errors |= {name: max(error, errors.get(name, 0)) for name, error in row.get("errors", {}).items()}
-        changes += [
-            [f"{row['shape']}, {name}", f"{counts['experts']:,}", f"{counts['weights']:,}"]
-            for name, counts in row.get("changes", {}).items()
-            if name in PACKAGES
-        ]
-    tables = (
-        (
-            ["Attention against float64", "largest relative error"],
-            [[name, f"{error:.4f}"] for name, error in errors.items()],
-        ),
-        (["Tokens that differ alone and in the batch", "in an expert", "in a weight"], changes),
-    )
-    return [markdown([heading, *cells]) for heading, cells in tables if cells]
-
-
-def _table(suite: str, rows: list[Row]) -> str:
-    names = list(
-        dict.fromkeys(name for row in rows for name in (OURS, *row["microseconds"], *row["failures"]))
-    )
-    cells = [[HEADINGS[suite], "floor", *names]]
-    cells += [[row["shape"], figure(row["floor"]), *(_cell(row, name) for name in names)] for row in rows]
-    return markdown(cells)
+    worst = [
+        {"Attention against float64": name, "largest relative error": f"{error:.4f}"}
+        for name, error in errors.items()
+    ]
+    changes = [
+        {
+            "Tokens that differ alone and in the batch": f"{row['shape']}, {name}",
+            "in an expert": f"{counts['experts']:,}",
+            "in a weight": f"{counts['weights']:,}",
+        }
+        for row in rows
+        for name, counts in row.get("changes", {}).items()
+        if name in PACKAGES
+    ]
+    return [markdown(table) for table in (worst, changes) if table]
 
 
 def servers(rows: list[Row]) -> str:
-    labels = [[f"{row['server']}, {row['what']}", row["unit"]] for row in rows]
-    return _changes([HEADINGS["serve"], "unit", "off", "on"], labels, rows)
+    return markdown({HEADINGS["serve"]: label(row), "unit": row["unit"], **_change(row)} for row in rows)
 
 
 def host(rows: list[Row]) -> str:
-    labels = [[f"{row['engine']} {row['part']}"] for row in rows]
-    return _changes(["CPU µs a layer, mixed step", "engine", "ours"], labels, rows)
+    heading = "CPU µs a layer, mixed step"
+    return markdown({heading: label(row), **_change(row, "engine", "ours")} for row in rows)
 
 
-def _changes(heading: list[str], labels: list[list[str]], rows: list[Row]) -> str:
-    """Rows that hold `others`, their changes in other runs, get a column for those."""
-    cells = [[*heading, "change", "95% interval"]]
-    cells += [[*label, *_sides(row)] for label, row in zip(labels, rows, strict=True)]
-    if any("others" in row for row in rows):
-        others = (", ".join(f"{change:+.1%}" for change in row["others"]) for row in rows)
-        cells = [[*line, last] for line, last in zip(cells, ("other runs", *others), strict=True)]
-    return markdown(cells)
-
-
-def _sides(row: Row) -> list[str]:
-    return [
-        figure(row["off"]),
-        figure(row["on"]),
-        f"{row['change']:+.1%}",
-        f"{row['low']:+.1%} to {row['high']:+.1%}",
-    ]
+def _change(row: Row, off: str = "off", on: str = "on") -> dict[str, str]:
+    """A row may have `others`: its changes in other runs."""
+    cells = {off: figure(row["off"]), on: figure(row["on"]), "change": f"{row['change']:+.1%}"}
+    cells["95% interval"] = f"{row['low']:+.1%} to {row['high']:+.1%}"
+    if "others" in row:
+        cells["other runs"] = ", ".join(f"{change:+.1%}" for change in row["others"])
+    return cells
 
 
 def traces(rows: list[Row]) -> str:
-    cells = [["GPU ms in one round, off → on", *rows[0]["off"]]]
-    for row in rows:
-        pairs = ((before, row["on"][kind]) for kind, before in row["off"].items())
-        cells.append(
-            [
-                f"{row['server']}, {row['what']}",
-                *(" → ".join(map(figure, pair)) if any(pair) else "" for pair in pairs),
-            ]
-        )
-    return markdown(cells)
+    def cells(row: Row) -> dict[str, str]:
+        pairs = {kind: (before, row["on"][kind]) for kind, before in row["off"].items()}
+        return {kind: " → ".join(map(figure, pair)) if any(pair) else "" for kind, pair in pairs.items()}
+
+    return markdown({"GPU ms in one round, off → on": label(row), **cells(row)} for row in rows)
 
 
 def _compared(rows: list[Row]) -> str:
-    cells = [["Ours, against the stored result", "stored", "now", "change"]]
-    for what, stored, now in map(dict.values, rows):
-        cells.append(
-            [
-                what,
-                figure(stored) if stored else "none",
-                figure(now),
-                f"{now / stored - 1:+.1%}" if stored else "",
-            ]
-        )
-    return markdown(cells)
+    return markdown(
+        {
+            "Ours, against the stored result": what,
+            "stored": figure(stored) if stored else "none",
+            "now": figure(now),
+            "change": f"{now / stored - 1:+.1%}" if stored else "",
+        }
+        for what, stored, now in map(dict.values, rows)
+    )
 
 
-def markdown(cells: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
+def label(row: Row) -> str:
+    """The name of a row of `bench serve` or `bench host`."""
+    return f"{row['server']}, {row['what']}" if "server" in row else f"{row['engine']} {row['part']}"
 
 
-def _cell(row: dict[str, Any], name: str) -> str:
-    times = row["microseconds"]
-    if name not in times:
-        return "failed" if name in row["failures"] else ""
-    ratio = f" ({times[name] / times[OURS]:.2f})" if name != OURS and OURS in times else ""
-    return figure(times[name]) + ratio
+def markdown(rows: Iterable[dict[str, str]]) -> str:
+    """Each row maps headings to cells."""
+    return tabulate(list(rows), headers="keys", tablefmt="pipe", disable_numparse=True)
 
 
 def figure(value: float) -> str:

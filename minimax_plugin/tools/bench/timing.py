@@ -6,18 +6,18 @@ from functools import cache
 
 import torch
 
-MOST_CALLS = 40
+MAX_CALLS = 40
 REPLAYS = 7
 GRAPH_MICROSECONDS = 4000
 """Slow calls get fewer repeats, to keep a replay about this long."""
 
 
 def microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of one call. The graph takes `calls` in turn, so their inputs can stay out of L2."""
+    """The median time of one call. The graph cycles through `calls`, so their inputs need not be in L2."""
     for call in calls:  # Compiles and autotunes.
         call()
     estimate = _replay(_capture(calls, 1))
-    count = max(2, min(MOST_CALLS, int(GRAPH_MICROSECONDS / estimate)))
+    count = max(2, min(MAX_CALLS, int(GRAPH_MICROSECONDS / estimate)))
     graph = _capture(calls, count)
     _replay(graph)
     return statistics.median(_replay(graph) for _ in range(REPLAYS)) / count

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ep", type=at_least(1, MAX_COUNT), default=1, metavar="N", help="expert-parallel ranks")
     add("--pp", type=at_least(1, MAX_COUNT), default=1, metavar="N", help="pipeline stages")
-    add("--kv-cache-dtype", choices=tuple(stacks.KV_CACHE_DTYPES), type=str.lower, default="auto")
+    add("--kv-cache-dtype", choices=stacks.KV_CACHE_DTYPES, type=str.lower, default="auto")
     add("--json", action="store_true", help="print the findings as JSON")
 
 

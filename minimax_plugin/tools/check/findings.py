@@ -82,10 +82,8 @@ def _warnings(found: dict[Stack, list[traps.Trap]], serving: list[Stack]) -> lis
     gpus, warnings = {stack.gpu for stack in found}, []
     for trap, stacks in places.items():
         some, engines = list(dict.fromkeys(stack.gpu.name for stack in stacks)), set(stacks.values())
-        elsewhere = any(stack.engine in engines for stack in serving)
-        shown = replace(
-            trap, engine=engines.pop() if len(engines) == 1 else None, fatal=trap.fatal and not elsewhere
-        )
+        fatal = trap.fatal and not any(stack.engine in engines for stack in serving)
+        shown = replace(trap, engine=engines.pop() if len(engines) == 1 else None, fatal=fatal)
         warnings.append({**asdict(shown), "gpus": some if len(some) < len(gpus) else None})
     return sorted(warnings, key=lambda warning: not warning["fatal"])
 

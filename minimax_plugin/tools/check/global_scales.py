@@ -10,21 +10,26 @@ GATE = re.compile(r"(.*)\.(w1|gate_proj)\.(\w+)")
 UP = {"w1": "w3", "gate_proj": "up_proj"}
 RECIPROCAL = "weight_global_scale"
 """compressed-tensors stores 1 / scale."""
-REPAIR = (
-    "Do not serve it without the plugin, which folds the ratio into the block scales as the weights load, "
-    "and stops the start if that would add over 5% error."
-)
+ROUTED, OTHER = "routed experts", "other MLPs"
+CURES = {
+    ROUTED: "Do not serve it without the plugin, which folds the ratio into the block scales as the weights "
+    "load, and stops the start if that would add over 5% error.",
+    OTHER: "Quantise gate and up again, with one global scale.",
+}
 
 
 def mismatches(scales: dict[str, float]) -> Iterator[Problem]:
-    ratios = dict(_ratios(scales))
-    routed = {module: ratio for module, ratio in ratios.items() if ".experts." in module}
-    if found := _describe(routed, "routed experts"):
-        what = f"{found}. The stock engines keep the gate's scale for both, and answer wrongly"
-        yield Problem(what, REPAIR)
-    if found := _describe({module: ratios[module] for module in ratios.keys() - routed}, "other MLPs"):
-        what = f"{found}. The engines keep one scale for both, and answer wrongly"
-        yield Problem(what, "Quantise gate and up again, with one global scale.")
+    every = dict(_ratios(scales))
+    for kind, cure in CURES.items():
+        ratios = {mlp: ratio for mlp, ratio in every.items() if (".experts." in mlp) == (kind == ROUTED)}
+        if unequal := sorted(mlp for mlp in ratios if not math.isclose(ratios[mlp], 1, rel_tol=1e-5)):
+            worst = max(unequal, key=lambda mlp: abs(math.log(ratios[mlp])) if ratios[mlp] > 0 else math.inf)
+            what = (
+                f"in {len(unequal):,} of {len(ratios):,} {kind}, gate and up have different NVFP4 global "
+                f"scales. At worst, in {worst}, up's is {ratios[worst]:.6g} times the gate's. The stock "
+                "engines keep the gate's scale for both, and answer wrongly"
+            )
+            yield Problem(what, cure)
 
 
 def _ratios(scales: dict[str, float]) -> Iterator[tuple[str, float]]:
@@ -36,14 +41,3 @@ def _ratios(scales: dict[str, float]) -> Iterator[tuple[str, float]]:
         if (up := scales.get(f"{module}.{UP[half]}.{tensor}")) is not None:
             above, below = (gate, up) if tensor == RECIPROCAL else (up, gate)
             yield module, 1.0 if above == below else above / below if below else math.inf
-
-
-def _describe(ratios: dict[str, float], kind: str) -> str | None:
-    unequal = sorted(module for module, ratio in ratios.items() if not math.isclose(ratio, 1, rel_tol=1e-5))
-    if not unequal:
-        return None
-    worst = max(unequal, key=lambda module: abs(math.log(ratios[module])) if ratios[module] > 0 else math.inf)
-    return (
-        f"in {len(unequal):,} of {len(ratios):,} {kind}, gate and up have different NVFP4 global scales. "
-        f"At worst, in {worst}, up's is {ratios[worst]:.6g} times the gate's"
-    )

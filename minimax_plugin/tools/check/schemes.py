@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -83,7 +84,7 @@ class Schemes:
         """Why the lists were not read. Every module then counts as quantised like the experts."""
         keys, experts = parse_quant_config(quant), getattr(settings.quantization, "experts", UNQUANTIZED)
         self._experts = _experts_scheme(keys, experts)
-        self._known: dict[str, Scheme] = {}
+        self._listed = cache(self._first_listed)
         try:
             self._lists, self._default = _read_lists(keys, _ignored(quant), self._experts)
         except Unreadable as error:
@@ -95,12 +96,10 @@ class Schemes:
     def of(self, layer: int, module: str) -> Scheme:
         """Layers beyond the first `MAX_LAYERS` are assumed to be like the last of those."""
         name = f"layers.{min(layer, MAX_LAYERS - 1)}.{module}"
-        if name not in self._known:
-            unlisted_experts = ".experts." in name and not self._experts_are_listed
-            self._known[name] = self._listed(name) or (self._experts if unlisted_experts else self._default)
-        return self._known[name]
+        unlisted_experts = ".experts." in name and not self._experts_are_listed
+        return self._listed(name) or (self._experts if unlisted_experts else self._default)
 
-    def _listed(self, module: str) -> Scheme | None:
+    def _first_listed(self, module: str) -> Scheme | None:
         return next((scheme for names, scheme in self._lists if module in names), None)
 
 

@@ -11,16 +11,8 @@ from .gpus import BLACKWELL, HOPPER, Architecture, Gpu, gpu_named
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 ASSUMED_VERSIONS = {"vllm": "0.36.0", "sglang": "0.5.23"}
 """Assumed if the engine is not installed. The whole test suite runs on these releases."""
-KV_CACHE_DTYPES = {
-    "auto": "auto",
-    "bf16": "bf16",
-    "bfloat16": "bf16",
-    "fp8": "fp8_e4m3",
-    "fp8_e4m3": "fp8_e4m3",
-    "fp8_e5m2": "fp8_e5m2",
-    "nvfp4": "nvfp4",
-}
-"""Each engine's spellings, mapped to one name."""
+KV_CACHE_ALIASES = {"bfloat16": "bf16", "fp8": "fp8_e4m3"}
+KV_CACHE_DTYPES = ("auto", "bf16", "fp8_e4m3", "fp8_e5m2", "nvfp4", *KV_CACHE_ALIASES)
 
 
 class Stack(NamedTuple):
@@ -53,7 +45,7 @@ def candidates(
     gpus = (Gpu(HOPPER), Gpu(BLACKWELL)) if gpu is None else (gpu_named(gpu),)
     tp = tp or max(1, (gpus[0].number or 1) // pp)
     versions = {name: engine_version or _installed(name) for name in ([engine] if engine else ENGINES)}
-    cache = KV_CACHE_DTYPES[kv_cache_dtype]
+    cache = KV_CACHE_ALIASES.get(kv_cache_dtype, kv_cache_dtype)
     return [
         Stack(name, each.removeprefix("v"), card.architecture, card.memory_gib, tp, ep, pp, cache)
         for name, each in versions.items()

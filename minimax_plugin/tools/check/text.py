@@ -12,7 +12,7 @@ VERBS = {"engine": "leaves", "either": "may leave", "plugin": "shares"}
 
 def render(findings: dict[str, Any]) -> str:
     swiglu, quant = findings["swiglu"], findings["quantization"]
-    sections = {
+    settings = {
         "model": [findings["model"]],
         "routing": _routing(findings["routing"]),
         "swiglu": [_swiglu(swiglu) if swiglu else "none: plain SiLU"],
@@ -21,18 +21,16 @@ def render(findings: dict[str, Any]) -> str:
         "weights": [_weights(findings["memory"])],
         "plugin": [line for server in findings["servers"] for line in _takeover(server)],
     }
-    lines = [
-        f"{name if not i else '':9}{printable(line)}"
-        for name, rows in sections.items()
-        for i, line in enumerate(rows)
-    ]
+    sections = list(settings.items())
     for trap in findings["warnings"]:
         engines = [trap["engine"]] if trap["engine"] else findings["versions"]
         where = " and ".join(ENGINES[engine] for engine in engines) + _on(trap["gpus"])
         text = printable(f"{where}: {trap['problem']}. {trap['cure']}")
         label = "WRONG" if trap["fatal"] else "warning"
-        indents: dict[str, Any] = {"initial_indent": f"{label:9}", "subsequent_indent": " " * 9}
-        lines.append(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False, **indents))
+        sections.append((label, textwrap.wrap(text, 91, break_on_hyphens=False, break_long_words=False)))
+    lines = [
+        f"{'' if i else name:9}{printable(row)}" for name, rows in sections for i, row in enumerate(rows)
+    ]
     return "\n".join([*lines, printable(_verdict(findings))])
 
 

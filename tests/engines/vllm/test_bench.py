@@ -40,19 +40,18 @@ def test_the_host_suite_runs_our_adapter(tiny, monkeypatch):
     monkeypatch.setattr(vllm, "key_caches", lambda _: caches)
     monkeypatch.setattr(vllm, "VllmConfig", lambda: config_for(tiny["m3"]))
     monkeypatch.setattr(steps, "CONTEXT", 100)
-    monkeypatch.setattr(vllm, "CONTEXT", 100)
-    step, contests = steps.mixed_step(-295, DEVICE), dict(vllm.contests(DEVICE))
-    with contests["router"](step, True) as layer:
+    step, runners = steps.mixed_step(-295, DEVICE), dict(vllm.runners(DEVICE))
+    with runners["router"](step, True) as layer:
         assert torch.equal(layer(0)[1], reference.route(step.logits, steps.TOP_K)[1])
-    with contests["gate and router"](step, True) as layer:
+    with runners["gate and router"](step, True) as layer:
         weights, ids = layer(0)
     assert ids.shape == (len(step.hidden), steps.TOP_K)
     torch.testing.assert_close(weights.sum(1), torch.full_like(weights[:, 0], steps.SCALE))
-    with contests["indexer"](step, True) as layer:
+    with runners["indexer"](step, True) as layer:
         ids = torch.cat(layer(3), dim=1)
     batch = (step.query, caches[3], step.table, step.seq_lens, step.query_start)
     assert torch.equal(ids, reference.select_blocks(*batch, layout=Layout.HEAD_MAJOR).tensor)
-    with contests["attention"](step, True) as layer:
+    with runners["attention"](step, True) as layer:
         result = layer(3).view_as(step.heads)
     blocks, pages = BlockIds(torch.zeros_like(ids), Layout.HEAD_MAJOR), caches[3][:, None]
     blocks.tensor[..., 1:] = -1
@@ -68,7 +67,7 @@ def test_the_router_baseline_is_the_kernel_that_vllms_router_calls(model, monkey
     from minimax_plugin.tools.bench import problems
     from minimax_plugin.tools.bench.baselines import vllm
 
-    called, problem = [], problems.Routing(model, 4)
+    called, problem = [], problems.RouterProblem(model, 4)
     problem.logits, problem.bias = torch.zeros(4, problem.experts), torch.zeros(problem.experts)
     monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
     for name in ("topk_sigmoid", "muse_spark_routing"):

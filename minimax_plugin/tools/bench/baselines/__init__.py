@@ -1,9 +1,8 @@
-"""Each contender gives, for a problem, the calls to time: none if it has no kernel for it.
+"""One module for each implementation. Its `calls(problem)` maps each variant's suffix to the calls to time.
 
-A call returns the result in the problem's own form, by views alone, so no conversion is timed.
+It is empty if there is no kernel for the problem. A call only takes views of its result, so no copy is timed.
 """
 
-import importlib
 from types import ModuleType
 
 OURS = "ours"
@@ -16,12 +15,8 @@ PACKAGES = {
 }
 
 
-def load(name: str) -> ModuleType:
-    return importlib.import_module(f".{name.lower()}", __name__)
-
-
 def retune(module: ModuleType) -> None:
-    """Make a peer's autotuners choose afresh, for the shape at hand and not for one met earlier."""
+    """Clear the autotuners in an engine's module, so that they tune for this shape and not an earlier one."""
     from triton.runtime import Autotuner
 
     for kernel in vars(module).values():

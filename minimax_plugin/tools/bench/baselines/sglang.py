@@ -17,28 +17,30 @@ from sglang.kernels.ops.attention.minimax_sparse.prefill import (
 from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
 
 from ....common.limits import BLOCK_SIZE
-from ..attending import Attending
-from ..gating import Choice, Gating
-from ..problems import DIM, TOP_BLOCKS, Calls, Indexing, Routing, Selection
+from ..attention import AttentionProblem
+from ..gate import Choice, GateProblem
+from ..problems import DIM, TOP_BLOCKS, Calls, IndexerProblem, PagedProblem, RouterProblem, TopkProblem
 from ..shapes import Problem
 from . import retune
 
+INDEXER_SETTINGS = {"v_cache": None, "disable_index_value": True, "page_size": BLOCK_SIZE}
+INDEXER_SETTINGS |= {"topk": TOP_BLOCKS, "init_blocks": 0, "local_blocks": 1}
+
 
 def calls(p: Problem) -> dict[str, Calls]:
-    if isinstance(p, Gating):
-        product = {("M2", torch.float32): _m2_gate, ("M3", torch.bfloat16): _m3_gate}.get((p.model, p.dtype))
-        return p.with_either_router(product, partial(_route, p)) if product else {}
-    if isinstance(p, Routing):
+    if isinstance(p, GateProblem):
+        gemm = {("M2", torch.float32): _m2_gate, ("M3", torch.bfloat16): _m3_gate}.get((p.model, p.dtype))
+        return p.with_either_router(gemm, partial(_route, p)) if gemm else {}
+    if isinstance(p, RouterProblem):
         return {"": [partial(_route, p, p.logits)]}
-    if isinstance(p, Selection):
+    if isinstance(p, TopkProblem):
         if p.k != TOP_BLOCKS:  # Its kernel for long rows takes many minutes to compile.
             return {}
         lengths = torch.full((p.rows,), p.columns * BLOCK_SIZE, dtype=torch.int32, device="cuda")
         return {"": [lambda: minimax_decode_topk(p.scores[None], lengths, BLOCK_SIZE, p.k)[0]]}
-    if isinstance(p, Attending):
+    if isinstance(p, AttentionProblem):
         return {"": _attention(p)}
-    retune(decode if p.decode else prefill)
-    return {"": [_indexer(p, table) for table in p.tables]}
+    return {"": _indexer(p)}
 
 
 def _m2_gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -57,91 +59,68 @@ def _m3_gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     sizes = {"num_experts": len(weight), "hidden_size": weight.shape[1], "weight_dtype": weight.dtype}
     if len(hidden) > tiny_router_gemm_max_tokens(**sizes):
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    logits: torch.Tensor = tiny_gemm_bf16(hidden, weight, out_dtype=torch.float32)
-    return logits
+    return tiny_gemm_bf16(hidden, weight, out_dtype=torch.float32)
 
 
-def _route(p: Routing, logits: torch.Tensor) -> Choice:
+def _route(p: RouterProblem, logits: torch.Tensor) -> Choice:
     scaled = {"routed_scaling_factor": p.scale, "apply_routed_scaling_factor_on_output": p.scale != 1}
-    choice: Choice = moe_fused_gate(logits, p.bias, p.top_k, **scaled)
-    return choice
+    return moe_fused_gate(logits, p.bias, p.top_k, **scaled)
 
 
-def _indexer(p: Indexing, table: torch.Tensor) -> partial[torch.Tensor]:
-    requests, new = torch.arange(len(table), device="cuda"), p.query_start.diff()
-    settings = {
-        "q": p.query,
-        "k_cache": p.keys.flatten(0, 1)[:, None],
-        "v_cache": None,
-        "sink": None,
-        "req_to_token": slots_of(table),
-        "topk": TOP_BLOCKS,
-        "init_blocks": 0,
-        "local_blocks": 1,
-        "disable_index_value": True,
-        "page_size": BLOCK_SIZE,
-    }
-    if p.decode:
-        rows = {"slot_ids": requests.repeat_interleave(new), "seq_lens": p.positions + 1}
-        sizes = {"max_seqlen": p.max_seq_len, "block_size": BLOCK_SIZE}
-        return partial(_token_major, decode.flash_decode_with_topk_idx, **settings, **rows, **sizes)
-    tiles = get_cu_seqblocks(p.query_start, p.max_query_len, 1, BLOCK_SIZE)
-    return partial(
-        _token_major,
-        prefill.flash_prefill_with_topk_index,
-        **settings,
-        **dict(zip(("cu_seqblocks_q", "max_seqblock_q", "all_seqblock_q"), tiles[:3], strict=True)),
-        slot_ids=requests,
-        cu_seqlens=p.query_start,
-        seq_lens=p.seq_lens,
-        prefix_lens=p.seq_lens - new,
-        max_seqlen_q=p.max_query_len,
-        max_seqlen_k=p.max_seq_len,
-        block_size_q=1,
-        block_size_k=BLOCK_SIZE,
-    )
+def _batch(p: PagedProblem, table: torch.Tensor) -> dict[str, Any]:
+    """The keyword arguments that describe a batch, to the indexer and the attention alike."""
+    if not p.decode:
+        return prefill_batch(table, p.seq_lens, p.query_start, p.max_query_len)
+    requests = torch.arange(len(table), device="cuda").repeat_interleave(p.query_start.diff())
+    rows = {"req_to_token": _slots(table), "slot_ids": requests, "seq_lens": p.positions + 1}
+    return {**rows, "sink": None, "block_size": BLOCK_SIZE}
 
 
-def _token_major(indexer: Any, **arguments: Any) -> torch.Tensor:
-    ids: torch.Tensor = indexer(**arguments)[1]
-    return ids.transpose(0, 1)
-
-
-def slots_of(table: torch.Tensor) -> torch.Tensor:
+def _slots(table: torch.Tensor) -> torch.Tensor:
     return (table[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE).to(table)).flatten(1)
 
 
-def _attention(p: Attending) -> Calls:
-    retune(attend_decode if p.decode else attend_prefill)
-    keys, values = (half.reshape(-1, 1, DIM).contiguous() for half in p.cache.split(DIM, 3))
-    requests, new = torch.arange(len(p.seq_lens), device="cuda"), p.query_start.diff()
-    shared = {
-        "q": p.query,
-        "k_cache": keys,
-        "v_cache": values,
+def prefill_batch(
+    table: torch.Tensor, seq_lens: torch.Tensor, query_start: torch.Tensor, max_query_len: int
+) -> dict[str, Any]:
+    cu_seqblocks, max_seqblock, *_ = get_cu_seqblocks(query_start, max_query_len, 1, BLOCK_SIZE)
+    return {
+        "req_to_token": _slots(table),
         "sink": None,
-        "topk_idx": p.ids.transpose(0, 1).contiguous(),
+        "slot_ids": torch.arange(len(table), device=table.device),
+        "cu_seqlens": query_start,
+        "seq_lens": seq_lens,
+        "prefix_lens": seq_lens - query_start.diff(),
+        "max_seqlen_q": max_query_len,
+        "cu_seqblocks_q": cu_seqblocks,
+        "max_seqblock_q": max_seqblock,
+        "block_size_q": 1,
+        "block_size_k": BLOCK_SIZE,
     }
+
+
+def _indexer(p: IndexerProblem) -> Calls:
+    retune(decode if p.decode else prefill)
     if p.decode:
-        rows = {"slot_ids": requests.repeat_interleave(new), "seq_lens": p.positions + 1}
-        kernel = partial(
-            attend_decode.flash_decode_with_gqa_share_sparse,
-            block_size=BLOCK_SIZE,
-            page_size=BLOCK_SIZE,
-            **rows,
-        )
+        kernel = partial(decode.flash_decode_with_topk_idx, max_seqlen=p.max_seq_len)
     else:
-        tiles = get_cu_seqblocks(p.query_start, p.max_query_len, 1, BLOCK_SIZE)
-        kernel = partial(
-            attend_prefill.flash_prefill_with_gqa_share_sparse,
-            slot_ids=requests,
-            block_size_q=1,
-            block_size_k=BLOCK_SIZE,
-            cu_seqlens=p.query_start,
-            seq_lens=p.seq_lens,
-            prefix_lens=p.seq_lens - new,
-            max_seqlen_q=p.max_query_len,
-            cu_seqblocks_q=tiles[0],
-            max_seqblock_q=tiles[1],
-        )
-    return [partial(kernel, req_to_token=slots_of(table), **shared) for table in p.tables]
+        sizes = {"max_seqlen_k": p.max_seq_len, "all_seqblock_q": len(p.query)}
+        kernel = partial(prefill.flash_prefill_with_topk_index, **sizes)
+    kernel = partial(kernel, q=p.query, k_cache=p.cache.flatten(0, 1)[:, None], **INDEXER_SETTINGS)
+
+    def token_major(batch: dict[str, Any]) -> torch.Tensor:
+        return kernel(**batch)[1].transpose(0, 1)
+
+    return [partial(token_major, _batch(p, table)) for table in p.tables]
+
+
+def _attention(p: AttentionProblem) -> Calls:
+    retune(attend_decode if p.decode else attend_prefill)
+    if p.decode:
+        kernel = partial(attend_decode.flash_decode_with_gqa_share_sparse, page_size=BLOCK_SIZE)
+    else:
+        kernel = attend_prefill.flash_prefill_with_gqa_share_sparse
+    keys, values = (half.reshape(-1, 1, DIM).contiguous() for half in p.cache.split(DIM, 3))
+    kernel = partial(kernel, q=p.query, k_cache=keys, v_cache=values)
+    ids = p.ids.transpose(0, 1).contiguous()
+    return [partial(kernel, topk_idx=ids, **_batch(p, table)) for table in p.tables]

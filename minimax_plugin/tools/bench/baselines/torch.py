@@ -1,16 +1,15 @@
-"""Plain torch, on `torch.topk`."""
+"""Plain torch, with `torch.topk`."""
 
 import torch
 
-from ..gating import Gating
-from ..problems import Calls, Routing, Selection
+from ..problems import Calls, RouterProblem, TopkProblem
 from ..shapes import Problem
 
 
 def calls(p: Problem) -> dict[str, Calls]:
-    if isinstance(p, Selection):
+    if isinstance(p, TopkProblem):
         return {"": [lambda: p.scores.topk(p.k, sorted=False).indices]}
-    if isinstance(p, Gating) or not isinstance(p, Routing):
+    if type(p) is not RouterProblem:
         return {}
 
     def route() -> tuple[torch.Tensor, torch.Tensor]:

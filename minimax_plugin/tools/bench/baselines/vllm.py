@@ -9,35 +9,33 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import f
 from vllm.models.minimax_m3.common.ops import index_topk, sparse_attn
 from vllm.models.minimax_m3.nvidia.ops import sparse_prefill
 
-from ..attending import Attending
-from ..gating import Choice, Gating
-from ..problems import DIM, FP8, LONGEST_CONTEXT, TOP_BLOCKS, Calls, Indexing, Routing, Selection
+from ..attention import AttentionProblem
+from ..gate import Choice, GateProblem
+from ..problems import DIM, FP8, MAX_CONTEXT, TOP_BLOCKS, Calls, IndexerProblem, RouterProblem, TopkProblem
 from ..shapes import Problem
 from . import retune
 
 TOPK_WORKSPACE_BYTES = 2**20
-MOST_COOPERATIVE_ROWS = 64
+MAX_COOPERATIVE_ROWS = 64
 
 
 def calls(p: Problem) -> dict[str, Calls]:
-    if isinstance(p, Gating):
+    if isinstance(p, GateProblem):
         return p.with_either_router(_gate, partial(_route, p)) if p.dtype == torch.float32 else {}
-    if isinstance(p, Routing):
+    if isinstance(p, RouterProblem):
         return {"": [partial(_route, p, p.logits)]}
-    if isinstance(p, Selection):
+    if isinstance(p, TopkProblem):
         starts = torch.zeros(p.rows, dtype=torch.int32, device="cuda")
-        if p.k == TOP_BLOCKS:
-            return {"": [partial(_topk, p, starts, starts + p.columns)]}
         workspace = torch.zeros(TOPK_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-        return {"": [partial(_long_topk, p, starts + p.columns, workspace)]}
-    if isinstance(p, Attending):
+        return {"": [partial(_topk, p, starts, starts + p.columns, workspace)]}
+    if isinstance(p, AttentionProblem):
         return _attention(p)
     retune(index_topk)
     if not p.decode:
         return {"": [partial(_prefill, p, p.seq_lens - p.query_start.diff())]}
     return {
         "": [partial(_decode, p, table, p.max_seq_len) for table in p.tables],
-        " at 1M": [partial(_decode, p, table, LONGEST_CONTEXT) for table in p.tables_for_longest],
+        " at 1M": [partial(_decode, p, table, MAX_CONTEXT) for table in p.padded_tables],
     }
 
 
@@ -45,74 +43,51 @@ def _gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """What `GateLinear` calls for these two shapes on Hopper and Blackwell."""
     from vllm.model_executor.layers.fused_moe.router.gate_linear import fp32_router_gemm_dispatch_impl
 
-    logits: torch.Tensor = fp32_router_gemm_dispatch_impl(hidden, weight, True)
-    return logits
+    return fp32_router_gemm_dispatch_impl(hidden, weight, True)
 
 
-def _route(p: Routing, logits: torch.Tensor) -> Choice:
+def _route(p: RouterProblem, logits: torch.Tensor) -> Choice:
     """Through vLLM's own dispatch, which picks the kernel by the release and the shape."""
-    choice: Choice = fused_topk_bias(
-        logits, logits, "sigmoid", p.bias, p.top_k, True, routed_scaling_factor=p.scale
-    )
-    return choice
+    return fused_topk_bias(logits, logits, "sigmoid", p.bias, p.top_k, True, routed_scaling_factor=p.scale)
 
 
-def _topk(p: Selection, starts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    ids = starts.new_empty(p.rows, p.k)
-    ops.top_k_per_row_prefill(p.scores, starts, ends, ids, p.rows, *p.scores.stride(), p.k)
-    return ids
-
-
-def _long_topk(p: Selection, ends: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
+def _topk(p: TopkProblem, starts: torch.Tensor, ends: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
     ids = ends.new_empty(p.rows, p.k)
-    kernel = (
-        torch.ops._C.cooperative_topk if p.rows <= MOST_COOPERATIVE_ROWS else torch.ops._C.persistent_topk
-    )
-    kernel(p.scores, ends, ids, workspace, p.k, p.columns)
+    if p.k == TOP_BLOCKS:
+        ops.top_k_per_row_prefill(p.scores, starts, ends, ids, p.rows, *p.scores.stride(), p.k)
+    elif p.rows <= MAX_COOPERATIVE_ROWS:
+        torch.ops._C.cooperative_topk(p.scores, ends, ids, workspace, p.k, p.columns)
+    else:
+        torch.ops._C.persistent_topk(p.scores, ends, ids, workspace, p.k, p.columns)
     return ids
 
 
-def _prefill(p: Indexing, cached: torch.Tensor) -> torch.Tensor:
+def _prefill(p: IndexerProblem, cached: torch.Tensor) -> torch.Tensor:
     lengths = (p.query_start, p.seq_lens, cached, p.max_query_len, p.max_seq_len)
-    scores = index_topk.minimax_m3_index_score(p.query, p.keys, p.tables[0], *lengths, p.heads)
-    ids: torch.Tensor = index_topk.minimax_m3_index_topk(
-        scores, p.query_start, cached, p.max_query_len, TOP_BLOCKS, 0, 1
-    )
+    scores = index_topk.minimax_m3_index_score(p.query, p.cache, p.tables[0], *lengths, p.heads)
+    ids = index_topk.minimax_m3_index_topk(scores, p.query_start, cached, p.max_query_len, TOP_BLOCKS, 0, 1)
     return ids.transpose(0, 1)
 
 
-def _decode(p: Indexing, table: torch.Tensor, sized_for: int) -> torch.Tensor:
+def _decode(p: IndexerProblem, table: torch.Tensor, sized_for: int) -> torch.Tensor:
     each = p.max_query_len
-    ids: torch.Tensor = index_topk.minimax_m3_index_decode(
-        p.query, p.keys, table, p.seq_lens, sized_for, TOP_BLOCKS, 0, 1, p.heads, each, each
+    ids = index_topk.minimax_m3_index_decode(
+        p.query, p.cache, table, p.seq_lens, sized_for, TOP_BLOCKS, 0, 1, p.heads, each, each
     )
     return ids.transpose(0, 1)
 
 
-def _attention(p: Attending) -> dict[str, Calls]:
+def _attention(p: AttentionProblem) -> dict[str, Calls]:
     out, one = torch.empty_like(p.query), torch.ones((), device="cuda")
     scales = {"k_scale": one, "v_scale": one} if p.dtype == FP8 else {}
 
-    def attend(kernel: Callable[..., None], *arguments: object) -> torch.Tensor:
-        kernel(p.query, p.cache, p.ids.transpose(0, 1), *arguments, **scales)
+    def attend(kernel: Callable[..., None], *batch: object, after: tuple[int, ...] = ()) -> torch.Tensor:
+        kernel(p.query, p.cache, p.ids.transpose(0, 1), *batch, 1, DIM**-0.5, out, *after, **scales)
         return out
 
     if p.decode:
-        rest = (p.seq_lens, 1, DIM**-0.5, out, p.max_query_len)
-        return {
-            "": [
-                partial(attend, sparse_attn.minimax_m3_sparse_attn_decode, table, *rest) for table in p.tables
-            ]
-        }
-    batch = (
-        p.tables[0],
-        p.query_start,
-        p.seq_lens,
-        p.seq_lens - p.query_start.diff(),
-        p.max_query_len,
-        1,
-        DIM**-0.5,
-        out,
-    )
+        decode = partial(attend, sparse_attn.minimax_m3_sparse_attn_decode, after=(p.max_query_len,))
+        return {"": [partial(decode, table, p.seq_lens) for table in p.tables]}
+    batch = (p.tables[0], p.query_start, p.seq_lens, p.seq_lens - p.query_start.diff(), p.max_query_len)
     kinds = {"": sparse_prefill, " per token": sparse_attn}
     return {kind: [partial(attend, module.minimax_m3_sparse_attn, *batch)] for kind, module in kinds.items()}

@@ -1,4 +1,4 @@
-"""A mixed step of an M3 rank: fifteen decodes and one prefill of about 300 tokens, all on 4K."""
+"""A mixed step of an M3 rank: fifteen decodes and one prefill of about 300 tokens, each on a 4K context."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,10 +18,12 @@ HEADS = 8
 WIDTH, EXPERTS, TOP_K, SCALE = 6144, 128, 4, 2.0
 
 
-class Step(NamedTuple):
+class MixedStep(NamedTuple):
     new: int
     """The prefill's tokens, which follow the decodes'."""
+    max_seq_len: int
     query: torch.Tensor
+    """The indexer's queries."""
     table: torch.Tensor
     seq_lens: torch.Tensor
     query_start: torch.Tensor
@@ -31,14 +33,15 @@ class Step(NamedTuple):
     hidden: torch.Tensor
 
 
-Contest = Callable[[Step, bool], AbstractContextManager[Callable[[int], object]]]
-"""From a step, and whether the plugin is on, to the call that a layer of that number makes."""
+Runner = Callable[[MixedStep, bool], AbstractContextManager[Callable[[int], object]]]
+"""Given a step and whether the plugin is on, it yields a function that runs the layer with a given number."""
 
 
-def mixed_step(turn: int, device: str) -> Step:
-    new = 300 + turn
-    return Step(
+def mixed_step(index: int, device: str) -> MixedStep:
+    new = 300 + index
+    return MixedStep(
         new,
+        CONTEXT + new,
         torch.randn(DECODES + new, 1, DIM, dtype=torch.bfloat16, device=device),
         torch.arange(PAGES, dtype=torch.int32, device=device).repeat(DECODES + 1, 1),
         torch.tensor([CONTEXT + 1] * DECODES + [CONTEXT + new], dtype=torch.int32, device=device),

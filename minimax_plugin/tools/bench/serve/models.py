@@ -1,4 +1,4 @@
-"""The served models: one rank of TP8 at full depth, without its collectives."""
+"""The served models: one rank of TP8 with all its layers, but without its collectives."""
 
 import secrets
 from pathlib import Path
@@ -13,7 +13,7 @@ ENGINE_VARIABLE, MODEL_VARIABLE = "MINIMAX_BENCH_ENGINE", "MINIMAX_BENCH_MODEL"
 LAYERS = {"m2": 62, "m3": 57}
 """M3's three dense layers are left out."""
 CACHED_VECTORS = {"m2": 2, "m3": 3}
-"""For a token and layer: a key, a value, and M3's index key."""
+"""For each token and layer: a key, a value, and M3's index key."""
 CONTEXT = 2**17 + 2**11
 CACHED_TOKENS = CONTEXT + 2**13
 CHUNK = 8192
@@ -23,7 +23,7 @@ PREFILL_GRAPHS = {
     "vllm": [32, 128, 320, 384, 512],
     "sglang": [128, 320, 384, 512, 1024, 1536, 2048, 4096, CHUNK],
 }
-"""Each engine's default range, in fewer sizes, so that it starts sooner."""
+"""They span each engine's default range with fewer sizes, so that it starts sooner."""
 
 
 def config_for(family: Family) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def config_for(family: Family) -> dict[str, Any]:
 
 
 def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
-    """The tiny model's recipe, with room for this one. Its config goes into `work`."""
+    """The tiny model's recipe, with limits raised for this model. Writes the model's config into `work`."""
     (work / family).mkdir()
     write_settings(config_for(family), work / family)
     flags: dict[str, Any]
@@ -74,7 +74,5 @@ def recipe_for(engine: str, family: Family, work: Path) -> Recipe:
     tiny, model = load_recipe(f"tiny-{family}-{engine}"), str(work / family)
     environment = {ENGINE_VARIABLE: engine, MODEL_VARIABLE: model}
     return tiny.but(
-        model=model,
-        flags={**tiny.flags, **flags, "load-format": "dummy"},
-        environment=environment,
+        model=model, flags={**tiny.flags, **flags, "load-format": "dummy"}, environment=environment
     )

@@ -1,6 +1,7 @@
-"""`python -m ...rank serve ...` is an engine's command, with a model that fits a small part of one GPU.
+"""`python -m ...rank serve ...` runs an engine's command with a model that takes little GPU memory.
 
-All layers share one set of experts, and `weights.py` is loaded over the dummy weights. Both sides start so.
+All layers share one set of experts, and `weights.py` is loaded over the dummy weights. The servers with and
+without the plugin both start this way.
 """
 
 import importlib

@@ -31,12 +31,12 @@ class Side:
             raise self.server.failure(str(error)) from None
         said = [text.strip() for text, _ in answers]
         if said != [continuation(prompt, tokens).strip() for prompt in prompts]:
-            raise self.server.failure(f"the server said {str(said)[:80]}, which its weights do not give")
+            raise self.server.failure(f"the server said {str(said)[:80]}, not what its weights give")
         return median(timing for _, timing in answers)
 
 
 def continuation(prompt: Prompt, tokens: int) -> str:
-    """What either side must say. With other tokens, it would wake other experts."""
+    """The answer that both servers must give. Other tokens would activate other experts."""
     after = WORDS.index(prompt[-1]) + 1
     words = (_VOCABULARY[WORDS[(after + step) % len(WORDS)]] for step in range(tokens))
     return "".join(words).replace(tokenizer.SPACE, " ")

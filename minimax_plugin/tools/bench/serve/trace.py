@@ -20,14 +20,14 @@ KINDS = {
     "experts": r"fused_moe_kernel",
     "rest": r"",
 }
-"""A kernel is of the first kind that its name matches."""
+"""A kernel counts under the first pattern that its name matches."""
 WRITE_SECONDS = 60
 ADMIN_KEY_FLAG = "admin-api-key"
 """SGLang profiles only for the holder of this key."""
 
 
 def gpu_time(server: Server, recipe: Recipe, folder: Path, work: Callable[[], object]) -> dict[str, float]:
-    """Milliseconds for each kind of kernel. vLLM was told `folder` as it started."""
+    """Milliseconds for each kind of kernel. vLLM got `folder` as a flag when it started."""
     settings = {"output_dir": str(folder), "activities": ["GPU"], "with_stack": False}
     key = recipe.flags.get(ADMIN_KEY_FLAG)
     server.request("/start_profile", settings if recipe.engine == "sglang" else {}, key=key)
@@ -48,7 +48,7 @@ def gpu_time(server: Server, recipe: Recipe, folder: Path, work: Callable[[], ob
 
 
 def by_kind(kernels: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """Kernels overlap, on two streams or by PDL. Time that two share counts for the one that began first."""
+    """Kernels overlap, on two streams or by PDL. Shared time counts for the kernel that began first."""
     times, reached = dict.fromkeys(KINDS, 0.0), -float("inf")
     for kernel in sorted(kernels, key=lambda kernel: kernel["ts"]):
         end = max(reached, kernel["ts"] + kernel["dur"])
@@ -59,7 +59,7 @@ def by_kind(kernels: Iterable[dict[str, Any]]) -> dict[str, float]:
 
 @cache
 def _kind(name: str) -> str:
-    if name.startswith("triton_"):  # Inductor's, which it names after their neighbours too.
+    if name.startswith("triton_"):  # Inductor's fused kernels, whose names also mention neighbouring ops.
         return "rest"
     bare = name.removeprefix("void cutlass::device_kernel<").partition("<")[0]
     return next(kind for kind, pattern in KINDS.items() if re.search(pattern, bare, re.IGNORECASE))

@@ -1,8 +1,8 @@
-"""The few weights that decide how much work a step is. The rest stay the engine's tiny dummy ones.
+"""The few weights that decide how much work a step is. The rest keep the engine's tiny dummy values.
 
-Beside those the embedding is nearly the whole hidden state, so a token's experts follow from its id, with
-no ties, and the head always says the next token of a cycle. Both sides then see the same tokens and wake the
-same experts, and requests that start apart stay apart.
+The embedding therefore makes up nearly the whole hidden state. A token's experts follow from its id, with no
+ties, and the LM head always predicts the next token of a fixed cycle. So both servers see the same tokens and
+activate the same experts, and requests with different prompts do not converge.
 """
 
 from collections.abc import Iterator
@@ -14,17 +14,17 @@ from ...tiny import tokenizer
 
 WORDS = [token for token, plain in enumerate(tokenizer.spoken()) if plain]
 SIGNS = [token for token in range(len(tokenizer.SPECIAL), tokenizer.SIZE) if token not in WORDS]
-"""These lack `COMMON`, so each chooses blocks of its own."""
+"""The other tokens. Their embeddings lack `COMMON`, so each chooses different blocks."""
 COMMON = 16.0
 """The first coordinate of every word's embedding. Only the index queries read it."""
 QUERY_NOISE = 0.085
-"""A token's own part of its index query, beside the part that all share. See `index_weights`."""
+"""The size of a token's own part of its index query, relative to the part that all tokens share."""
 FAST_PAIRS = 8
-"""The rotary pairs that turn noticeably from one token to the next."""
+"""The rotary pairs that rotate noticeably from one token to the next."""
 
 
 def steering(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Under their published names."""
+    """The weights, under their published names."""
     text, root = (config["text_config"], "language_model.") if "text_config" in config else (config, "")
     hidden, experts = text["hidden_size"], text["num_local_experts"]
     generator = torch.Generator().manual_seed(0)

@@ -1,4 +1,4 @@
-"""What an operator's clients ask for. In each round, both sides get the same prompts."""
+"""The requests that are timed. In each round, both servers get the same prompts."""
 
 import random
 import time
@@ -15,16 +15,16 @@ from .weights import SIGNS, WORDS
 SHORT, LONG = 4096, 2**17
 TURNS, TURN_IN, TURN_OUT = 4, 300, 24
 ARRIVAL_SECONDS = 0.05
-"""Between agents, so that most steps mix a prefill with decodes."""
+"""The delay between agents, so that most steps mix a prefill with decodes."""
 
 
 class Workload(NamedTuple):
     name: str
     rounds: int
     run: Callable[[Side, int], float]
-    """From a side and a round's number, to milliseconds."""
+    """Takes a server and a round's number, and returns milliseconds."""
     rehearsed: bool = True
-    """Whether a round 0 comes first, unreported."""
+    """Whether a warm-up round comes first."""
     traced: bool = False
     """Whether one more round is profiled."""
     families: tuple[Family, ...] = ("m2", "m3")
@@ -69,13 +69,13 @@ def _on_the_long_prompt(side: Side, turn: int) -> float:
 
 
 def _scattered(side: Side, turn: int) -> float:
-    """It ends in words, from which the answer follows."""
+    """The prompt ends in `WORDS`, because its last token determines the answer."""
     new = _prompt(1492, turn, tokens=SIGNS) + _prompt(8, turn)
     return side.ask([_prompt(LONG, COLD_LONG.rounds) + new]).ttft
 
 
 def warm(side: Side, family: Family) -> None:
-    """The engine compiles and tunes some kernels only when it meets their shapes."""
+    """The engine compiles and tunes some kernels only when it first sees their shapes."""
     _cold(LONG if family == "m3" else 2 * CHUNK, side, 0)  # Only M3's depend on the context.
     _agents(side, 0)
 
@@ -93,4 +93,4 @@ WORKLOADS = (
     Workload("TTFT, 512 new tokens on 128K", 10, _on_the_long_prompt),
     SCATTERED,
 )
-"""In this order: each leaves in the prefix cache what the next one needs."""
+"""The order matters: each leaves in the prefix cache what the next one needs."""

@@ -1,4 +1,4 @@
-"""What `bench gate` times: a layer's gate and router together, and what the batch changes of their result."""
+"""What `bench gate` times: a layer's router GEMM and top-k together, and whether they are batch-invariant."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from ...ops.route import RoutePlan
-from .problems import Calls, Routing, Work, short
-from .timing import MOST_CALLS
+from .problems import Calls, RouterProblem, Work, short
+from .timing import MAX_CALLS
 
 Choice = tuple[torch.Tensor, torch.Tensor]
 COMPARED_TOKENS = 8192
 
 
 @dataclass
-class Gating(Routing):
+class GateProblem(RouterProblem):
     dtype: torch.dtype = torch.float32
-    """The weights'."""
+    """The dtype of the gate's weight."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,10 +33,9 @@ class Gating(Routing):
 
     @cached_property
     def weights(self) -> torch.Tensor:
-        """One for each turn, as a model's layers have, to stay out of L2."""
-        return (torch.randn(MOST_CALLS, self.experts, self.width, device="cuda") / self.width**0.5).to(
-            self.dtype
-        )
+        """One for each call, as a model's layers have, so that they are not read from L2."""
+        weights = torch.randn(MAX_CALLS, self.experts, self.width, device="cuda") / self.width**0.5
+        return weights.to(self.dtype)
 
     @cached_property
     def logits(self) -> torch.Tensor:
@@ -46,24 +45,22 @@ class Gating(Routing):
         return [partial(gate, self.hidden, weight) for weight in self.weights]
 
     def accepts(self, output: Choice, tolerance: float = 2e-3) -> bool:
-        """A product in TF32 passes."""
+        """The tolerance lets a GEMM in TF32 pass."""
         return super().accepts(output, tolerance)
 
     def changes(self, call: Any) -> dict[str, int]:
-        """How many tokens get other experts alone than in the batch, and how many any other weight."""
-        alone = [
-            torch.cat(each)
-            for each in zip(*(call.func(row, self.weights[0]) for row in self.hidden.split(1)), strict=True)
-        ]
+        """How many tokens get different weights, and different experts, alone and in the batch."""
+        rows = [call.func(row, self.weights[0]) for row in self.hidden.split(1)]
+        alone = [torch.cat(each) for each in zip(*rows, strict=True)]
         pairs = zip(("weights", "experts"), call(), alone, strict=True)
         return {what: int((a.sort().values != b.sort().values).any(1).sum()) for what, a, b in pairs}
 
     def with_either_router(
-        self, product: Callable[..., torch.Tensor], stock: Callable[..., Choice]
+        self, gemm: Callable[..., torch.Tensor], stock: Callable[..., Choice]
     ) -> dict[str, Calls]:
-        """An engine's product, followed by its own router and by ours."""
+        """An engine's router GEMM, followed by its own router and by ours."""
         ours = partial(RoutePlan(self.top_k, scale=self.scale).run, bias=self.bias)
         return {
-            "": self.calls(lambda *x: stock(product(*x))),
-            " with our router": self.calls(lambda *x: ours(product(*x))),
+            "": self.calls(lambda *x: stock(gemm(*x))),
+            " with our router": self.calls(lambda *x: ours(gemm(*x))),
         }
