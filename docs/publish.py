@@ -117,4 +117,5 @@ if __name__ == "__main__":
     for each in PAGES:
         each.write_text(redrawn(each, saved), "utf-8")
     together = {"rows": gather(saved, "rows"), "servers": first_runs(saved, "servers")}
+    (DOCS / "performance.png").unlink(missing_ok=True)  # `plot` never overwrites a file.
     plot({"card": saved[0]["card"], **together}, DOCS / "performance.png")

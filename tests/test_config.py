@@ -108,6 +108,13 @@ def test_modelopts_own_file_counts(load, tmp_path):
     assert load(configs.m2()).quantization == Quantization("modelopt", "nvfp4")
 
 
+@pytest.mark.parametrize(("keys", "cause"), [(None, " is missing"), ({"group_size": "n/a"}, ".group_size")])
+def test_a_mistake_in_modelopts_file_is_blamed_on_that_file(load, tmp_path, keys, cause):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": keys}))
+    with pytest.raises(ConfigError, match=f"hf_quant_config.json: quantization{cause}"):
+        load(configs.m2())
+
+
 def test_swiglu_keys_in_the_quant_config_come_first(load):
     swiglu = load({**m3(), "quantization_config": {"quant_method": "fp8", "gemm1_beta": 0}}).swiglu
     assert (swiglu.beta, swiglu.source["beta"]) == (0, "quant")

@@ -16,7 +16,7 @@ from pydantic import AliasChoices, Field
 from ..common.limits import BLOCK_SIZE, MAX_EXPERTS
 from ..swiglu import SwigluParams, resolve_swiglu
 from .config_file import ConfigError, read_json
-from .quantization import Quantization, read_quantization
+from .quantization import QuantConfig, Quantization, read_quantization
 from .values import Count, CountOrZero, Flag, Lenient, as_int, lookup, parse, without_nulls
 
 Family = Literal["m2", "m3"]
@@ -96,9 +96,11 @@ def read_config(file: Path) -> Config:
     """If the config has no `quantization_config`, ModelOpt's file beside it supplies one."""
     config, modelopt = read_json(file), file.with_name(MODELOPT_FILE)
     if quant_config_of(config) is None and file.name == "config.json" and modelopt.is_file():
-        keys = read_json(modelopt).get("quantization")
-        if not isinstance(keys, dict):
-            raise ConfigError(f"{modelopt}: it has no quantization object")
+        keys: Any = read_json(modelopt).get("quantization")
+        try:
+            parse(QuantConfig, keys, "quantization")
+        except ValueError as error:
+            raise ConfigError(f"{modelopt}: {error}") from None
         config["quantization_config"] = {"quant_method": "modelopt", **keys}
     return config
 
