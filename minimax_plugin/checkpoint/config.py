@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from ..common.limits import BLOCK_SIZE, MAX_EXPERTS
+from ..common.limits import BLOCK_SIZE, MAX_EXPERTS, SCORING_FUNCS
 from ..swiglu import SwigluParams, resolve_swiglu
 from .config_file import ConfigError, read_json
 from .quantization import QuantConfig, Quantization, read_quantization
@@ -53,7 +53,7 @@ def _key(name: str, **limits: Any) -> Any:
 class RoutingConfig:
     experts: Annotated[Count, _key("num_local_experts", le=MAX_EXPERTS)]
     top_k: Annotated[Count, _key("num_experts_per_tok")]
-    scoring_func: Annotated[Literal["sigmoid", "softmax", "sqrtsoftplus"], Lenient]
+    scoring_func: Annotated[Literal[SCORING_FUNCS], Lenient]  # type: ignore[valid-type]
     use_bias: Annotated[Flag, _key("use_routing_bias")]
     renormalize: bool
     scale: Annotated[float, _key("routed_scaling_factor", gt=0, allow_inf_nan=False), Lenient]

@@ -85,9 +85,8 @@ def read_checkpoint(path: str) -> Checkpoint:
         settings = settings_of(config, file)
     name = _name(settings, f"{config.get('_name_or_path')} {file.absolute()}")
     header = read_header(file.parent) if file.name == "config.json" else Header()
-    return Checkpoint(
-        name, config, text_keys(config), settings, header, [str(each.message) for each in caught]
-    )
+    conflicts = [str(each.message) for each in caught]
+    return Checkpoint(name, config, text_keys(config), settings, header, conflicts)
 
 
 def _name(settings: ModelSettings, called: str) -> str:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...checkpoint.config import Indexer
 from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP
 from ...engines.core.indexing import unsupported_reason
 from ...engines.core.parts import held_back
@@ -32,15 +33,8 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
     if checkpoint.settings.swiglu:
         found["swiglu"] = Part()
     if indexer := checkpoint.settings.indexer:
-        score_type = "max" if stack.engine == "vllm" else indexer.score_type
-        reason = unsupported_reason(indexer.block_size, indexer.top_k, indexer.dim, score_type)
-        found["indexer"] = Part(ENGINE, reason) if reason else _indexer(checkpoint, stack, indexer.top_k)
-        reason = unsupported_reason(indexer.block_size, indexer.top_k, HEAD_DIM, "max") or _attention(
-            checkpoint, stack
-        )
-        found["attention"] = (
-            Part(ENGINE, reason) if reason else Part(PLUGIN, _kept_batches(checkpoint, stack))
-        )
+        found["indexer"] = _indexer(checkpoint, stack, indexer)
+        found["attention"] = _attention(checkpoint, stack, indexer)
     untimed = None if stack.gpu == HOPPER else HOPPER_ONLY
     reason = untimed or held_back("gate", stack.engine, checkpoint.settings.family)
     found["gate"] = Part(ENGINE, reason) if reason else found["router"]
@@ -60,7 +54,10 @@ def router(checkpoint: Checkpoint, stack: Stack) -> Part:
     return Part()
 
 
-def _indexer(checkpoint: Checkpoint, stack: Stack, top_k: int) -> Part:
+def _indexer(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> Part:
+    top_k, score_type = indexer.top_k, "max" if stack.engine == "vllm" else indexer.score_type
+    if reason := unsupported_reason(indexer.block_size, top_k, indexer.dim, score_type):
+        return Part(ENGINE, reason)
     own = Part(ENGINE, "the engine has its own indexer for this GPU")
     if stack.engine == "vllm":
         flashinfer = (
@@ -79,24 +76,21 @@ def _indexer(checkpoint: Checkpoint, stack: Stack, top_k: int) -> Part:
     return Part(EITHER, "SGLang uses its own if fmha_sm100 is installed")
 
 
-def _attention(checkpoint: Checkpoint, stack: Stack) -> str | None:
-    """Why the attention stays with the engine, if it does."""
+def _attention(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> Part:
+    cache = stack.kv_cache_dtype
+    if reason := unsupported_reason(indexer.block_size, indexer.top_k, HEAD_DIM, "max"):
+        return Part(ENGINE, reason)
     if checkpoint.count("head_dim") not in (None, HEAD_DIM) or _group(checkpoint, stack) > MAX_GROUP:
-        return f"its heads are not {HEAD_DIM} wide, or more than {MAX_GROUP} share a KV head"
-    if stack.kv_cache_dtype in ("fp8_e5m2", "nvfp4"):
-        return f"its KV cache is {stack.kv_cache_dtype}, not bf16 or fp8 e4m3"
-    return None if stack.gpu == HOPPER else HOPPER_ONLY
-
-
-def _kept_batches(checkpoint: Checkpoint, stack: Stack) -> str | None:
-    """Which batches stay with the engine where our attention is installed."""
-    quant, cache = checkpoint.quant, stack.kv_cache_dtype
+        return Part(ENGINE, f"its heads are not {HEAD_DIM} wide, or more than {MAX_GROUP} share a KV head")
+    if cache in ("fp8_e5m2", "nvfp4"):
+        return Part(ENGINE, f"its KV cache is {cache}, not bf16 or fp8 e4m3")
+    if stack.gpu != HOPPER:
+        return Part(ENGINE, HOPPER_ONLY)
     # vLLM resolves `auto` to the cache format that a ModelOpt checkpoint names.
-    if cache == "auto" and checkpoint.method == "modelopt" and any(map(quant.get, MODELOPT_CACHE_KEYS)):
-        return None
-    if stack.engine == "vllm" and cache in ("auto", "bf16"):
-        return "on a 16-bit KV cache, vLLM's kernel is kept for plain decode"
-    return None
+    named = checkpoint.method == "modelopt" and any(map(checkpoint.quant.get, MODELOPT_CACHE_KEYS))
+    if stack.engine == "vllm" and (cache == "bf16" or (cache == "auto" and not named)):
+        return Part(PLUGIN, "on a 16-bit KV cache, vLLM's kernel is kept for plain decode")
+    return Part()
 
 
 def _group(checkpoint: Checkpoint, stack: Stack) -> int:

@@ -7,6 +7,7 @@ from ...checkpoint.values import printable
 from ...swiglu import SwigluParams
 from .stacks import ENGINES
 
+SWIGLU_FIELDS = ("alpha", "beta", "clamp", "source")
 VERBS = {"engine": "leaves", "either": "may leave", "plugin": "shares"}
 
 
@@ -15,7 +16,7 @@ def render(findings: dict[str, Any]) -> str:
     settings = {
         "model": [findings["model"]],
         "routing": _routing(findings["routing"]),
-        "swiglu": [_swiglu(swiglu) if swiglu else "none: plain SiLU"],
+        "swiglu": [str(SwigluParams(*map(swiglu.get, SWIGLU_FIELDS))) if swiglu else "none: plain SiLU"],
         "indexer": _indexer(findings["indexer"]),
         "experts": [f"{quant['experts']} (quant_method {quant['method']})" if quant else "not quantised"],
         "weights": [_weights(findings["memory"])],
@@ -56,10 +57,6 @@ def _routing(routing: dict[str, Any]) -> list[str]:
         f"top {routing['top_k']} of {routing['experts']} experts{shared}, in layers {routing['layers']}",
         f"{scoring}; weights renormalised, times {routing['scale']:g}",
     ]
-
-
-def _swiglu(swiglu: dict[str, Any]) -> str:
-    return str(SwigluParams(swiglu["alpha"], swiglu["beta"], swiglu["clamp"], swiglu["source"]))
 
 
 def _indexer(indexer: dict[str, Any] | None) -> list[str]:

@@ -41,22 +41,21 @@ class Pair:
             plan = launch(recipe, plugin=name == "on")
             command = [sys.executable, "-m", f"{__name__}.rank", *plan.arguments]
             environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
-            sides[name] = Side(
-                recipe, stack.enter_context(started(command, plan.port, work / "log", environment)), work
-            )
+            server = stack.enter_context(started(command, plan.port, work / "log", environment))
+            sides[name] = Side(recipe, server, work)
         return sides
 
     def wait(self, sides: Sides) -> None:
         for name, side in sides.items():
             side.server.wait_until_ready(side.recipe.ready_seconds)
             parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
-            left = (row["part"] for row in parts if row["runs"] == "engine")
-            lost = [part for part in left if not held_back(part, self.engine, self.family)]
-            if name == "on" and (lost or not parts):
+            fallbacks = (row["part"] for row in parts if row["runs"] == "engine")
+            expected = all(held_back(part, self.engine, self.family) for part in fallbacks)
+            if name == "on" and not (parts and expected):
                 raise side.server.failure("the plugin does not run every default part")
 
     def warm(self, sides: Sides) -> None:
-        """One side at a time: an engine that tunes its kernels on a busy card may keep slow ones."""
+        """One server at a time, because an engine that tunes its kernels on a busy GPU may keep slow ones."""
         for side in sides.values():
             with _answering(side):
                 workloads.warm(side, self.family)

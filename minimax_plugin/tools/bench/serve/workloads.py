@@ -64,13 +64,9 @@ def _cold(length: int, side: Side, turn: int) -> float:
     return side.ask([_prompt(length, turn)]).ttft
 
 
-def _on_the_long_prompt(side: Side, turn: int) -> float:
-    return side.ask([_prompt(LONG, COLD_LONG.rounds) + _prompt(512, turn)]).ttft
-
-
-def _scattered(side: Side, turn: int) -> float:
-    """The prompt ends in `WORDS`, because its last token determines the answer."""
-    new = _prompt(1492, turn, tokens=SIGNS) + _prompt(8, turn)
+def _on_the_long_prompt(signs: int, words: int, side: Side, turn: int) -> float:
+    """`SIGNS` choose scattered blocks. The prompt ends in `WORDS`, whose last determines the answer."""
+    new = _prompt(signs, turn, tokens=SIGNS) + _prompt(words, turn)
     return side.ask([_prompt(LONG, COLD_LONG.rounds) + new]).ttft
 
 
@@ -81,6 +77,7 @@ def warm(side: Side, family: Family) -> None:
 
 
 COLD_LONG = Workload("TTFT, 128K cold", 2, partial(_cold, LONG), rehearsed=False)
+_scattered = partial(_on_the_long_prompt, 1492, 8)
 SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 10, _scattered, families=("m3",))
 WORKLOADS = (
     Workload("TTFT, 300 new tokens on 4K", 30, partial(_on_a_chat, 300), traced=True),
@@ -90,7 +87,7 @@ WORKLOADS = (
     Workload(f"{CONCURRENCY} agents, {TURNS} turns each", 5, _agents, rehearsed=False),
     Workload("TTFT, 8K cold", 5, partial(_cold, CHUNK)),
     COLD_LONG,
-    Workload("TTFT, 512 new tokens on 128K", 10, _on_the_long_prompt),
+    Workload("TTFT, 512 new tokens on 128K", 10, partial(_on_the_long_prompt, 0, 512)),
     SCATTERED,
 )
 """The order matters: each leaves in the prefix cache what the next one needs."""
