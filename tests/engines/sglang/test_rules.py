@@ -50,10 +50,10 @@ def test_fp8_blocks_pass_where_sglang_builds_the_layer(tmp_path):
     eight = {"tp_size": 8, "attn_tp_size": 8, "moe_tp_size": 8, "tp_group": SimpleNamespace(world_size=8)}
     with backends(), runtime_context.get_parallel().override(**eight):
         if servers(folder, "sglang", tp=8):
-            assert model("block fp8", width=1536).layers["3"].experts.w2_weight.shape[2] == 192
+            assert model("fp8_block", width=1536).layers["3"].experts.w2_weight.shape[2] == 192
         else:
             with pytest.raises(ValueError, match="192 is not divisible"):
-                model("block fp8", width=1536)
+                model("fp8_block", width=1536)
 
 
 @pytest.mark.parametrize(
