@@ -14,8 +14,9 @@ import torch
 from ...common.limits import MAX_EXPERTS
 from ...common.settings import Routing
 from ...ops import selftest
-from ...ops.route import route
-from ..core import plans
+from ...ops.gate_route import GateRoutePlan
+from ...ops.route import RoutePlan, route
+from ...runtime.step import StepPlans
 from ..core.install import Replacement
 from . import moe, targets
 from .compat import SGLANG, SHARED_SLOTS, server_arg
@@ -74,6 +75,9 @@ def self_tests(
     return tests
 
 
+_PLANS = StepPlans(lambda kind, *settings: kind(**dict(settings)))
+
+
 def routing_kernel(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
     state = getattr(call.get("correction_bias"), moe.ROUTING_STATE, None)
     if state is None:  # A layer of another model, or one that fell back.
@@ -82,14 +86,15 @@ def routing_kernel(original: Callable[..., Any], *args: Any, **call: Any) -> Any
     shared = call["num_fused_shared_experts"]
     scale = call["routed_scaling_factor"] or 1.0
     scaled_here = call["apply_routed_scaling_factor_on_output"]
-    plan = (plans.route if gate is None else plans.gate_route)(
-        call["topk"] - shared,
-        scoring_func=call["scoring_func"],
-        renormalize=call["renormalize"],
-        scale=scale if scaled_here else 1.0,
-        shared_experts=shared,
-        shared_weight=1.0 if scaled_here else 1.0 / scale,
-    )
+    settings = {
+        "top_k": call["topk"] - shared,
+        "scoring_func": call["scoring_func"],
+        "renormalize": call["renormalize"],
+        "scale": scale if scaled_here else 1.0,
+        "shared_experts": shared,
+        "shared_weight": 1.0 if scaled_here else 1.0 / scale,
+    }
+    plan = _PLANS.get(None, RoutePlan if gate is None else GateRoutePlan, *settings.items())
     logits = call["gating_output"]
     # Mask data-parallel padding here. Also mask a CUDA graph's, except for sigmoid, where SGLang does so.
     count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None

@@ -8,7 +8,8 @@ import torch
 
 from ...common.limits import MAX_EXPERTS
 from ...ops import selftest
-from ..core import plans
+from ...ops.gate_route import GateRoutePlan
+from ...ops.route import RoutePlan
 from ..core.install import Replacement
 from . import compat, moe, targets
 from .compat import VLLM
@@ -55,7 +56,7 @@ def self_test(runner: Any, device: torch.device) -> selftest.Route:
         runner.router,
         VLLM.read(moe.quant_method(runner), "topk_indices_dtype") == torch.int64,
     )
-    routing = _plans(router, plans.route)[int64_ids].routing
+    routing = _plans(router, RoutePlan)[int64_ids].routing
     bias = VLLM.read(router, "e_score_correction_bias") if _has_bias(router) else None
     bias_dtype, masks_padding = None if bias is None else bias.dtype, bool(targets.SKIPS_PADDING.get())
     return selftest.Route(device, routing, router.global_num_experts, bias_dtype, masks_padding)
@@ -64,7 +65,7 @@ def self_test(runner: Any, device: torch.device) -> selftest.Route:
 def patch(layer: moe.MoeLayer, gate: Any = None) -> None:
     """Given the layer's `gate`, the routing call computes the router GEMM too."""
     router, padding_mask = layer.runner.router, padding_masks()
-    has_bias, by_dtype = _has_bias(router), _plans(router, plans.route if gate is None else plans.gate_route)
+    has_bias, by_dtype = _has_bias(router), _plans(router, RoutePlan if gate is None else GateRoutePlan)
 
     def compute_routing(
         hidden_states: torch.Tensor, router_logits: torch.Tensor, indices_type: Any, *, input_ids: Any = None
