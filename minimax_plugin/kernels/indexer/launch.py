@@ -68,10 +68,11 @@ def plan_scores(
     config = configs.config_for(gpu, longest * heads, max_blocks, padded_dim(dim), query.itemsize, sm90)
     num_splits, programs = configs.grid_for(gpu, config, num_requests, rows, longest, max_blocks)
     if config.sm90_block_ms:
-        kernel, specific = _sm90_scorer(config, key_pages)
+        kernel, arguments = _sm90_scorer(config, key_pages)
     else:
         sharing = configs.shared_prefix_programs(gpu, config, num_requests, rows, max_blocks)
-        kernel, specific = _triton_scorer(gpu, config, key_pages, num_requests, sharing, causal)
+        kernel, arguments = _triton_scorer(gpu, config, key_pages, num_requests, sharing, causal)
+    arguments |= batch_arguments(requests, tokens) | table_arguments(requests) | gpu.pdl_options
     return Launch(
         kernel,
         (programs,),
@@ -91,7 +92,7 @@ def plan_scores(
         STORE_BLOCKS=config.store_blocks,
         num_warps=config.num_warps,
         enable_fp_fusion=False,
-        **(specific | batch_arguments(requests, tokens) | table_arguments(requests) | gpu.pdl_options),
+        **arguments,
     )
 
 
