@@ -8,6 +8,8 @@ import torch
 from .limits import BLOCK_SIZE
 
 MAX_DECODE_TOKENS = 2**17
+REQUEST_TENSORS = ("query_start", "seq_lens", "block_table", "table_rows")
+"""The per-call arguments of a kernel that reads the block table. Its parameters add `_ptr` to each name."""
 
 
 class Requests(NamedTuple):
@@ -22,13 +24,7 @@ class Requests(NamedTuple):
     max_seq_len: int | None = None
 
     def tensors(self) -> dict[str, torch.Tensor | None]:
-        """By the names under which the kernels take them."""
-        return {
-            "block_table": self.block_table,
-            "seq_lens": self.seq_lens,
-            "query_start": self.query_start,
-            "table_rows": self.table_rows,
-        }
+        return {name: getattr(self, name) for name in REQUEST_TENSORS}
 
     @property
     def entries_per_page(self) -> int:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ...common.batch import Requests
+from ...common.batch import REQUEST_TENSORS, Requests
 from ...runtime.launch import Launch
 from ..common.device import cdiv, register_limit
-from ..common.paging import LANES, REQUEST_TENSORS, batch_arguments, table_arguments
+from ..common.paging import LANES, batch_arguments, table_arguments
 from . import configs, kv_major
 from .merge import _attend_merge, _attend_merge_splits
 from .q_major import _attend_q_major

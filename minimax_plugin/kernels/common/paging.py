@@ -38,10 +38,6 @@ class BlockTable(NamedTuple):
     entries_per_page: tl.tensor
 
 
-REQUEST_TENSORS = ("query_start", "seq_lens", "block_table", "table_rows")
-"""The per-call arguments of a kernel that reads the block table. Its parameters add `_ptr` to each name."""
-
-
 def batch_arguments(requests: Requests, tokens: range) -> dict[str, int]:
     """The integers from which a kernel builds its `Batch`, by the names of its parameters."""
     return {

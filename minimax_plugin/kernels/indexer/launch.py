@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ...common.batch import Requests
+from ...common.batch import REQUEST_TENSORS, Requests
 from ...common.settings import Selection
 from ...runtime.launch import Launch
 from ..common.device import Gpu, describe
-from ..common.paging import REQUEST_TENSORS, batch_arguments, table_arguments
+from ..common.paging import batch_arguments, table_arguments
 from . import configs, prefetch
 from .qk import SM90_DIM, padded_dim
 from .score import _block_scores
