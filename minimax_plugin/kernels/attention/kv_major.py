@@ -4,32 +4,48 @@ Each block is read once, for all of a request's tokens that chose it, so the tim
 choices scatter. The price is a partial result in the workspace for each token and block.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from ..common.device import wait_for_inputs
+from ..common.device import Gpu, wait_for_inputs
 from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr, find_token, request_tokens, table_row
 from .gather import SLOT_RANGE, GatherJob, attend
 from .tensors import Heads, Overflow, Partials, cache_views, kernel, overflow_view, partials_view
 from .workspace import Offsets
 
+kv_major_sm90: Any = None
+"""`kernel_for` imports it on Hopper. It is a global because Triton looks up callees there. They cannot be
+constexpr arguments: Triton fails to serialize a Gluon function for its compile hooks, and vLLM sets one."""
 SCAN = tl.constexpr(1024)
 """The tokens that are scanned at a time."""
 
 
 @triton.jit
-def _arange(COUNT: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, COUNT)
+def _arange(COUNT: tl.constexpr, SM90: tl.constexpr) -> tl.tensor:
+    if SM90:
+        return kv_major_sm90.arange(COUNT)
+    else:
+        return tl.arange(0, COUNT)
+
+
+@triton.jit
+def _attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr, SM90: tl.constexpr) -> None:
+    if SM90:
+        kv_major_sm90.attend(job, GROUP, GROUP_PAD)
+    else:
+        attend(job, GROUP, GROUP_PAD)
 
 
 @triton.jit
 def _next_overflow(
-    partials: Partials, overflow: Overflow, begin: tl.tensor, end: tl.tensor, ARANGE: tl.constexpr
+    partials: Partials, overflow: Overflow, begin: tl.tensor, end: tl.tensor, SM90: tl.constexpr
 ) -> tl.tensor:
     """The first of these tokens whose tile overflowed, or `end`."""
-    found = 0 * ARANGE(4 * SCAN) + end
+    found = 0 * _arange(4 * SCAN, SM90) + end
     for first in range(begin, end, 4 * SCAN):
-        token = first + ARANGE(4 * SCAN)
+        token = first + _arange(4 * SCAN, SM90)
         flag = tl.load(overflow.flags_ptr + partials.origin + token, mask=token < end, other=0)
         found = tl.minimum(found, tl.where(flag != 0, token, end))
     return tl.min(found)
@@ -44,13 +60,13 @@ def _list_tokens(
     block: tl.tensor,
     list_ptr: tl.tensor,
     block_q: tl.tensor,
-    ARANGE: tl.constexpr,
+    SM90: tl.constexpr,
 ) -> tl.tensor:
     """List the tokens in `token_range` for which this block overflowed, and count them."""
     begin, end = request
     count = tl.cast(0, tl.int32)
     for first in range(token_range[0], token_range[1], SCAN):
-        token = first + ARANGE(SCAN)
+        token = first + _arange(SCAN, SM90)
         tile_token = (token - begin) & (block_q - 1)
         in_range, tile_size = token < token_range[1], tl.minimum(end - token + tile_token, block_q)
         tile_map = (partials.origin + token - tile_token) * overflow.stride_token
@@ -105,8 +121,7 @@ def _attend_kv_major(
     GROUP_PAD: tl.constexpr,
     PAGE_STRIDES: tl.constexpr,
     ENTRIES_PER_PAGE: tl.constexpr,
-    ARANGE: tl.constexpr,
-    ATTEND: tl.constexpr,
+    SM90: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A work item is one block against `chunk` of a request's tokens. Programs take items round-robin."""
@@ -136,9 +151,9 @@ def _attend_kv_major(
     list_ptr = (scratch_ptr + offsets.token_lists).to(tl.pointer_type(tl.int32)) + program * chunk
     wait_for_inputs(USE_PDL)
 
-    found, item = _next_overflow(partials, overflow, first_token, end_token, ARANGE), tl.program_id(0)
+    found, item = _next_overflow(partials, overflow, first_token, end_token, SM90), tl.program_id(0)
     while found < end_token:
-        request = find_token(batch, found, ARANGE(LANES))[0]
+        request = find_token(batch, found, _arange(LANES, SM90))[0]
         begin, end, position_offset = request_tokens(batch, request)
         row_index = table_row(table, request, request < num_requests, "")
         blocks = tl.maximum(tl.minimum((end - 1 + position_offset) // BLOCK, max_blocks), 1)
@@ -150,20 +165,25 @@ def _attend_kv_major(
             next_page = _page(table, row_index, next_item % blocks, num_pages)
             token_range = (first, tl.minimum(first + chunk, end))
             count = _list_tokens(
-                partials, overflow, (begin, end), token_range, block, list_ptr, block_q, ARANGE
+                partials, overflow, (begin, end), token_range, block, list_ptr, block_q, SM90
             )
             tl.debug_barrier()
             if count > 0:
                 job = GatherJob(
                     list_ptr, count, begin, page, next_page, queries, caches, partials, qk_scale, v_scale
                 )
-                ATTEND(job, GROUP, GROUP_PAD)
+                _attend(job, GROUP, GROUP_PAD, SM90)
                 tl.debug_barrier()  # The list is written again next.
             item += tl.num_programs(0)
         item -= items
-        found = _next_overflow(partials, overflow, tl.maximum(end, found + 1), end_token, ARANGE)
+        found = _next_overflow(partials, overflow, tl.maximum(end, found + 1), end_token, SM90)
 
 
 KERNEL = kernel(triton.jit)(_attend_kv_major)
-HELPERS = {"ARANGE": _arange, "ATTEND": attend}
-"""The kernel's constexpr arguments that differ between Triton and Gluon."""
+
+
+def kernel_for(gpu: Gpu, sm90: bool) -> Any:
+    global kv_major_sm90
+    if gpu.takes_sm90:  # Before either kernel is compiled: Triton hashes a function's callees only once.
+        from . import kv_major_sm90
+    return kv_major_sm90.KERNEL if sm90 else KERNEL

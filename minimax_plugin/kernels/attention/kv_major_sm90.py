@@ -15,7 +15,7 @@ from .tensors import DIM, ROWS, Cache, kernel, slot_ptrs
 
 
 @gluon.jit
-def _arange(COUNT: tl.constexpr) -> tl.tensor:
+def arange(COUNT: tl.constexpr) -> tl.tensor:
     return gl.arange(0, COUNT, gl.BlockedLayout([max(COUNT // 128, 1)], [32], [4], [0]))
 
 
@@ -30,7 +30,7 @@ def _prefetch(cache: Cache, page: tl.tensor) -> None:
 
 
 @gluon.jit
-def _attend_gathered(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None:
+def attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None:
     """`gather.attend`, with the queries loaded one iteration ahead, into registers.
 
     Triton would put them in shared memory, whose fence waits for the previous iteration's stores.
@@ -65,4 +65,3 @@ def _attend_gathered(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexp
 
 
 KERNEL = kernel(gluon.jit)(kv_major.KERNEL.fn)
-HELPERS = {"ARANGE": _arange, "ATTEND": _attend_gathered}

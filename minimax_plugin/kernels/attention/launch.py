@@ -102,13 +102,9 @@ def _tiled(bind: Bind, schedule: Schedule, tokens: int) -> Iterator[Launch]:
 
 
 def _kv_major(bind: Bind, schedule: Schedule, tokens: int) -> Launch:
-    kernel, helpers, programs = kv_major.KERNEL, kv_major.HELPERS, schedule.kv_major_programs
-    if schedule.sm90:
-        from . import kv_major_sm90
-
-        kernel, helpers = kv_major_sm90.KERNEL, kv_major_sm90.HELPERS
+    kernel, programs = kv_major.kernel_for(schedule.gpu, schedule.sm90), schedule.kv_major_programs
     chunk = configs.chunk_for(programs, tokens, schedule.max_blocks)
-    return bind(kernel, programs, 1, **helpers, chunk=chunk, block_q=schedule.block_q, num_stages=1)
+    return bind(kernel, programs, 1, chunk=chunk, block_q=schedule.block_q, SM90=schedule.sm90, num_stages=1)
 
 
 def _merge(bind: Bind, schedule: Schedule, tokens: int) -> Launch:
