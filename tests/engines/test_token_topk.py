@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,9 +10,13 @@ from minimax_plugin.engines.core.patching import Engine, PluginError
 from minimax_plugin.engines.core.report import Report
 
 
+class Installer(token_topk.TopkInstaller):
+    part, hook = "topk", mock.Mock()
+
+
 def accept(indexers, context=1000):
     report = Report(Engine("Pytest", "pytest", ()), Choice(("topk",)), None)
-    token_topk.self_test(indexers, "Theirs", context, torch.device("cpu"), report)
+    Installer(None, report).install_all(indexers, "Theirs", context, "cpu")
     return report.rows()[-1]
 
 

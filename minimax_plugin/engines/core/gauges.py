@@ -28,23 +28,17 @@ HELP = {
 VERDICTS = ("confirmed", "inconclusive", "wrong")
 
 
-@dataclass(frozen=True)
-class Sample:
-    gauge: str
-    labels: dict[str, str]
-    value: float
-
-
-def samples(status: dict[str, Any]) -> Iterator[Sample]:
+def samples(status: dict[str, Any]) -> Iterator[tuple[str, dict[str, str], bool]]:
+    """Each sample's gauge, labels and value."""
     for role, table in (("target", status), *(("draft", draft) for draft in status["drafts"])):
         labels = {"rank": str(status["rank"]), "role": role, "worker": worker_name()}
         for part in (*PARTS, PROBE):
             runs = {row["runs"] for row in table["parts"] if row["part"] == part} - {"nothing"}
             if runs and part == PROBE:
                 for verdict in VERDICTS:
-                    yield Sample(PROBE_GAUGE, {**labels, "verdict": verdict}, verdict in runs)
+                    yield PROBE_GAUGE, {**labels, "verdict": verdict}, verdict in runs
             elif runs:
-                yield Sample(PART_GAUGE, {**labels, "part": part}, runs == {"plugin"})
+                yield PART_GAUGE, {**labels, "part": part}, runs == {"plugin"}
 
 
 @dataclass(eq=False)
@@ -57,8 +51,8 @@ class _Collector:
         from prometheus_client import Metric
 
         metrics = {name: Metric(name, text, "gauge") for name, text in HELP.items()}
-        for sample in samples(self.status):
-            metrics[sample.gauge].add_sample(sample.gauge, sample.labels, sample.value)
+        for name, labels, value in samples(self.status):
+            metrics[name].add_sample(name, labels, value)
         return [metric for metric in metrics.values() if metric.samples]
 
 
@@ -66,10 +60,10 @@ def write_textfile(name: str, status: dict[str, Any]) -> None:
     # Imported late: the first import reads `MULTIPROC_VARIABLE`, which the engine may not have set yet.
     from prometheus_client import generate_latest
 
-    if file := status_file(name):
-        transient.remove_abandoned(each.with_suffix(".prom") for each in files_of_absent_workers(file.parent))
-        with transient.replacing(file.with_suffix(".prom")) as temporary:
-            temporary.write_bytes(generate_latest(_Collector(status)))
+    file = status_file(name)
+    transient.remove_abandoned(each.with_suffix(".prom") for each in files_of_absent_workers(file.parent))
+    with transient.replacing(file.with_suffix(".prom")) as temporary:
+        temporary.write_bytes(generate_latest(_Collector(status)))
 
 
 def write_multiproc(status: dict[str, Any]) -> None:
@@ -82,8 +76,7 @@ def write_multiproc(status: dict[str, Any]) -> None:
         # Allocated first: on a full disk, a write through the memory map would kill the worker with SIGBUS.
         temporary.write_bytes(bytes(MULTIPROC_BYTES))
         values = MmapedDict(str(temporary))
-        for sample in samples(status):
-            name, labels = sample.gauge, sample.labels
+        for name, labels, value in samples(status):
             key = mmap_key(name, name, list(labels), list(labels.values()), HELP[name])
-            values.write_value(key, sample.value, timestamp=0.0)
+            values.write_value(key, value, timestamp=0.0)
         values.close()

@@ -31,18 +31,16 @@ def worker_name() -> str:
     return f"{os.uname().nodename}-{os.getpid()}"
 
 
-def status_file(name: str) -> Path | None:
-    folder = os.environ.get(STATUS_VARIABLE)
-    return Path(folder) / f"{worker_name()}-{name}.json" if folder else None
+def status_file(name: str) -> Path:
+    return Path(os.environ[STATUS_VARIABLE]) / f"{worker_name()}-{name}.json"
 
 
 def write_status(name: str, status: dict[str, Any]) -> None:
-    if file := status_file(name):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        process = {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        temporary = file.with_suffix(".part")
-        temporary.write_text(json.dumps({**status, "process": process}, indent=2))
-        temporary.replace(file)
+    file = status_file(name)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    process = {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+    file.with_suffix(".part").write_text(json.dumps({**status, "process": process}, indent=2))
+    file.with_suffix(".part").replace(file)
 
 
 def living_workers(folder: Path) -> list[dict[str, Any]]:

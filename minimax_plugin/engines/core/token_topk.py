@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ...common.limits import MAX_COLUMNS, MAX_K
 from ...ops import selftest
 from ...ops.topk import topk
-from .report import Report
+from .install import BaseInstaller, Replacement
 
 MAX_CONTEXT = MAX_COLUMNS // 2
 """So that every window fits within one of `select`'s overlapping chunks."""
@@ -24,22 +25,27 @@ class TokenIndexer:
     """Why some of its top-k calls would not reach the plugin, if any would not."""
 
 
-def self_test(
-    indexers: Sequence[TokenIndexer], kind: str, context: int, device: torch.device, report: Report
-) -> None:
-    """Raises if an indexer is unsupported, and reports the rest. `kind` names the engine's top-k class."""
-    if not indexers:
-        raise report.refusal("topk", f"this worker holds no token indexer that is known to use {kind}")
-    if context > MAX_CONTEXT:
-        raise report.refusal("topk", f"the context is {context:,} tokens, more than {MAX_CONTEXT:,}")
-    for indexer in indexers:
-        too_many = indexer.k > MAX_K and f"it chooses more than {MAX_K:,} tokens"
-        if reason := indexer.unsupported_reason or too_many:
-            raise report.refusal("topk", f"in layer {indexer.layer}, {reason}")
-        dtypes = (torch.float32, torch.bfloat16) if indexer.bf16 else (torch.float32,)
-        tests = (selftest.TopK(device, indexer.k, dtype) for dtype in dtypes)
-        if all(report.passes("topk", [indexer.layer], test) for test in tests):
-            report.installed("topk", indexer.layer, f"top {indexer.k} tokens, in place of {kind}")
+class TopkInstaller(BaseInstaller):
+    def hook(self) -> None:
+        """Patch the engine's top-k class. All indexers share it, so none of them can fall back alone."""
+        raise NotImplementedError
+
+    def install_all(self, indexers: Sequence[TokenIndexer], kind: str, context: int, device: Any) -> None:
+        """`kind` names the engine's top-k class."""
+        if not indexers:
+            raise self.report.refusal(
+                "topk", f"this worker holds no token indexer that is known to use {kind}"
+            )
+        if context > MAX_CONTEXT:
+            raise self.report.refusal("topk", f"the context is {context:,} tokens, more than {MAX_CONTEXT:,}")
+        for indexer in indexers:
+            too_many = indexer.k > MAX_K and f"it chooses more than {MAX_K:,} tokens"
+            if reason := indexer.unsupported_reason or too_many:
+                raise self.report.refusal("topk", f"in layer {indexer.layer}, {reason}")
+            dtypes = (torch.float32, torch.bfloat16) if indexer.bf16 else (torch.float32,)
+            tests = [selftest.TopK(torch.device(device), indexer.k, dtype) for dtype in dtypes]
+            detail = f"top {indexer.k} tokens, in place of {kind}"
+            self.install([indexer.layer], Replacement(detail, self.hook, tests))
 
 
 def select(

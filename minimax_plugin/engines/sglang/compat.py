@@ -40,7 +40,3 @@ def fused_model() -> str | None:
 def model_scope(runner: Any) -> Any:
     """From 1.0.1, a draft and its target each have their own MoE backends. This context selects them."""
     return SGLANG.read_since("1.0", runner, "model_context", contextlib.nullcontext)()
-
-
-def scores_in_bf16() -> bool:
-    return not BF16_SCORES.absent and bool(BF16_SCORES.get()())

@@ -6,25 +6,24 @@ from typing import Any
 import torch
 
 from ..core import token_topk
-from ..core.install import BaseInstaller
 from . import compat, targets
 from .compat import SGLANG, server_arg
 
 
-class Installer(BaseInstaller):
+class Installer(token_topk.TopkInstaller):
     TARGETS = (*targets.TOKEN_TOPK, compat.BF16_SCORES)
 
     def finish(self) -> None:
-        runner = self.worker
+        runner, bf16 = self.worker, not compat.BF16_SCORES.absent and bool(compat.BF16_SCORES.get()())
         indexers = [
-            token_topk.TokenIndexer(
-                module.layer_id, module.index_topk, compat.scores_in_bf16(), _unsupported(runner, module)
-            )
+            token_topk.TokenIndexer(module.layer_id, module.index_topk, bf16, _unsupported(runner, module))
             for module in runner.model.modules()
             if isinstance(module, targets.TOKEN_INDEXER.get())
         ]
         context = SGLANG.read(runner, "model_config.context_len")
-        token_topk.self_test(indexers, "DSATopKBackend", context, torch.device(runner.device), self.report)
+        self.install_all(indexers, "DSATopKBackend", context, runner.device)
+
+    def hook(self) -> None:
         targets.TOPK.wrap(_positions)
         targets.TOPK_TRANSFORM.wrap(_slots)
 

@@ -15,7 +15,6 @@ PADDING_MASK = Target(
     else f"{_ROUTERS}.base_router:get_moe_padding_mask",
     "num_tokens",
 )
-HAS_MEGA_MOE = not BEFORE_0_34
 
 RAGGED_DECODE = "" if BEFORE_0_35 else "query_start_loc"
 """The field of a decode's metadata that is set when its requests differ in their number of tokens."""
@@ -40,15 +39,6 @@ BYPASSES_SELECTOR = (
     )
 )
 """If this returns true, prefill skips `SparseIndexerTopk` and calls another kernel directly."""
-HAS_FUSED_TOPK = not BEFORE_0_34
-
-
-def ragged_starts(decode: Any) -> Any:
-    return getattr(decode, RAGGED_DECODE, None)
-
-
-def index_query_dtype(index_cache: Any) -> Any:
-    return VLLM.read_since("0.34", index_cache, "query_dtype", VLLM.read(index_cache, "dtype"))
 
 
 def reserve_while_profiling(layer: Any, reserve: Callable[[], object]) -> None:

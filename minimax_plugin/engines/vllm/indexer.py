@@ -15,7 +15,7 @@ from ...runtime.step import StepPlan, StepPlans
 from ..core import indexing, options
 from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import PluginError, layer_of
-from . import INDEXER_KEY, compat, steps, targets
+from . import INDEXER_KEY, steps, targets
 from .compat import VLLM
 
 NEW_SPARSE_TYPE = "indexed_attention"
@@ -80,7 +80,8 @@ class Installer(BaseInstaller):
             "sparse_init_block", self._asked.get("sparse_init_block", read("init_blocks")), 0, MAX_TOP_K
         )
         selection = Selection(read("topk_blocks"), initial, read("local_blocks"))
-        dtypes = (compat.index_query_dtype(read("index_cache")), read("index_cache.dtype"))
+        keys = read("index_cache.dtype")
+        dtypes = (VLLM.read_since("0.34", indexer.index_cache, "query_dtype", keys), keys)
         shape = (read("num_index_heads"), read("index_head_dim"))
         device = torch.device(targets.device_of(config))
         test = selftest.SelectBlocks(

@@ -44,7 +44,7 @@ def phases(step: Any, tokens: torch.Tensor) -> Phases:
 def _read_phases(step: Any, tokens: torch.Tensor) -> Phases:
     decodes = prefills = None
     if (decode := step.decode) is not None:
-        starts, each = compat.ragged_starts(decode), decode.decode_query_len
+        starts, each = getattr(decode, compat.RAGGED_DECODE, None), decode.decode_query_len
         if starts is None:
             starts = even_starts(decode.seq_lens.shape[0], each, tokens.device)
         decodes = Requests(decode.block_table, decode.seq_lens, starts, max_query_len=each or None)

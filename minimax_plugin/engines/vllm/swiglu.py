@@ -51,11 +51,10 @@ class Installer(moe.MoeInstaller):
         return Replacement(str(self._params_of(layer.number)))
 
     def finish(self) -> None:
-        config = self.worker.vllm_config
-        runners = {layer.number: layer.runner for layer in self.layers}
-        layers = [
-            experts.describe(n, runners[n], self._params_of(n), self._samples[n], config) for n in runners
-        ]
+        config, layers = self.worker.vllm_config, []
+        for layer in self.layers:
+            params, sample = self._params_of(layer.number), self._samples[layer.number]
+            layers.append(experts.describe(layer.number, layer.runner, params, sample, config))
         guard.examine(layers, self.report, _allows_wrong(config), logger)
 
     def _params_of(self, layer: int) -> SwigluParams:

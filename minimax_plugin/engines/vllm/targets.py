@@ -40,7 +40,7 @@ BUILD_MEGA_EXPERTS = Target(
     f"{_M3}:MiniMaxM3MoE._init_mega_moe_experts",
     "config quant_config prefix",
     may_take="self",
-    absent=not compat.HAS_MEGA_MOE,
+    absent=compat.BEFORE_0_34,
 )
 
 _COMPUTE: dict[str, Any] = {"takes": "hidden_states router_logits indices_type", "may_take": "self input_ids"}
@@ -155,7 +155,7 @@ _FUSED_TOPK = "vllm.model_executor.kernels.attention.dsa.fused_mqa_topk"
 USES_FUSED_TOPK = Target(
     f"{_FUSED_TOPK}:use_fused_mqa_topk",
     "query_shape topk fp4_cache full_context",
-    absent=not compat.HAS_FUSED_TOPK,
+    absent=compat.BEFORE_0_34,
 )
 FUSED_QUERY = (
     Target(f"{_FUSED_TOPK}:FUSED_MQA_TOPK_HEADS", absent=USES_FUSED_TOPK.absent),

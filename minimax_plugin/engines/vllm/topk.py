@@ -6,13 +6,12 @@ from typing import Any
 import torch
 
 from ..core import token_topk
-from ..core.install import BaseInstaller
 from ..core.patching import layer_of
 from . import compat, targets
 from .compat import VLLM
 
 
-class Installer(BaseInstaller):
+class Installer(token_topk.TopkInstaller):
     TARGETS = targets.TOKEN_TOPK
 
     def finish(self) -> None:
@@ -26,8 +25,9 @@ class Installer(BaseInstaller):
             if (k := tokens_chosen_by(module, config)) is not None
         ]
         context = VLLM.read(config, "model_config.max_model_len")
-        device = torch.device(targets.device_of(config))
-        token_topk.self_test(indexers, "SparseIndexerTopk", context, device, self.report)
+        self.install_all(indexers, "SparseIndexerTopk", context, targets.device_of(config))
+
+    def hook(self) -> None:
         targets.TOPK_DECODE.wrap(_decode)
         targets.TOPK_PREFILL.wrap(_prefill if compat.SELECTOR_DOES_PREFILL else _per_row)
         compat.BYPASSES_SELECTOR.wrap(lambda *_, **__: False)
