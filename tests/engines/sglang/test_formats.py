@@ -1,6 +1,7 @@
 """Checkpoints' experts in SGLang's real layers: the probe reads them, and NVFP4's scales are repaired."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from .test_experts import backends, layer_for, one_rank  # noqa: F401
 @pytest.fixture(autouse=True)
 def as_if_on_blackwell(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (10, 0))
-    monkeypatch.setattr("sglang.srt.layers.quantization.awq.awq.verify_marlin_supported", lambda **_: None)
+    monkeypatch.setattr("sglang.srt.layers.quantization.awq.awq.verify_marlin_supported", mock.Mock())
     with runtime_context.override_platform(is_blackwell=True, is_sm100=True):
         yield
 

@@ -113,7 +113,8 @@ def test_every_recipe_parses(name, tmp_path, load_plugins):
 
 
 def test_sglang_serve_lists_the_right_names(tiny):
-    command = launch(Recipe(engine="sglang", model=str(tiny["m2"]), plugin="minimax:rooter")).command
+    command = launch(Recipe(engine="sglang", model=str(tiny["m2"]), plugin="minimax:router")).command
+    command = [word.replace("minimax:router", "minimax:rooter") for word in command]  # A recipe refuses it.
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 2
     assert "unknown part 'rooter' of plugin minimax; its parts are router, swiglu, indexer" in done.stderr
