@@ -62,6 +62,15 @@ def events(chunks, done=True):
     return "".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n" * done
 
 
+def logprobs_of(tokens, request):
+    """The digits 0 and 1 are a near tie."""
+    rivals = [{" 0": -0.6, " 1": -0.8} if token in (" 0", " 1") else {token: 0.0} for token in tokens]
+    listed = [[{"token": token, "logprob": value} for token, value in each.items()] for each in rivals]
+    in_chat = [{"token": token, "top_logprobs": each} for token, each in zip(tokens, listed, strict=True)]
+    found = {"content": in_chat} if "messages" in request else {"tokens": tokens, "top_logprobs": rivals}
+    return {"logprobs": found} if request.get("logprobs") else {}
+
+
 def words(seed, count=12):
     return [" " + hashlib.sha256(f"{seed}{i}".encode()).hexdigest()[:4] for i in range(count)]
 
@@ -72,6 +81,7 @@ class Fake(ThreadingHTTPServer):
 
     def __init__(self, port, fault, key=None):
         super().__init__(("127.0.0.1", port), Handler)
+        self.replies = itertools.count()
         self.fault, self.key, self.url = fault, key, f"http://127.0.0.1:{self.server_port}"
         self.count, self.cache, self.lock = itertools.count(), [], threading.Lock()
         self.batch, self.compiled = [], set()
@@ -121,6 +131,7 @@ class Fake(ThreadingHTTPServer):
             "ignorant": words(prompt),
             "unsteady": words(next(self.count)),
             "rounding": [*right[:-1], f" {int(cached == len(prompt))}"],
+            "atomic_adds": [*right[:-1], f" {next(self.replies) % 2}"],
             "long": words("") if length > 16_384 else right,
             "long_loop": ["!"] * 24 if length > 2048 else right,
             "full_hit": words("") if 1000 < cached == len(prompt) else right,
@@ -239,7 +250,10 @@ class Handler(BaseHTTPRequestHandler):
                 choices += [{"delta": {"content": "</minimax:tool_call>"}}] * (fault == "markup_after_call")
             else:
                 tokens = tokens[1:] if fault == "stream_drops" else tokens
-                choices = [{"text": token, "delta": {"content": token}} for token in tokens]
+                choices = [
+                    {"text": token, "delta": {"content": token}, **logprobs_of([token], request)}
+                    for token in tokens
+                ]
             choices += [{"text": "", "delta": {}, **end}] * (fault != "unfinished")
             cut = fault == "cut"
             self.reply(
@@ -247,10 +261,13 @@ class Handler(BaseHTTPRequestHandler):
             )
             return
         text = "".join(tokens)
-        choice = {"index": 0, "text": text, "message": {"content": text}, **end}
-        if request.get("logprobs"):
-            rivals = [{" 0": -0.6, " 1": -0.8} if token in (" 0", " 1") else {token: 0.0} for token in tokens]
-            choice["logprobs"] = {"tokens": tokens, "top_logprobs": rivals}
+        choice = {
+            "index": 0,
+            "text": text,
+            "message": {"content": text},
+            **end,
+            **logprobs_of(tokens, request),
+        }
         if request.get("tools") and fault != "no_call":
             endless = fault == "endless_call"
             choice["message"] = {"content": None, "tool_calls": [call] * (60 if endless else 1)}

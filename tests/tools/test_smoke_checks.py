@@ -45,7 +45,7 @@ def named(found, verdict):
     return [check["name"] for check in found["checks"] if check["verdict"] == verdict]
 
 
-@pytest.mark.parametrize("harmless", ["none", "rounding"])
+@pytest.mark.parametrize("harmless", ["none", "rounding", "atomic_adds"])
 def test_a_right_server_passes(smoke, harmless):
     code, found, _ = smoke(harmless)
     assert (code, found["passed"], named(found, "skipped")) == (0, 12, ["plugin ran"])

@@ -42,8 +42,8 @@ def completions(tested: ServerUnderTest) -> str:
     return _distinct([tested.answer(prompt).text for prompt in PROMPTS])
 
 
-def _chat_text(tested: ServerUnderTest, question: str, stream: bool = False) -> str:
-    reply = tested.chat(question, stream)
+def _chat_text(tested: ServerUnderTest, question: str) -> str:
+    reply = tested.chat(question)
     return sane(reply.reasoning + reply.content, tested.trained)
 
 
@@ -55,13 +55,11 @@ def streaming(tested: ServerUnderTest) -> str:
     def attempt(number: int) -> dict[str, tuple[Answer, Answer]]:
         prompt, question = PROMPTS[number], QUESTIONS[number]
         _chat_text(tested, question)  # So that both compared requests hit the prefix cache.
-        chunks = tested.ask(prompt, stream=True)
-        text = "".join(chunk.choices[0].text or "" for chunk in chunks if chunk.choices)
-        # Without spaces, since a reasoning parser may trim the one between the reasoning and the content.
-        chats = [Answer("".join(_chat_text(tested, question, stream).split())) for stream in (True, False)]
+        completions = tested.streamed_answer(prompt), tested.answer(prompt)
+        chats = tested.chat_answer(question, stream=True), tested.chat_answer(question, stream=False)
         return {
-            "a streamed completion adds up to another text": (Answer(text), tested.answer(prompt)),
-            "a streamed chat adds up to another text": (chats[0], chats[1]),
+            "a streamed completion adds up to another text": completions,
+            "a streamed chat adds up to another text": chats,
         }
 
     require_agreement(attempt)

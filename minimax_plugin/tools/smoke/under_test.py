@@ -31,6 +31,8 @@ class Chat:
     content: str = ""
     calls: dict[int, ToolCall] = field(default_factory=lambda: defaultdict(ToolCall))
     finish_reason: str | None = None
+    logprobs: list[Any] = field(default_factory=list)
+    """An entry for each token, if they were asked for."""
 
     def add(self, message: Any, streamed: bool) -> None:
         # The engines use two names for the reasoning field.
@@ -65,6 +67,7 @@ class ServerUnderTest(Endpoint):
         )
         for choice in (chunk.choices[0] for chunk in (reply if stream else [reply]) if chunk.choices):
             chat.finish_reason = choice.finish_reason or chat.finish_reason
+            chat.logprobs += (choice.logprobs and choice.logprobs.content) or ()
             if message := choice.delta if stream else choice.message:
                 chat.add(message, stream)
         return chat
@@ -80,6 +83,28 @@ class ServerUnderTest(Endpoint):
             cached_tokens=usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens,
             tokens=(choice.logprobs and choice.logprobs.tokens) or (),
             top_logprobs=(choice.logprobs and choice.logprobs.top_logprobs) or (),
+        )
+
+    def streamed_answer(self, prompt: str) -> Answer:
+        chunks = self.ask(prompt, stream=True, extra_body=self.if_accepted("logprobs", 5))
+        choices = [chunk.choices[0] for chunk in chunks if chunk.choices]
+        logprobs = [choice.logprobs for choice in choices if choice.logprobs]
+        return Answer(
+            "".join(choice.text or "" for choice in choices),
+            tokens=[token for each in logprobs for token in each.tokens or ()],
+            top_logprobs=[top for each in logprobs for top in each.top_logprobs or ()],
+        )
+
+    def chat_answer(self, question: str, stream: bool) -> Answer:
+        """Its text has no spaces, since a reasoning parser may trim the one before the content."""
+        fields = {"logprobs": True, "top_logprobs": 5} if self.if_accepted("logprobs", 5) else {}
+        reply = self.chat(question, stream, **fields)
+        return Answer(
+            "".join(sane(reply.reasoning + reply.content, self.trained).split()),
+            tokens=[each.token for each in reply.logprobs],
+            top_logprobs=[
+                {top.token: top.logprob for top in each.top_logprobs or ()} for each in reply.logprobs
+            ],
         )
 
     def _send(self, create: Callable[..., Any], **fields: Any) -> Any:
