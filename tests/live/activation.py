@@ -22,6 +22,7 @@ FAULTS = {
     "no alpha or beta": SwigluParams(1.0, 0.0, 7.0),
     "no clamp": SwigluParams(1.702, 1.0, math.inf),
 }
+VISIBLE = 0.1
 
 
 class Activations:
@@ -59,9 +60,11 @@ class Activations:
         """For each fault, 0 if the server is right and 1 if it has that fault.
 
         The median of served change over faulty change, on the half of the tokens that the fault moves most.
+        A fault far below the server's rounding is left out: there, both only flip the same near ties.
         """
         moved, shares = torch.tensor(record["short"]).flatten() - self.right, {}
         for fault, wrong in self.wrong.items():
             change = wrong - self.right
-            shares[fault] = (moved / change)[change.abs() > change.abs().median()].median().item()
+            if change.abs().mean() > VISIBLE * moved.abs().mean():
+                shares[fault] = (moved / change)[change.abs() > change.abs().median()].median().item()
         return shares

@@ -81,7 +81,7 @@ class Case:
     @property
     def stock(self):
         """The server without the plugin whose error is the noise floor."""
-        same = self.variant in ("fp8", "default", "marlin", "readme")
+        same = self.variant in ("fp8", "default", "marlin", "readme", "cutlass")
         return Case(self.engine, self.judged_as, False, self.variant if same else "")
 
 
@@ -89,6 +89,7 @@ _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2
 FLAGS = {
     ("vllm", "fp8"): ["--kv-cache-dtype", "fp8", "--attention-config", '{"indexer_kv_dtype": "fp8"}'],
     ("sglang", "fp8"): ["--kv-cache-dtype", "fp8_e4m3"],
+    ("vllm", "cutlass"): ["--moe-backend", "flashinfer_cutlass"],
     ("vllm", "ngram"): ["--speculative-config", json.dumps(_NGRAM)],
     ("sglang", "dummy"): ["--load-format", "dummy"],
     ("vllm", "m3_int4"): ["--moe-backend", "marlin"],
@@ -134,6 +135,7 @@ PUBLISHED = {
     Case("vllm", "m3_nvfp4", True, "marlin"): "marlin",
     Case("sglang", "m3_nvfp4", True, "marlin"): "marlin",
     Case("vllm", "m3", True, "readme"): "flashinfercutedsl",
+    Case("vllm", "m3", True, "cutlass"): "flashinfercutlass",
 }
 """With the kernel that the probe should name on Hopper. `default` and `readme` name no MoE backend."""
 LOST = [Case("vllm", "m3_nvfp4", plugin, "marlin-lost") for plugin in (False, True)]
@@ -142,7 +144,7 @@ NVFP4_SABOTAGED = {
     Case("vllm", "m3_nvfp4", True, "default-alpha"): "a wrong alpha",
     Case("sglang", "m3_nvfp4", True, "marlin-silu"): "plain SiLU",
 }
-UNEQUAL_SCALES = [Case("vllm", "m2_nvfp4_unequal", plugin, "default") for plugin in (False, True)]
+UNEQUAL_SCALES = [Case("vllm", "m2_nvfp4_unequal", plugin, "marlin") for plugin in (False, True)]
 STATIC = [Case(engine, "m3_static", True) for engine in ENGINES]
 STATIC_SABOTAGED = Case("vllm", "m3_static", True, "silu")
 DUMMY = Case("sglang", "m3_int4", True, "dummy")

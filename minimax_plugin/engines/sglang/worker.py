@@ -53,7 +53,7 @@ def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callabl
     config, installation = runner.model_config.hf_config, Installation(__package__, runner, report)
     if report.wanted and not report.target:
         rules.enforce(SGLANG, config)
-    with nvfp4_scales.repairing(targets.BUILD_EXPERTS, _number_and_order, config, report, logger):
+    with nvfp4_scales.repairing(targets.BUILD_EXPERTS, _nvfp4_layer, config, report, logger):
         installation.load(load_model)
 
     def finish() -> None:
@@ -75,8 +75,8 @@ def _is_elastic(runner: Any) -> bool:
         return False
 
 
-def _number_and_order(layer: Any) -> tuple[int, bool]:
-    return getattr(layer, "layer_id", -1), experts.up_first(layer)
+def _nvfp4_layer(layer: Any) -> nvfp4_scales.Layer:
+    return nvfp4_scales.Layer(getattr(layer, "layer_id", -1), experts.up_first(layer), keeps_both=False)
 
 
 def _local_parts(runner: Any) -> Collection[str]:

@@ -1,14 +1,14 @@
 """Repair NVFP4 experts whose gate and up have different global scales, in M2 and M3.
 
-The engines' kernels take one global scale for both matrices. The engines keep the gate's and only warn, so up
-is off by the ratio. Here both get the larger one, and the other's block scales shrink to make up for it.
+Most kernels take one global scale for both matrices. The engines give them the gate's and only warn, so up is
+off by the ratio. Here both get the larger one, and the other's block scales shrink to make up for it.
 """
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,18 +25,24 @@ SMALLEST_SCALE = torch.finfo(torch.float8_e4m3fn).smallest_normal
 """Marlin takes a smaller block scale for 0."""
 
 
+class Layer(NamedTuple):
+    number: int
+    up_first: bool
+    keeps_both: bool
+    """Whether its kernel takes both global scales. A repair would then only add rounding."""
+
+
 @contextlib.contextmanager
 def repairing(
     constructor: Target,
-    describe: Callable[[Any], tuple[int, bool]],
+    describe: Callable[[Any], Layer],
     config: object,
     report: Report,
     logger: logging.Logger,
 ) -> Iterator[None]:
     """Every MoE layer that is built within this is repaired when its weights load, and when they load again.
 
-    It is on whenever the plugin is, whichever parts are named. `constructor` is that of the engine's experts,
-    and `describe` gives a layer's number and whether its up lies before its gate.
+    It is on whenever the plugin is, whichever parts are named. `constructor` is that of the engine's experts.
     """
     if not report.family or PART in report.disabled:
         yield
@@ -57,14 +63,14 @@ def repairing(
 
 
 def _repair_and_process(
-    describe: Callable[[Any], tuple[int, bool]],
+    describe: Callable[[Any], Layer],
     report: Report,
     logger: logging.Logger,
     process: Callable[[Any], None],
     layer: Any,
 ) -> None:
-    number, up_first = describe(layer)
-    if ratio := repair(layer, number, up_first):
+    number, up_first, keeps_both = describe(layer)
+    if not keeps_both and (ratio := repair(layer, number, up_first)):
         report.installed(PART, number, REPAIRED)
         logger.info("minimax_plugin: in layer %d, %s. Their ratio was up to %.4g", number, REPAIRED, ratio)
     process(layer)

@@ -53,7 +53,7 @@ def _load(worker: Any, report: Report, load_model: Callable[[], None]) -> None:
         if draft_report := _draft_report(config, report):
             draft = Installation(__package__, worker, draft_report, _is_building_draft)
             target.is_building, load_model = lambda: not _is_building_draft(), partial(draft.load, load_model)
-    with nvfp4_scales.repairing(targets.BUILD_ROUTED_EXPERTS, _number_and_order, hf_config, report, logger):
+    with nvfp4_scales.repairing(targets.BUILD_ROUTED_EXPERTS, _nvfp4_layer, hf_config, report, logger):
         target.load(load_model)
     target.finish(_local_parts(config) if report.wanted else ())
     if report.gave_up("swiglu") and not torch.version.hip:
@@ -62,9 +62,10 @@ def _load(worker: Any, report: Report, load_model: Callable[[], None]) -> None:
         draft.finish(local_parts=())
 
 
-def _number_and_order(layer: Any) -> tuple[int, bool]:
-    """vLLM's loader always puts gate before up."""
-    return layer_of(getattr(layer, "layer_name", "")), False
+def _nvfp4_layer(layer: Any) -> nvfp4_scales.Layer:
+    """vLLM's loader always puts gate before up. Humming turns two global scales into one for each row."""
+    backend = getattr(getattr(layer.quant_method, "nvfp4_backend", None), "name", None)
+    return nvfp4_scales.Layer(layer_of(getattr(layer, "layer_name", "")), False, backend == "HUMMING")
 
 
 def _draft_report(vllm_config: Any, target: Report) -> Report | None:

@@ -1,4 +1,4 @@
-"""NVFP4 weights whose gate and up have different global scales, though the engines keep only one."""
+"""NVFP4 weights whose gate and up have different global scales, though most kernels take only one."""
 
 import math
 import re
@@ -26,8 +26,8 @@ def mismatches(scales: dict[str, float]) -> Iterator[Problem]:
             worst = max(unequal, key=lambda mlp: abs(math.log(ratios[mlp])) if ratios[mlp] > 0 else math.inf)
             what = (
                 f"in {len(unequal):,} of {len(ratios):,} {kind}, gate and up have different NVFP4 global "
-                f"scales. At worst, in {worst}, up's is {ratios[worst]:.6g} times the gate's. The stock "
-                "engines keep the gate's scale for both, and answer wrongly"
+                f"scales. At worst, in {worst}, up's is {ratios[worst]:.6g} times the gate's. Most stock "
+                "kernels take the gate's scale for both, and answer wrongly"
             )
             yield Problem(what, cure)
 

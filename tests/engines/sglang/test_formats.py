@@ -61,7 +61,7 @@ def test_nvfp4_with_two_global_scales_is_repaired(runner, monkeypatch):
     logger = logging.getLogger("test")
     with (
         backends(runner),
-        nvfp4_scales.repairing(targets.BUILD_EXPERTS, worker._number_and_order, {}, report, logger),
+        nvfp4_scales.repairing(targets.BUILD_EXPERTS, worker._nvfp4_layer, {}, report, logger),
     ):
         layer = layer_for(stored)
         stored.load(layer)

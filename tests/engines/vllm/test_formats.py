@@ -38,11 +38,11 @@ def config():
     with mock.patch.object(type(current_platform), "check_and_update_config"):  # It asks for triton-cpu.
         config = VllmConfig()
     config.scheduler_config.max_num_batched_tokens = 1024
+    config.kernel_config.moe_backend = "marlin"
     with contextlib.ExitStack() as scope:
         scope.enter_context(set_current_vllm_config(config))
         scope.enter_context(set_default_torch_dtype(torch.bfloat16))
         if DEVICE == "cpu":
-            config.kernel_config.moe_backend = "marlin"
             scope.enter_context(
                 mock.patch.object(FusedMoEExperts, "is_supported_config", return_value=(True, None))
             )
@@ -88,7 +88,7 @@ def test_the_probe_reads_what_the_checkpoint_holds(config, name):
 
 
 def repairing(report):
-    return nvfp4_scales.repairing(targets.BUILD_ROUTED_EXPERTS, worker._number_and_order, {}, report, LOGGER)
+    return nvfp4_scales.repairing(targets.BUILD_ROUTED_EXPERTS, worker._nvfp4_layer, {}, report, LOGGER)
 
 
 def processed(stored, report):
@@ -115,6 +115,13 @@ def test_nvfp4_with_two_global_scales_is_repaired_in_m2_too(config, name, ratio)
     assert f"swiglu plugin 3 {nvfp4_scales.REPAIRED}" in " ".join(str(report).split())
 
 
+def test_humming_keeps_both_scales_and_is_left_alone(config):
+    config.kernel_config.moe_backend, report = "humming", Report(compat.VLLM, Choice(), "m2")
+    runner = processed(stored_experts("nvfp4", up_ratio=1e5), report)
+    assert not torch.equal(*runner.routed_experts.w13_weight_scale_2.unbind(1))
+    assert not report.runs("swiglu")
+
+
 def test_a_ratio_that_the_block_scales_cannot_take_stops_the_start(config):
     with pytest.raises(PluginError, match=r"In layer 3, .* differ by a ratio of \d\.\d+e\+0[45]"):
         processed(stored_experts("nvfp4", up_ratio=1e5), Report(compat.VLLM, Choice(), "m2"))
@@ -127,9 +134,9 @@ def test_only_naming_swiglu_removes_the_repair(config, monkeypatch, disabled, re
     assert torch.equal(*runner.routed_experts.w13_weight_scale_2.unbind(1)) == repaired
 
 
-def probed(config, stored, params):
+def probed(config, stored, params, backend="auto"):
     """The kernel gets `params` as the part delivers them, and the probe expects M3's."""
-    report = Report(compat.VLLM, Choice(), "m3")
+    config.kernel_config.moe_backend, report = backend, Report(compat.VLLM, Choice(), "m3")
     model = mock.Mock(hf_config={"swiglu_alpha": params.alpha, "swiglu_limit": params.clamp})
     installer = swiglu.Installer(mock.Mock(**{"vllm_config.model_config": model}), report)
     installer.before_load()
@@ -158,5 +165,8 @@ def test_the_default_kernel_with_a_wrong_alpha_is_found(config, name):
 
 
 @pytest.mark.gpu
-def test_the_default_kernel_is_confirmed_on_repaired_nvfp4(config):
-    assert probed(config, stored_experts("nvfp4", up_ratio=2), M3).verdict == "confirmed"
+@pytest.mark.parametrize(
+    ("name", "up_ratio", "backend"), [("mxfp4", 1, "marlin"), ("nvfp4", 2, "marlin"), ("nvfp4", 2, "humming")]
+)
+def test_a_named_kernel_is_confirmed(config, name, up_ratio, backend):
+    assert probed(config, stored_experts(name, up_ratio=up_ratio), M3, backend).verdict == "confirmed"
