@@ -101,13 +101,12 @@ class Launch:
         first, knobs = self.per_call[0], triton.knobs.runtime
         pick = itemgetter(*self.per_call) if len(self.per_call) > 1 else lambda values: (values[first],)
         device, current_stream = self.device, triton.runtime.driver.active.get_current_stream
+        current_device = torch.cuda.current_device
 
         def stream() -> int | None:
-            hooks = getattr(knobs.launch_enter_hook, "calls", 1) or getattr(
-                knobs.launch_exit_hook, "calls", 1
-            )
-            elsewhere = device is not None and device != torch.cuda.current_device()
-            return None if hooks or elsewhere else current_stream(device)
+            if getattr(knobs.launch_enter_hook, "calls", 1) or getattr(knobs.launch_exit_hook, "calls", 1):
+                return None
+            return current_stream(device) if device is None or device == current_device() else None
 
         def start(stream: int, addresses: Values) -> None:
             arguments = pick(addresses)

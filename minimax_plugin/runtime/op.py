@@ -3,7 +3,7 @@
 An operation is an `Op` around a `prepare` function, which sees each combination of settings, dtypes, shapes,
 strides, device and alignment once. It checks the arguments and returns a `Program`:
 
-    def _prepare(factor: float, x: torch.Tensor, out: torch.Tensor | None) -> Program:
+    def _prepare(factor: float, x: Tensor, out: Tensor | None) -> Program:
         check_tensor("x", x, FLOATS, rows=None, columns=None)
         buffers = {"out": (x.shape, x.dtype)}
         if not runs_kernels(x):
@@ -25,6 +25,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from .launch import Launch, Values, launch_all
 from .overlap import OverlapCheck
@@ -44,17 +45,17 @@ class Program(NamedTuple):
     """Runs before the work on every call, for CPU tensors, whose values can be read without a wait."""
 
 
-def runs_kernels(tensor: torch.Tensor) -> bool:
+def runs_kernels(tensor: Tensor) -> bool:
     """CUDA tensors run the Triton kernels, and so do CPU tensors in Triton's interpreter."""
     return tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1")
 
 
 def signature(value: object) -> Hashable:
     """All that a check, a plan or Triton's choice of a variant may read of an argument."""
-    if value is None or type(value) is int:  # Quicker than asking torch's metaclass.
-        return value
-    if not isinstance(value, torch.Tensor):
-        return type(value).__name__
+    if value is None:  # Quicker than asking torch's metaclass.
+        return None
+    if not isinstance(value, Tensor):
+        return value if type(value) is int else type(value).__name__
     place = value.get_device() if value.is_cuda else (value.device, runs_kernels(value))
     return value.dtype, value.shape, value.stride(), place, value.data_ptr() % 16
 
@@ -76,7 +77,7 @@ class Prepared:
     """A program, ready to run on any arguments with the signatures of those that it was prepared for."""
 
     def __init__(self, program: Program, arguments: Values, writes: Collection[str]) -> None:
-        given = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+        given = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         self._program, self._device = program, next(iter(given.values())).device
         self._allocators = [
             (name, partial(torch.empty, *shape, dtype=dtype, device=self._device))
@@ -117,7 +118,7 @@ class Prepared:
                 launch.through_triton(values)
 
 
-def _reinterpret(buffer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _reinterpret(buffer: Tensor, dtype: torch.dtype) -> Tensor:
     if buffer.dtype == dtype:
         return buffer
     return buffer.view(-1).view(torch.uint8)[: buffer.nbytes // dtype.itemsize * dtype.itemsize].view(dtype)

@@ -75,7 +75,21 @@ def self_tests(
     return tests
 
 
-_PLANS = StepPlans(lambda kind, *settings: kind(**dict(settings)))
+def _make_plan(
+    with_gate: bool, slots: int, shared: int, scoring_func: str, renormalize: bool, scale: float, scaled: bool
+) -> Any:
+    """Unless the weights are `scaled` here, SGLang scales their sum, which includes the shared expert."""
+    return (GateRoutePlan if with_gate else RoutePlan)(
+        slots - shared,
+        scoring_func=scoring_func,
+        renormalize=renormalize,
+        scale=scale if scaled else 1.0,
+        shared_experts=shared,
+        shared_weight=1.0 if scaled else 1.0 / scale,
+    )
+
+
+_PLANS = StepPlans(_make_plan)
 
 
 def routing_kernel(original: Callable[..., Any], *args: Any, **call: Any) -> Any:
@@ -83,26 +97,27 @@ def routing_kernel(original: Callable[..., Any], *args: Any, **call: Any) -> Any
     if state is None:  # A layer of another model, or one that fell back.
         return original(*args, **call)
     gate, state.deferred_gate = state.deferred_gate, None
-    shared = call["num_fused_shared_experts"]
-    scale = call["routed_scaling_factor"] or 1.0
-    scaled_here = call["apply_routed_scaling_factor_on_output"]
-    settings = {
-        "top_k": call["topk"] - shared,
-        "scoring_func": call["scoring_func"],
-        "renormalize": call["renormalize"],
-        "scale": scale if scaled_here else 1.0,
-        "shared_experts": shared,
-        "shared_weight": 1.0 if scaled_here else 1.0 / scale,
-    }
-    plan = _PLANS.get(None, RoutePlan if gate is None else GateRoutePlan, *settings.items())
+    plan = _PLANS.get(
+        None,
+        gate is not None,
+        call["topk"],
+        call["num_fused_shared_experts"],
+        call["scoring_func"],
+        call["renormalize"],
+        call["routed_scaling_factor"] or 1.0,
+        call["apply_routed_scaling_factor_on_output"],
+    )
     logits = call["gating_output"]
     # Mask data-parallel padding here. Also mask a CUDA graph's, except for sigmoid, where SGLang does so.
     count = call["num_token_non_padded"] if call["scoring_func"] != "sigmoid" else None
     padding = None if count is None else torch.arange(len(logits), device=logits.device) >= count
-    inputs = {"bias": call["correction_bias"], "padding": padding, "real_rows": call.get("dp_real_rows")}
+    bias, real_rows = call["correction_bias"], call.get("dp_real_rows")
     if gate is None:
-        return plan.run(logits, **inputs)
-    return plan.run(call["hidden_states"], gate.weight, logits=logits, early_weight=True, **inputs)
+        return plan.run(logits, bias=bias, padding=padding, real_rows=real_rows)
+    inputs = call["hidden_states"], gate.weight
+    return plan.run(
+        *inputs, bias=bias, padding=padding, real_rows=real_rows, logits=logits, early_weight=True
+    )
 
 
 def _routing_function(
