@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
 from .. import reference
 from ..common.limits import MAX_EXPERTS, SCORING_FUNCS
@@ -115,7 +114,7 @@ class RoutePlan(RoutingPlan):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The checks and the choice of a launch are cached by the tensors' shapes, strides and dtypes."""
         tensors = {"logits": logits, "bias": bias, "padding": padding, "real_rows": real_rows}
-        if is_compiling():
+        if torch.compiler.is_compiling():
             _check(self._routing, tensors)
             return call_custom_op(_route_op, self._routing, tensors, logits)
         values = _OP.run(self._routing, tensors)
