@@ -14,18 +14,8 @@ from minimax_plugin.tools.bench.serve.workloads import SCATTERED
 from minimax_plugin.tools.bench.table import Row
 
 DOCS = Path(__file__).parent
-PAGES = (DOCS.parent / "README.md", DOCS / "performance.md")
+PAGES = (DOCS.parent / "README.md", DOCS / "benchmarks.md")
 FIGURES = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-BASELINES = ("vLLM", "SGLang", "FlashInfer")
-HEADLINE_KERNELS = {
-    ("router", "M2 64"): "Router, M2, 64 tokens",
-    ("attention", "bf16 8,8K,128K real"): "Attention, 8 heads, 8K new tokens on 128K, bf16",
-    ("attention", "fp8 8,8K,128K real"): "The same in fp8",
-    ("prefill", "bf16 1,8K,128K"): "Indexer, 8K new tokens on 128K, bf16",
-    ("prefill", "fp8 1,8K,128K"): "The same in fp8",
-    ("decode", "bf16 1,1,128K"): "Indexer, one decode step at 128K, bf16",
-    ("topk", "1,1M,2048"): "Top 2,048 of one row of 1M",
-}
 
 
 def gather(runs: list[stored.Run], key: str) -> list[Row]:
@@ -60,15 +50,6 @@ def clock_headline(rows: list[Row]) -> str:
     return table.markdown({"Change in time": what, **cells} for what, cells in changes.items())
 
 
-def kernel_headline(rows: list[Row]) -> str:
-    times = {(row["suite"], row["shape"]): row["microseconds"] for row in rows}
-    lines = []
-    for key, title in HEADLINE_KERNELS.items():
-        cells = {name: table.figure(times[key][name]) for name in (OURS, *BASELINES) if name in times[key]}
-        lines.append({"Microseconds": title, **cells})
-    return table.markdown(lines)
-
-
 def prefill_summary(rows: list[Row]) -> str:
     """The attention's prefills, as the best baseline's time over ours."""
     ratios: dict[str, list[float]] = {}
@@ -97,7 +78,6 @@ def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
     rows, servers = gather(runs, "rows"), first_runs(runs, "servers")
     return {
         "clock": [clock_headline(servers)],
-        "peers": [kernel_headline(rows)],
         "servers": [conditions(runs, "servers"), table.servers(servers)],
         "traces": [table.traces(gather(runs, "traces"))],
         "host": [conditions(runs, "host"), table.host(first_runs(runs, "host"))],
