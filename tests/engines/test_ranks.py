@@ -23,14 +23,14 @@ TEST = selftest.Route(torch.device("cpu"), Routing(4, "sigmoid", True, 1.0, 0, 1
 
 def start(choice=Choice(), outcome=selftest.Outcome(0.0), layers=(1, 2), dropped=False):  # noqa: B008
     report = Report(ENGINE, choice, "m3")
-    if ranks.meet(report):
+    if ranks.compare_before_load(report):
         with mock.patch.multiple(selftest.Route, runs_kernels=True, run=lambda _: outcome):
             for layer in layers if report.passes("router", layers, TEST) else ():
                 report.installed("router", layer, "sigmoid")
         with report.drop_on_mismatch("indexer"):
             ENGINE.read(report, "gone" if dropped else "family")
         publish(report, logging.getLogger("test"))
-        ranks.agree(report)
+        ranks.compare_after_load(report)
 
 
 def another_version():

@@ -31,7 +31,8 @@ class Replacement:
 class BaseInstaller:
     """One part in one worker. The file that is named after the part subclasses it as `Installer`.
 
-    If a method or a hook raises `Missing`, the part is dropped. So read everything first, and patch last.
+    If a method or a hook raises `Missing`, the part is dropped, but no patch is undone. So read everything
+    first, and patch last.
     """
 
     worker: Any
@@ -78,9 +79,7 @@ class Installation:
     def load(self, load_model: Callable[[], object]) -> None:
         report = self.report
         with contextlib.ExitStack() as while_loading:
-            for part in [
-                part for part in report.wanted if importlib.util.find_spec(f"{self.adapter}.{part}")
-            ]:
+            for part in filter(self._has_file, report.wanted):
                 with report.drop_on_mismatch(part):
                     kind = importlib.import_module(f"{self.adapter}.{part}").Installer
                     report.engine.check(kind.TARGETS)
@@ -100,8 +99,12 @@ class Installation:
         for part in report.wanted if report.family else ():
             if part in local_parts and part not in reported:
                 with report.drop_on_mismatch(part):
-                    what = f"the model was built without reaching the hook for {part}"
+                    unreached = f"the model was built without reaching the hook for {part}"
+                    what = unreached if self._has_file(part) else f"this adapter has no {part}"
                     raise report.engine.mismatch(what, Missing)
+
+    def _has_file(self, part: str) -> bool:
+        return importlib.util.find_spec(f"{self.adapter}.{part}") is not None
 
     def _each(self, step: Callable[[BaseInstaller], None]) -> None:
         for part, installer in self._installers.items():

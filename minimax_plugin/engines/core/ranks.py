@@ -26,7 +26,7 @@ AGREE_TIMEOUT_FACTOR = 10
 Facts = dict[str, str]
 
 
-def meet(report: Report) -> bool:
+def compare_before_load(report: Report) -> bool:
     """Compare versions and parts before the weights load. Returns whether to call `agree` later."""
     facts = {
         "the plugin's version": importlib.metadata.version("minimax-plugin"),
@@ -41,7 +41,7 @@ def meet(report: Report) -> bool:
     return bool(report.wanted)
 
 
-def agree(report: Report) -> None:
+def compare_after_load(report: Report) -> None:
     """Compare the self-tests and the tables. Pipeline stages are compared only on what they share."""
     facts: Facts = {}
     for (part, test), outcome in report.self_tests.items():

@@ -28,13 +28,16 @@ class Report:
         self.engine, self.choice, self.family, self.target = engine, choice, family, target
         self.disabled: set[str] = {*options.disabled(), *disabled, *(target.disabled if target else ())}
         self.required = [] if target else [part for part in choice.named if part not in self.disabled]
+        """Named in the flag, so that a fallback stops the start."""
         for part in self.required:
             if reason := inapplicable(part, family):
                 raise self.refusal(part, reason)
         self.asked = choice.named or [
             p for p in DEFAULT_PARTS if not held_back(p, engine.distribution, family)
         ]
+        """What the flag selects. The table is a warning if the engine runs one of these."""
         self.wanted = [part for part in choice.parts if not self._off_reason(part)]
+        """Of those, the parts that apply to the model, and are neither disabled nor dropped."""
         self.layers: dict[tuple[str, str, str], set[int]] = defaultdict(set)
         """The layers of each row, by its part, `runs` and detail."""
         self.dropped: dict[str, str] = {}

@@ -11,12 +11,12 @@ from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import PluginError, layer_of
 from ..core.report import Report
 from ..swiglu_guard import guard, rules
-from . import experts, logger, methods, targets, workarounds
+from . import logger, methods, probing, targets, workarounds
 from .compat import SGLANG, model_scope
 
 
 class Installer(BaseInstaller):
-    TARGETS = (*targets.SWIGLU, *experts.TARGETS, *methods.TARGETS)
+    TARGETS = (*targets.SWIGLU, *probing.TARGETS, *methods.TARGETS)
 
     def before_load(self) -> Hooks:
         self.params = configure(self.worker.model_config.hf_config, self.worker.model_config.hf_text_config)
@@ -46,13 +46,13 @@ class Installer(BaseInstaller):
     def finish(self) -> None:
         """The probe runs here, because LoRA wraps the layers only after the weights have loaded."""
         with model_scope(self.worker):
-            layers = experts.describe(self.worker, self.params, self.samples)
+            layers = probing.describe(self.worker, self.params, self.samples)
             guard.examine(layers, self.report, options.allows_wrong_swiglu(), logger)
 
 
 def watch(layer: Any, params: SwigluParams) -> guard.Sample:
     dtype = SGLANG.read(layer, "moe_runner_config.params_dtype")
-    return guard.watch(layer, partial(experts.layout, layer), lambda: params, dtype, logger)
+    return guard.watch(layer, partial(probing.layout, layer), lambda: params, dtype, logger)
 
 
 def refuse_known_faults(runner: Any, report: Report) -> None:
@@ -64,7 +64,7 @@ def refuse_known_faults(runner: Any, report: Report) -> None:
         raise PluginError(str(problem))
     if (stock.alpha, stock.clamp) != (params.alpha, params.clamp):
         raise SGLANG.mismatch(f"it cannot give the layers {params}, and SGLang would use {stock}")
-    guard.examine(experts.describe(runner, params, None), report, options.allows_wrong_swiglu(), logger)
+    guard.examine(probing.describe(runner, params, None), report, options.allows_wrong_swiglu(), logger)
 
 
 def configure(config: Any, text_config: Any) -> SwigluParams:

@@ -13,7 +13,7 @@ from ..core.patching import Missing
 from ..core.publishing import publish
 from ..core.report import Report
 from ..swiglu_guard import nvfp4_scales, rules
-from . import compat, experts, logger, swiglu, targets
+from . import compat, logger, probing, swiglu, targets
 from .compat import SGLANG, server_arg
 
 
@@ -47,7 +47,7 @@ def hook() -> None:
 
 def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callable[[], None]:
     """Load the model with the parts in it. Returns the function to call once the attention backend exists."""
-    must_agree = not (report.target or _is_elastic(runner)) and ranks.meet(report)
+    must_agree = not (report.target or _is_elastic(runner)) and ranks.compare_before_load(report)
     if report.wanted and (reason := _unsupported_reason(runner)):
         report.all_fell_back(runner.model_config.hf_text_config.num_hidden_layers, reason)
     config, installation = runner.model_config.hf_config, Installation(__package__, runner, report)
@@ -62,7 +62,7 @@ def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callabl
             swiglu.refuse_known_faults(runner, report)
         publish(report.target or report, logger)
         if must_agree:
-            ranks.agree(report)
+            ranks.compare_after_load(report)
 
     return finish
 
@@ -75,8 +75,8 @@ def _is_elastic(runner: Any) -> bool:
         return False
 
 
-def _nvfp4_layer(layer: Any) -> nvfp4_scales.Layer:
-    return nvfp4_scales.Layer(getattr(layer, "layer_id", -1), experts.up_first(layer), keeps_both=False)
+def _nvfp4_layer(layer: Any) -> nvfp4_scales.Nvfp4Layer:
+    return nvfp4_scales.Nvfp4Layer(getattr(layer, "layer_id", -1), probing.up_first(layer), keeps_both=False)
 
 
 def _local_parts(runner: Any) -> Collection[str]:

@@ -48,7 +48,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ProbeRouting:
     """The choice of experts for the probe's tokens, in each form that a backend may want."""
 
     weights: torch.Tensor
@@ -85,7 +85,7 @@ class Layer:
 
 def watch(
     layer: Any,
-    layout: Callable[[], loaded_weights.Layout],
+    layout: Callable[[], loaded_weights.ExpertLayout],
     params: Callable[[], SwigluParams],
     dtype: torch.dtype,
     logger: logging.Logger,
@@ -125,7 +125,7 @@ def unprobed(reason: str) -> Finding:
 
 def kernel(
     layer: torch.nn.Module,
-    run: Callable[[torch.Tensor, Choice], torch.Tensor],
+    run: Callable[[torch.Tensor, ProbeRouting], torch.Tensor],
     shape: Shape,
     device: torch.device,
     sample: Sample,
@@ -147,7 +147,7 @@ def kernel(
 
     def routed(tokens: torch.Tensor) -> torch.Tensor:
         padded = torch.nn.functional.pad(tokens, (0, shape.hidden - tokens.shape[1]))
-        return run(padded, Choice(*(each.repeat(len(tokens), 1) for each in row)))
+        return run(padded, ProbeRouting(*(each.repeat(len(tokens), 1) for each in row)))
 
     static_scales = static_scales or _holds_input_scales(layer)
     large_batch = min(probe.LARGE_BATCH, shape.max_tokens)

@@ -32,7 +32,7 @@ SMALLEST_RANGE = 1.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExpertLayout:
     hidden: int
     """The model's hidden size. The weights may be padded beyond it."""
     expert_ids: Sequence[int]
@@ -47,7 +47,7 @@ def around_processing(layer: Any, hook: Callable[..., None]) -> None:
     method.process_weights_after_loading = partial(hook, method.process_weights_after_loading)
 
 
-def read_expert(layer: Any, layout: Layout) -> tuple[int, Expert]:
+def read_expert(layer: Any, layout: ExpertLayout) -> tuple[int, Expert]:
     """The global id of one expert and its dequantised weights. Raises `UnknownFormat` for unreadable ones."""
     methods = [getattr(layer, name, None) for name in ("scheme", "quant_method")]
     if any(map(_reorders_columns, [*methods, *(getattr(each, "quant_config", None) for each in methods)])):
@@ -97,7 +97,7 @@ def _matrices(parameters: Tensors, prefix: str, index: int, up_first: bool = Fal
     ]
 
 
-def _static_ranges(parameters: Tensors, prefix: str, layout: Layout) -> list[float]:
+def _static_ranges(parameters: Tensors, prefix: str, layout: ExpertLayout) -> list[float]:
     """For each expert, the magnitude at which a GEMM's input saturates. Infinite without static scales."""
     count = len(layout.expert_ids)
     if (scales := parameters.get(f"{prefix}input_global_scale")) is not None:

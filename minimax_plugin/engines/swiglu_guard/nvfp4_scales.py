@@ -25,7 +25,7 @@ SMALLEST_SCALE = torch.finfo(torch.float8_e4m3fn).smallest_normal
 """Marlin takes a smaller block scale for 0."""
 
 
-class Layer(NamedTuple):
+class Nvfp4Layer(NamedTuple):
     number: int
     up_first: bool
     keeps_both: bool
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 @contextlib.contextmanager
 def repairing(
     constructor: Target,
-    describe: Callable[[Any], Layer],
+    describe: Callable[[Any], Nvfp4Layer],
     config: object,
     report: Report,
     logger: logging.Logger,
@@ -63,7 +63,7 @@ def repairing(
 
 
 def _repair_and_process(
-    describe: Callable[[Any], Layer],
+    describe: Callable[[Any], Nvfp4Layer],
     report: Report,
     logger: logging.Logger,
     process: Callable[[Any], None],

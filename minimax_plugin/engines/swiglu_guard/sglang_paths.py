@@ -51,7 +51,7 @@ class Fault:
     advice: str = "{backend}"
     """`{backend}` stands for the advice to pick another backend."""
     probe_can_clear: bool = True
-    """Whether the probe runs the code that has the fault, and so can show that a later release mends it."""
+    """Whether the probe runs the code that has the fault, and so can show that a later release fixes it."""
 
     def advise(self, backend: str) -> str:
         return self.advice.format(backend=backend)

@@ -31,19 +31,19 @@ PARITY_COSINE = 0.8
 
 
 @dataclass(frozen=True)
-class Step:
+class SizeStep:
     """From one size of input to the next. NaN where an output is zero or not finite."""
 
     growth: float
     """1 is linear, 2 quadratic."""
-    least_parity: float
-    most_parity: float
+    min_parity: float
+    max_parity: float
     """Of the two sizes: 1 is even, -1 odd, and 0 comes when every gate is fully open or shut."""
 
 
 @dataclass(frozen=True)
 class Response:
-    steps: tuple[Step, ...]
+    steps: tuple[SizeStep, ...]
     """Up to the largest size with a finite output."""
     saturated: bool
     """Whether the largest inputs were cut off on the way in, so that only their signs mattered."""
@@ -86,10 +86,10 @@ def measure(
     return Response(steps, saturated=bool(sizes) and sizes[-1][2] < 0.05)
 
 
-def _step(low: list[float], high: list[float]) -> Step:
+def _step(low: list[float], high: list[float]) -> SizeStep:
     if not all(map(math.isfinite, low + high)):
-        return Step(math.nan, math.nan, math.nan)
-    return Step(math.log(high[0] / low[0], STEP), min(low[1], high[1]), max(low[1], high[1]))
+        return SizeStep(math.nan, math.nan, math.nan)
+    return SizeStep(math.log(high[0] / low[0], STEP), min(low[1], high[1]), max(low[1], high[1]))
 
 
 def judge(response: Response, params: SwigluParams, static_scales: bool) -> Finding:
@@ -102,10 +102,10 @@ def judge(response: Response, params: SwigluParams, static_scales: bool) -> Find
 
 def _beta(response: Response, params: SwigluParams) -> Finding:
     linear = _longest(
-        [abs(step.growth - 1) < 0.25 and step.most_parity < -PARITY_COSINE for step in response.steps]
+        [abs(step.growth - 1) < 0.25 and step.max_parity < -PARITY_COSINE for step in response.steps]
     )
     quadratic = _longest(
-        [abs(step.growth - 2) < 0.3 and step.least_parity > PARITY_COSINE for step in response.steps]
+        [abs(step.growth - 2) < 0.3 and step.min_parity > PARITY_COSINE for step in response.steps]
     )
     if params.beta == 0:
         if linear >= 2:
@@ -116,7 +116,7 @@ def _beta(response: Response, params: SwigluParams) -> Finding:
         return Finding("confirmed", "beta is present")
     elif quadratic >= _steps_past(params.clamp / abs(params.beta)):  # Where a right `up` can outgrow beta.
         return Finding("wrong", "beta is dropped")
-    return Finding("inconclusive", "beta is unseen")
+    return Finding("inconclusive", "it is unclear whether beta is added")
 
 
 def _clamp(response: Response, params: SwigluParams, static_scales: bool) -> Finding:
@@ -134,11 +134,11 @@ def _clamp(response: Response, params: SwigluParams, static_scales: bool) -> Fin
         return Finding("inconclusive", "the clamp is hidden by fixed activation scales")
     if _leading([abs(step.growth) < 0.1 for step in from_largest]) >= FLAT_STEPS:
         return Finding("confirmed", "a clamp is present")
-    return Finding("inconclusive", "the clamp is unseen")
+    return Finding("inconclusive", "it is unclear whether there is a clamp")
 
 
-def _grows_freely(step: Step, power: int) -> bool:
-    return abs(step.growth - power) < 0.1 and step.least_parity > -0.5 and step.most_parity < 0.5
+def _grows_freely(step: SizeStep, power: int) -> bool:
+    return abs(step.growth - power) < 0.1 and step.min_parity > -0.5 and step.max_parity < 0.5
 
 
 def _steps_past(ratio: float) -> float:

@@ -139,4 +139,4 @@ class Attention:
 
     def _stock_is_faster(self, phases: steps.Phases) -> bool:
         one_each = phases.decodes and phases.decodes.max_query_len == 1
-        return bool(one_each) or phases.decoded * self._kv_heads < MIN_DRAFT_ROWS
+        return bool(one_each) or phases.num_decode_tokens * self._kv_heads < MIN_DRAFT_ROWS

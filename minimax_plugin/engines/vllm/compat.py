@@ -16,9 +16,9 @@ PADDING_MASK = Target(
     "num_tokens",
 )
 
-RAGGED_DECODE = "" if BEFORE_0_35 else "query_start_loc"
+DECODE_STARTS_FIELD = "" if BEFORE_0_35 else "query_start_loc"
 """The field of a decode's metadata that is set when its requests differ in their number of tokens."""
-FP8_QUERY = "query_fp8" if BEFORE_0_34 else ""
+FP8_QUERY_PARAMETER = "query_fp8" if BEFORE_0_34 else ""
 """An extra argument of the attention's `forward`. The Triton backend always gets `None`."""
 RESERVE = Target(
     "vllm.models.minimax_m3.common.indexer:MiniMaxM3Indexer.reserve_workspace", absent=BEFORE_0_34

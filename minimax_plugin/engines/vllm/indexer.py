@@ -132,8 +132,8 @@ def _plan(
 ) -> tuple[StepPlan, Results]:
     """What all of a step's layers share: the plan, with `size` bytes of scratch, and what they return."""
     head_major = buffer.transpose(0, 1)
-    decodes = head_major[:, : phases.decoded] if phases.decodes else None
-    prefills = head_major[:, phases.decoded : phases.real] if phases.prefills else None
+    decodes = head_major[:, : phases.num_decode_tokens] if phases.decodes else None
+    prefills = head_major[:, phases.num_decode_tokens : phases.num_actual_tokens] if phases.prefills else None
     return step_plan(phases.rows(), selection, buffer, steps.scratch(size)()), (decodes, prefills)
 
 

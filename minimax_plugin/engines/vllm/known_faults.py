@@ -13,9 +13,9 @@ from ...swiglu import MODEL_KEYS, QUANT_KEYS, resolve_swiglu
 from ..core.patching import layer_of
 from ..swiglu_guard import advice, guard
 from ..swiglu_guard.probe import Finding
-from .experts import backend_name
+from .probing import backend_name
 
-IGNORE_THE_LAYER = (
+READS_ONLY_QUANT_CONFIG = (
     "FlashInferCutlassExperts",
     "FlashInferCuteDSLExperts",
     "DeepGemmExperts",
@@ -48,7 +48,7 @@ def _given(layer: Any, method: Any) -> dict[str, float]:
         if hasattr(run_time, key):
             otherwise = (
                 SILU[field]
-                if backend_name(method) in IGNORE_THE_LAYER
+                if backend_name(method) in READS_ONLY_QUANT_CONFIG
                 else getattr(layer, MODEL_KEYS[field], None)
             )
             value = otherwise if getattr(run_time, key) is None else getattr(run_time, key)

@@ -21,14 +21,13 @@ LAYOUT = Layout.TOKEN_MAJOR
 class Phases:
     decodes: Requests | None
     prefills: Requests | None
-    decoded: int
-    """The decodes' tokens, which come first."""
-    real: int
-    """The tokens that are not padding, which comes last."""
+    num_decode_tokens: int
+    num_actual_tokens: int
 
     def rows(self) -> list[tuple[Requests, slice]]:
         """Each phase that the step has: its requests, and its rows among the step's tokens."""
-        both = ((self.decodes, slice(self.decoded)), (self.prefills, slice(self.decoded, self.real)))
+        split = self.num_decode_tokens
+        both = ((self.decodes, slice(split)), (self.prefills, slice(split, self.num_actual_tokens)))
         return [(requests, rows) for requests, rows in both if requests]
 
 
@@ -44,13 +43,13 @@ def phases(step: Any, tokens: torch.Tensor) -> Phases:
 def _read_phases(step: Any, tokens: torch.Tensor) -> Phases:
     decodes = prefills = None
     if (decode := step.decode) is not None:
-        starts, each = getattr(decode, compat.RAGGED_DECODE, None), decode.decode_query_len
+        starts, each = getattr(decode, compat.DECODE_STARTS_FIELD, None), decode.decode_query_len
         if starts is None:
             starts = even_starts(decode.seq_lens.shape[0], each, tokens.device)
         decodes = Requests(decode.block_table, decode.seq_lens, starts, max_query_len=each or None)
     if (prefill := step.prefill) is not None:
-        bounds = (prefill.max_query_len, prefill.max_seq_len)
-        prefills = Requests(prefill.block_table, prefill.seq_lens, prefill.cu_seqlens_q, None, False, *bounds)
+        batch = (prefill.block_table, prefill.seq_lens, prefill.cu_seqlens_q)
+        prefills = Requests(*batch, max_query_len=prefill.max_query_len, max_seq_len=prefill.max_seq_len)
     return Phases(decodes, prefills, step.num_decode_tokens, step.num_actual_tokens)
 
 

@@ -16,7 +16,7 @@ from ..core.install import Hooks, Replacement
 from ..core.patching import PluginError, layer_of
 from ..core.report import Report
 from ..swiglu_guard import guard
-from . import OVERRIDE_KEY, experts, known_faults, logger, moe, targets
+from . import OVERRIDE_KEY, known_faults, logger, moe, probing, targets
 from .compat import VLLM
 
 
@@ -39,7 +39,7 @@ class Installer(moe.MoeInstaller):
         method.get_fused_moe_quant_config = lambda experts: self._fill(layer, make_config(experts))
         self._samples[layer] = guard.watch(
             runner.routed_experts,
-            partial(experts.layout, runner),
+            partial(probing.layout, runner),
             partial(self._params_of, layer),
             VLLM.read(runner, "moe_config.in_dtype"),
             logger,
@@ -54,7 +54,7 @@ class Installer(moe.MoeInstaller):
         config, layers = self.worker.vllm_config, []
         for layer in self.layers:
             params, sample = self._params_of(layer.number), self._samples[layer.number]
-            layers.append(experts.describe(layer.number, layer.runner, params, sample, config))
+            layers.append(probing.describe(layer.number, layer.runner, params, sample, config))
         guard.examine(layers, self.report, _allows_wrong(config), logger)
 
     def _params_of(self, layer: int) -> SwigluParams:

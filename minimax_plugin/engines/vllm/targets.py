@@ -102,7 +102,7 @@ _SPARSE_LAYER = (
     *(FORWARD_CONTEXT, WORKSPACE, MICRO_BATCH, compat.RESERVE),
     Target("vllm.v1.worker.workspace:WorkspaceManager.get_simultaneous"),
 )
-_DECODE = f"seq_lens block_table decode_query_len {compat.RAGGED_DECODE}"
+_DECODE = f"seq_lens block_table decode_query_len {compat.DECODE_STARTS_FIELD}"
 INDEXER = (
     Target(
         f"{TRITON_INDEXER.path}.__init__",
@@ -126,7 +126,9 @@ TRITON_ATTENTION = Target(f"{_ATTENTION}:MiniMaxM3SparseTritonImpl")
 BATCH_INVARIANT = Target("vllm.envs:VLLM_BATCH_INVARIANT")
 ATTENTION = (
     Target(
-        f"{TRITON_ATTENTION.path}.forward", "layer query kv_cache output", may_take=f"self {compat.FP8_QUERY}"
+        f"{TRITON_ATTENTION.path}.forward",
+        "layer query kv_cache output",
+        may_take=f"self {compat.FP8_QUERY_PARAMETER}",
     ),
     Target(f"{_M3}:MiniMaxM3SparseAttention.bind_kv_cache", "kv_cache", may_take="self"),
     Target(f"{_ATTENTION}:MiniMaxM3SparseMetadata", "num_actual_tokens num_decode_tokens prefill decode"),

@@ -24,7 +24,7 @@ def hook(worker: Any, choice: Choice, disabled: Iterable[str]) -> None:
     def load_with_plugin(*args: Any, **kwargs: Any) -> None:
         family = family_of(VLLM.read(worker, "vllm_config.model_config.hf_config"))
         report = Report(VLLM, choice, family, disabled)
-        must_agree = ranks.meet(report)
+        must_agree = ranks.compare_before_load(report)
         _load(worker, report, partial(load_model, *args, **kwargs))
         publish(report, logger)
 
@@ -34,7 +34,7 @@ def hook(worker: Any, choice: Choice, disabled: Iterable[str]) -> None:
             worker.initialize_from_config(*args, **kwargs)
             publish(report, logger)
             if must_agree:
-                ranks.agree(report)
+                ranks.compare_after_load(report)
 
         if bind_caches := getattr(worker, "initialize_from_config", None):  # The base class has none.
             worker.initialize_from_config = bind_caches_and_report
@@ -62,10 +62,10 @@ def _load(worker: Any, report: Report, load_model: Callable[[], None]) -> None:
         draft.finish(local_parts=())
 
 
-def _nvfp4_layer(layer: Any) -> nvfp4_scales.Layer:
+def _nvfp4_layer(layer: Any) -> nvfp4_scales.Nvfp4Layer:
     """vLLM's loader always puts gate before up. Humming turns two global scales into one for each row."""
     backend = getattr(getattr(layer.quant_method, "nvfp4_backend", None), "name", None)
-    return nvfp4_scales.Layer(layer_of(getattr(layer, "layer_name", "")), False, backend == "HUMMING")
+    return nvfp4_scales.Nvfp4Layer(layer_of(getattr(layer, "layer_name", "")), False, backend == "HUMMING")
 
 
 def _draft_report(vllm_config: Any, target: Report) -> Report | None:

@@ -40,9 +40,9 @@ def plan(
     `blocks` is token-major, with a row for each token.
     """
     schedule = choose_schedule(key_pages, value_pages, blocks, query.shape[1], requests)
-    layout, tokens = schedule.workspace(), len(blocks)
-    per_pass = layout.tokens_per_pass(tokens, schedule.kv_heads, scratch_bytes)
-    offsets = layout.offsets(per_pass * schedule.kv_heads)
+    workspace, tokens = schedule.workspace(), len(blocks)
+    per_pass = workspace.tokens_per_pass(tokens, schedule.kv_heads, scratch_bytes)
+    offsets = workspace.offsets(per_pass * schedule.kv_heads)
     shared = {
         "q_strides": query.stride(),
         "out_strides": out.stride(),
@@ -55,14 +55,14 @@ def plan(
         "stride_blocks_head": blocks.stride(1),
         "stride_blocks_slot": blocks.stride(2),
         "offsets": offsets,
-        "stride_overflow": layout.overflow_bytes,
+        "stride_overflow": workspace.overflow_bytes,
         **schedule.arguments(),
     }
     launches, kernels = list[Launch](), _split_kv if schedule.split_kv else _tiled
     for first in range(0, tokens, per_pass):
-        some = range(first, min(first + per_pass, tokens))
-        bind = partial(_bind, schedule, query.device, shared | batch_arguments(requests, some))
-        launches += kernels(bind, schedule, len(some))
+        pass_tokens = range(first, min(first + per_pass, tokens))
+        bind = partial(_bind, schedule, query.device, shared | batch_arguments(requests, pass_tokens))
+        launches += kernels(bind, schedule, len(pass_tokens))
     return launches, offsets.end
 
 

@@ -20,7 +20,7 @@ from sglang.srt.layers.moe.moe_runner import deep_gemm as stock
 
 from minimax_plugin import SwigluParams, reference
 from minimax_plugin.engines.core.patching import PluginError, Target
-from minimax_plugin.engines.sglang import deep_gemm, experts, methods, swiglu, targets, workarounds
+from minimax_plugin.engines.sglang import deep_gemm, methods, probing, swiglu, targets, workarounds
 from minimax_plugin.tools.smoke.recipe import load_recipe
 
 from .test_experts import M3, as_version, backends, layer_in, model, one_rank, verdict  # noqa: F401
@@ -98,7 +98,7 @@ def kernels(monkeypatch):
     monkeypatch.setattr(ep_moe_kernels, "tl", Language())
     monkeypatch.setattr(ep_moe_kernels, "range", Language().range, raising=False)
     monkeypatch.setattr(ep_moe_kernels, "language", tl, raising=False)  # The interpreter looks for it.
-    monkeypatch.setattr(experts, "_max_tokens", lambda: TOKENS)  # The interpreter takes a program a token.
+    monkeypatch.setattr(probing, "_max_tokens", lambda: TOKENS)  # The interpreter takes a program a token.
 
 
 @pytest.fixture
@@ -229,4 +229,4 @@ def test_the_largest_batch_follows_the_servers_flags(chunk, prefill, limit, monk
     with runtime_context.get_context().override_server_args(
         device="cpu", chunked_prefill_size=chunk, max_prefill_tokens=prefill
     ):
-        assert experts._max_tokens() == limit
+        assert probing._max_tokens() == limit

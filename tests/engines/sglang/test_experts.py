@@ -24,7 +24,7 @@ from minimax_plugin import SwigluParams
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import compat, experts, swiglu, targets, workarounds
+from minimax_plugin.engines.sglang import compat, probing, swiglu, targets, workarounds
 from minimax_plugin.engines.swiglu_guard import guard, sglang_paths
 
 from ..simulated_experts import M3, SILU, activation
@@ -106,7 +106,7 @@ def verdict(root, params=M3, repair=True):
         installer.after_load()
     device = next(root.parameters()).device.type
     runner = SimpleNamespace(model=root, device=device, model_config=SimpleNamespace(hf_config={}))
-    guard.examine(experts.describe(runner, params, root.samples), report, False, logging.getLogger("test"))
+    guard.examine(probing.describe(runner, params, root.samples), report, False, logging.getLogger("test"))
     return report.rows()[-1]
 
 
@@ -362,7 +362,7 @@ def test_the_advice_for_mxfp8_runs_on_the_gpu(major, words, monkeypatch):
     config = SimpleNamespace(hf_config={"quantization_config": {"quant_method": "mxfp8"}})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     with backends("deep_gemm"):
-        (layer,) = experts.describe(SimpleNamespace(model=root, device="cuda", model_config=config), M3, {})
+        (layer,) = probing.describe(SimpleNamespace(model=root, device="cuda", model_config=config), M3, {})
     assert words in layer.advice
 
 
@@ -429,9 +429,9 @@ def test_mega_moe_is_refused_where_it_is_wrong_and_never_probed(monkeypatch):
 
 def test_a_rank_probes_the_experts_that_it_holds():
     layer = SimpleNamespace(num_experts=8, num_fused_shared_experts=0, num_local_experts=2, moe_ep_rank=2)
-    assert experts.local_ids(layer) == range(4, 6)
+    assert probing.local_ids(layer) == range(4, 6)
     vars(layer).update(num_experts=9, num_fused_shared_experts=1, num_local_experts=9, moe_ep_rank=0)
-    assert experts.local_ids(layer) == range(8)
+    assert probing.local_ids(layer) == range(8)
 
 
 @pytest.mark.parametrize("all_to_all", ["deepep", "mooncake"])

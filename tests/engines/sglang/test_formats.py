@@ -9,7 +9,7 @@ from sglang.srt import runtime_context
 
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.report import Report
-from minimax_plugin.engines.sglang import compat, experts, targets, worker
+from minimax_plugin.engines.sglang import compat, probing, targets, worker
 from minimax_plugin.engines.swiglu_guard import loaded_weights, nvfp4_scales
 
 from ..stored_experts import Stored
@@ -48,7 +48,7 @@ def test_the_probe_reads_what_the_checkpoint_holds(name, runner):
     with backends(runner):
         layer = layer_for(stored)
         stored.load(layer)
-        number, expert = loaded_weights.read_expert(layer, experts.layout(layer))
+        number, expert = loaded_weights.read_expert(layer, probing.layout(layer))
     torch.testing.assert_close(expert[:3], stored.expert(number)[:3], rtol=0.01, atol=0)
     assert expert[3:] == pytest.approx((8, 256) if "nvfp4" in name else (torch.inf, torch.inf))
 
@@ -66,7 +66,7 @@ def test_nvfp4_with_two_global_scales_is_repaired(runner, monkeypatch):
         layer = layer_for(stored)
         stored.load(layer)
         layer.quant_method.process_weights_after_loading(layer)
-        number, expert = loaded_weights.read_expert(layer, experts.layout(layer))
+        number, expert = loaded_weights.read_expert(layer, probing.layout(layer))
     assert torch.equal(*layer.w13_weight_scale_2.unbind(1))
     for repaired, original in zip(expert[:3], stored.expert(number), strict=False):
         assert (repaired - original).norm() < 0.03 * original.norm()

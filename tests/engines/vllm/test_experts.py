@@ -16,7 +16,7 @@ from minimax_plugin import SwigluParams
 from minimax_plugin.engines.core.options import OVERRIDE_VARIABLE
 from minimax_plugin.engines.core.patching import PluginError, Target
 from minimax_plugin.engines.swiglu_guard import guard, probe
-from minimax_plugin.engines.vllm import experts, moe, swiglu
+from minimax_plugin.engines.vllm import moe, probing, swiglu
 
 from . import support
 from .support import DEVICE, as_if_on_cuda, build, config_for
@@ -39,14 +39,14 @@ def config(tiny):
 def runner(config):
     """Its `sample` is what the guard worked out while the weights loaded."""
     config.compilation_config.static_forward_context.clear()
-    with mock.patch.object(experts, "describe", wraps=experts.describe) as describe:
+    with mock.patch.object(probing, "describe", wraps=probing.describe) as describe:
         build(config)
     _, runner, _, runner.sample, _ = describe.call_args.args
     return runner
 
 
 def finding(runner, config):
-    layer = experts.describe(1, runner, M3, runner.sample, config)
+    layer = probing.describe(1, runner, M3, runner.sample, config)
     if isinstance(layer.experts, probe.Finding):
         return layer.experts
     with as_if_on_cuda():
@@ -139,7 +139,7 @@ def test_a_rank_probes_the_experts_that_it_holds(runner):
     places = torch.full((128,), -1, dtype=torch.int32)
     places[1::2] = torch.arange(64, dtype=torch.int32)
     runner.routed_experts._expert_map = places
-    assert experts.local_ids(runner) == list(range(1, 128, 2))
+    assert probing.local_ids(runner) == list(range(1, 128, 2))
 
 
 def test_static_scales_leave_the_clamp_unseen_only_without_the_weights(runner, config):
@@ -171,4 +171,4 @@ def test_the_sum_skips_experts_on_other_ranks():
     rows = torch.tensor([[1.0], [10.0]], device=DEVICE)
     weights, places = torch.tensor([[[2, 3, 5]], [[1, -1, 0]]], device=DEVICE)
     output = SimpleNamespace(gemm2_permuted=rows, expert_weights=weights, expanded_idx_to_permuted_idx=places)
-    assert experts._summed(output).tolist() == [[25.0]]
+    assert probing._summed(output).tolist() == [[25.0]]

@@ -22,7 +22,7 @@ from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.swiglu_guard import guard, loaded_weights, nvfp4_scales
-from minimax_plugin.engines.vllm import compat, experts, swiglu, targets, worker
+from minimax_plugin.engines.vllm import compat, probing, swiglu, targets, worker
 
 from ..simulated_experts import M3
 from ..stored_experts import PREFIX, Stored
@@ -82,7 +82,7 @@ def test_the_probe_reads_what_the_checkpoint_holds(config, name):
     stored = stored_experts(name)
     runner = runner_for(stored)
     stored.load(runner.routed_experts)
-    number, expert = loaded_weights.read_expert(runner.routed_experts, experts.layout(runner))
+    number, expert = loaded_weights.read_expert(runner.routed_experts, probing.layout(runner))
     torch.testing.assert_close(expert[:3], stored.expert(number)[:3], rtol=0.01, atol=0, check_device=False)
     assert expert[3:] == pytest.approx((8, 256) if "nvfp4" in name else (torch.inf, torch.inf))
 
@@ -109,7 +109,7 @@ def test_nvfp4_with_two_global_scales_is_repaired_in_m2_too(config, name, ratio)
     stored, report = stored_experts(name, up_ratio=ratio), Report(compat.VLLM, Choice(), "m2")
     runner = processed(stored, report)
     assert torch.equal(*nvfp4_scales._global_scales(runner.routed_experts).unbind(1))
-    number, expert = loaded_weights.read_expert(runner.routed_experts, experts.layout(runner))
+    number, expert = loaded_weights.read_expert(runner.routed_experts, probing.layout(runner))
     for repaired, original in zip(expert[:3], stored.expert(number), strict=False):
         assert (repaired.cpu() - original).norm() < 0.03 * original.norm()
     assert f"swiglu plugin 3 {nvfp4_scales.REPAIRED}" in " ".join(str(report).split())
@@ -145,9 +145,9 @@ def probed(config, stored, params, backend="auto"):
         runner = installer.build_experts(3, partial(runner_for, stored))
     stored.load(runner.routed_experts)
     runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
-    layer = guard.Layer(3, "", M3, "", experts._kernel(runner, installer._samples[3], config))
+    layer = guard.Layer(3, "", M3, "", probing._kernel(runner, installer._samples[3], config))
     finding = guard._probe(layer, layer.experts, LOGGER)
-    print(experts.backend_name(runner.routed_experts.quant_method), finding)
+    print(probing.backend_name(runner.routed_experts.quant_method), finding)
     return finding
 
 

@@ -9,7 +9,7 @@ import torch
 from ...swiglu import SwigluParams
 from ..core.patching import Target
 from ..swiglu_guard import advice, guard, probe, sglang_paths
-from ..swiglu_guard.loaded_weights import Layout
+from ..swiglu_guard.loaded_weights import ExpertLayout
 from ..swiglu_guard.probe import Finding
 from . import deep_gemm, methods, moe, targets, workarounds
 from .compat import SGLANG
@@ -21,7 +21,7 @@ SCHEDULE = Target("sglang.srt.runtime_context:get_schedule")
 TARGETS = (LOCAL_DISPATCHER, GATHERS, SCHEDULE)
 
 PURE_DISPATCHERS = ("deepep", "flashinfer_nvlink", "mooncake", "nixl", "pplx")
-"""How the all-to-all backends begin that only move tokens, so that the experts can run without them."""
+"""Name prefixes of the all-to-all backends that only move tokens, so the experts can run without them."""
 MOVE_WEIGHTS = ("KTEPWrapperMethod", "PagedExpertsMoEMethod")
 SWAPPED_FOR_TRTLLM = (sglang_paths.FP8, sglang_paths.UNQUANTIZED, "CompressedTensorsMxInt4MoE")
 
@@ -34,8 +34,8 @@ def up_first(experts: Any) -> bool:
     return bool(getattr(loader, "load_up_proj_weight_first", False)) != bool(for_trtllm)
 
 
-def layout(experts: Any) -> Layout:
-    return Layout(_hidden(experts), local_ids(experts), up_first(experts))
+def layout(experts: Any) -> ExpertLayout:
+    return ExpertLayout(_hidden(experts), local_ids(experts), up_first(experts))
 
 
 def local_ids(experts: Any) -> range:
@@ -68,7 +68,7 @@ def describe(
             continue
         known = Finding("wrong", fault.what)
         found: guard.Kernel | Finding = known
-        if SGLANG.notice:  # An untested release may have mended the path, which the probe can show.
+        if SGLANG.notice:  # An untested release may have fixed the path, which the probe can show.
             doubt = f"the probe cannot show that {SGLANG.version} has fixed that"
             found = known = Finding("wrong", f"in SGLang {SGLANG.tested[-1]} {fault.what}, and {doubt}")
             if fault.probe_can_clear and samples is not None:
@@ -89,7 +89,7 @@ def _kernel(
     dispatches = all_to_all != "none" or GATHERS.get()()
     routes_itself = SGLANG.read(block, "topk.topk_config.output_format") == targets.BYPASSED_FORMAT.get()
 
-    def run(tokens: torch.Tensor, choice: guard.Choice) -> torch.Tensor:
+    def run(tokens: torch.Tensor, choice: guard.ProbeRouting) -> torch.Tensor:
         logits = choice.logits[:, : experts.num_experts - experts.num_fused_shared_experts].contiguous()
         with _on_one_rank(experts, large=len(tokens) > probe.SMALL_BATCH):
             standard = targets.STANDARD_ROUTING.get()

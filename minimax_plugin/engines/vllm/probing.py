@@ -10,7 +10,7 @@ from ...formats import UnknownFormat
 from ...swiglu import SwigluParams
 from ..core.patching import Target
 from ..swiglu_guard import advice, guard
-from ..swiglu_guard.loaded_weights import Layout
+from ..swiglu_guard.loaded_weights import ExpertLayout
 from ..swiglu_guard.probe import Finding
 from . import targets
 from .compat import VLLM
@@ -24,18 +24,18 @@ PURE_DISPATCHERS = (
     "MooncakeEP",
     "NixlEP",
 )
-"""How the classes begin that only move tokens between ranks, so that the experts can run without them.
+"""Class-name prefixes of the dispatchers that only move tokens, so that the experts can run without them.
 
 Behind any other, such as `PassThroughPrepareAndFinalize`, the experts' own kernel may talk to other ranks.
 """
 
 
-def layout(runner: Any) -> Layout:
+def layout(runner: Any) -> ExpertLayout:
     if not PRE_PROCESSED.problem() and PRE_PROCESSED.get()():
         raise UnknownFormat("they arrive already repacked")
     config = VLLM.read(runner, "moe_config")
     hidden = VLLM.read(config, "hidden_dim_unpadded") or VLLM.read(config, "hidden_dim")
-    return Layout(hidden, local_ids(runner))
+    return ExpertLayout(hidden, local_ids(runner))
 
 
 def local_ids(runner: Any) -> list[int]:
@@ -70,7 +70,7 @@ def _kernel(runner: Any, sample: guard.Sample, vllm_config: Any) -> guard.Kernel
     routes_itself = VLLM.read(runner, "is_monolithic")
     batched = dispatcher and dispatcher.activation_format.name == "BatchedExperts"
 
-    def run(tokens: torch.Tensor, choice: guard.Choice) -> torch.Tensor:
+    def run(tokens: torch.Tensor, choice: guard.ProbeRouting) -> torch.Tensor:
         with (
             targets.CURRENT_CONFIG.get()(vllm_config),
             targets.SET_FORWARD_CONTEXT.get()(None, vllm_config),
