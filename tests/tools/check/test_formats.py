@@ -117,7 +117,7 @@ def test_nvfp4_with_different_global_scales(check, tmp_path, sharded, gate, up, 
     code, findings = check("--gpu", "H100", config=m2(quantization_config=NVFP4))
     assert (code, len(findings["warnings"])) == (0, bool(words))
     for trap in findings["warnings"]:
-        assert all(each in trap["problem"] for each in (words, "1 of 3", "experts.5", "keep the gate's"))
+        assert all(each in trap["problem"] for each in (words, "1 of 3", "experts.5", "take the gate's"))
         assert all(each in trap["cure"] for each in ("into the block scales", "stops the start"))
 
 
