@@ -2,7 +2,7 @@
 
 import torch
 
-from .packing import E4M3_MAX, Tensors, divide, scales_of, to_e4m3
+from .packing import E4M3_MAX, Tensors, divide, to_e4m3
 
 BLOCK = 128
 
@@ -20,7 +20,7 @@ def dequantize(stored: Tensors) -> torch.Tensor:
 
     So this also reads one scale for each row, or one for the whole matrix.
     """
-    values, scales = stored["weight"], scales_of(stored)
+    values, scales = stored["weight"], stored["weight_scale_inv"]
     scales = scales.float().reshape(len(scales) if scales.dim() else 1, -1)
     block = [_block_size(size, count) for size, count in zip(values.shape, scales.shape, strict=True)]
     return values.float() * _spread(scales, (block[0], block[1]), values.shape)

@@ -2,10 +2,13 @@
 
 import torch
 
-from .fp8_block import dequantize as dequantize  # A row is a block too.
 from .packing import E4M3_MAX, Tensors, divide, to_e4m3
 
 
 def quantize(weight: torch.Tensor) -> Tensors:
     scales = weight.float().abs().amax(1, keepdim=True) / E4M3_MAX
     return {"weight": to_e4m3(divide(weight.float(), scales)), "weight_scale": scales}
+
+
+def dequantize(stored: Tensors) -> torch.Tensor:
+    return stored["weight"].float() * stored["weight_scale"]

@@ -5,7 +5,7 @@ A value is stored plus 8. An asymmetric checkpoint has a zero point for each gro
 
 import torch
 
-from .packing import Tensors, divide, groups_of, pack_nibbles, scaled, scales_of, unpack_nibbles, values_of
+from .packing import Tensors, divide, groups_of, pack_nibbles, scaled, unpack_nibbles
 
 GROUP = 32
 OFFSET = 8
@@ -23,7 +23,7 @@ def quantize(weight: torch.Tensor, group: int = GROUP) -> Tensors:
 
 
 def dequantize(stored: Tensors) -> torch.Tensor:
-    scales, packed_zeros = scales_of(stored).float(), stored.get("weight_zero_point")
-    codes = unpack_nibbles(values_of(stored)).float().unflatten(1, (scales.shape[1], -1))
+    scales, packed_zeros = stored["weight_scale"].float(), stored.get("weight_zero_point")
+    codes = unpack_nibbles(stored["weight_packed"]).float().unflatten(1, (scales.shape[1], -1))
     zeros = OFFSET if packed_zeros is None else unpack_nibbles(packed_zeros.T).T[..., None]
     return scaled((codes - zeros).flatten(1), scales)

@@ -2,28 +2,15 @@
 
 import torch
 
-from .packing import (
-    E2M1_MAX,
-    Tensors,
-    from_e2m1,
-    from_e8m0,
-    groups_of,
-    scaled,
-    scales_of,
-    to_e2m1,
-    to_e8m0,
-    values_of,
-)
+from .packing import E2M1_MAX, Tensors, from_e2m1, from_e8m0, groups_of, scaled, to_e2m1, to_mx
 
 GROUP = 32
 
 
 def quantize(weight: torch.Tensor) -> Tensors:
-    groups = groups_of(weight, GROUP)
-    exponents = to_e8m0(groups.abs().amax(2) / E2M1_MAX)
-    values = groups / from_e8m0(exponents)[..., None]
-    return {"weight_packed": to_e2m1(values.flatten(1)), "weight_scale": exponents}
+    values, exponents = to_mx(groups_of(weight, GROUP), E2M1_MAX)
+    return {"weight_packed": to_e2m1(values), "weight_scale": exponents}
 
 
 def dequantize(stored: Tensors) -> torch.Tensor:
-    return scaled(from_e2m1(values_of(stored)), from_e8m0(scales_of(stored)))
+    return scaled(from_e2m1(stored["weight_packed"]), from_e8m0(stored["weight_scale"]))

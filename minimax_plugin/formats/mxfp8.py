@@ -2,17 +2,15 @@
 
 import torch
 
-from .packing import E4M3_MAX, Tensors, from_e8m0, groups_of, scaled, scales_of, to_e4m3, to_e8m0
+from .packing import E4M3_MAX, Tensors, from_e8m0, groups_of, scaled, to_e4m3, to_mx
 
 GROUP = 32
 
 
 def quantize(weight: torch.Tensor) -> Tensors:
-    groups = groups_of(weight, GROUP)
-    exponents = to_e8m0(groups.abs().amax(2) / E4M3_MAX)
-    values = groups / from_e8m0(exponents)[..., None]
-    return {"weight": to_e4m3(values.flatten(1)), "weight_scale_inv": exponents}
+    values, exponents = to_mx(groups_of(weight, GROUP), E4M3_MAX)
+    return {"weight": to_e4m3(values), "weight_scale_inv": exponents}
 
 
 def dequantize(stored: Tensors) -> torch.Tensor:
-    return scaled(stored["weight"].float(), from_e8m0(scales_of(stored)))
+    return scaled(stored["weight"].float(), from_e8m0(stored["weight_scale_inv"]))

@@ -6,19 +6,7 @@ ModelOpt stores the global scale as `weight_scale_2`, and compressed-tensors its
 
 import torch
 
-from .packing import (
-    E2M1_MAX,
-    E4M3_MAX,
-    Tensors,
-    divide,
-    from_e2m1,
-    groups_of,
-    scaled,
-    scales_of,
-    to_e2m1,
-    to_e4m3,
-    values_of,
-)
+from .packing import E2M1_MAX, E4M3_MAX, Tensors, divide, from_e2m1, groups_of, scaled, to_e2m1, to_e4m3
 
 GROUP = 16
 RANGE = E2M1_MAX * E4M3_MAX
@@ -38,4 +26,4 @@ def quantize(weight: torch.Tensor, largest: float | torch.Tensor | None = None) 
 def dequantize(stored: Tensors) -> torch.Tensor:
     inverted = "weight_global_scale" in stored
     global_scale = 1 / stored["weight_global_scale"] if inverted else stored["weight_scale_2"]
-    return scaled(from_e2m1(values_of(stored)), scales_of(stored).float() * global_scale)
+    return scaled(from_e2m1(stored["weight"]), stored["weight_scale"].float() * global_scale)

@@ -8,20 +8,10 @@ E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E8M0_BIAS = 127
-VALUE_NAMES, SCALE_NAMES = ("weight", "weight_packed"), ("weight_scale", "weight_scale_inv")
-"""Exporters and engines use either name of each pair, and mean the same by both."""
 
 
 class UnknownFormat(ValueError):
     """The tensors are in none of this package's formats."""
-
-
-def values_of(stored: Tensors) -> torch.Tensor:
-    return next(stored[name] for name in VALUE_NAMES if name in stored)
-
-
-def scales_of(stored: Tensors) -> torch.Tensor:
-    return next(stored[name] for name in SCALE_NAMES if name in stored)
 
 
 def groups_of(weight: torch.Tensor, size: int) -> torch.Tensor:
@@ -46,9 +36,11 @@ def to_e4m3(values: torch.Tensor) -> torch.Tensor:
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def to_e8m0(scales: torch.Tensor) -> torch.Tensor:
-    """The biased exponent of the next power of two, so that no scaled value overflows."""
-    return (scales.log2().ceil() + E8M0_BIAS).clamp(0, 2 * E8M0_BIAS).to(torch.uint8)
+def to_mx(groups: torch.Tensor, largest: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scaled rows and their e8m0 scales. Each scale is rounded up, so that no value exceeds `largest`."""
+    scales = groups.abs().amax(2) / largest
+    exponents = (scales.log2().ceil() + E8M0_BIAS).clamp(0, 2 * E8M0_BIAS).to(torch.uint8)
+    return (groups / from_e8m0(exponents)[..., None]).flatten(1), exponents
 
 
 def from_e8m0(exponents: torch.Tensor) -> torch.Tensor:
