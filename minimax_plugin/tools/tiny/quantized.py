@@ -13,8 +13,8 @@ import torch
 
 from ...formats import Tensors, fp8_block, fp8_channel, int4, mxfp8, nvfp4
 
-Description = dict[str, Any]
-"""A `quantization_config`."""
+Quantized = tuple[dict[str, Any], dict[str, Tensors]]
+"""A `quantization_config`, and the tensors of each module that it quantises."""
 
 ROUTED_EXPERT = r"\.experts\.\d+\.w\d$"
 EXPERT = r"\.(experts\.\d+|shared_experts)\.\w+$"
@@ -29,7 +29,10 @@ LARGEST_CLAMPED_ACTIVATION = 56.0
 
 def quantize(name: str, config: dict[str, Any], weights: Tensors) -> tuple[dict[str, Any], Tensors]:
     """The config and the tensors of the same model in one of `FORMATS`."""
-    description, stored = FORMATS[name](config, weights)
+    description, quantized = FORMATS[name](config, weights)
+    stored = {key: each for key, each in weights.items() if key.removesuffix(".weight") not in quantized}
+    for module, tensors in quantized.items():
+        stored |= {f"{module}.{key}": each for key, each in tensors.items()}
     return {**config, "quantization_config": description}, stored
 
 
@@ -37,14 +40,6 @@ def modules(weights: Tensors, pattern: str) -> list[str]:
     """The modules whose names match, if they hold a `weight`."""
     names = [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]
     return [name for name in names if re.search(pattern, name)]
-
-
-def replace(weights: Tensors, quantized: dict[str, Tensors]) -> Tensors:
-    """`weights`, with each module of `quantized` stored as its tensors."""
-    kept = {key: each for key, each in weights.items() if key.removesuffix(".weight") not in quantized}
-    return kept | {
-        f"{module}.{name}": each for module in quantized for name, each in quantized[module].items()
-    }
 
 
 def _each(weights: Tensors, pattern: str, how: Callable[[torch.Tensor], Tensors]) -> dict[str, Tensors]:
@@ -56,30 +51,29 @@ def _unquantized(config: dict[str, Any], weights: Tensors) -> list[str]:
     return ["lm_head", "model.embed_tokens", *vision, *modules(weights, r"\.gate$")]
 
 
-def _fp8_block(config: dict[str, Any], weights: Tensors) -> tuple[Description, Tensors]:
+def _fp8_block(config: dict[str, Any], weights: Tensors) -> Quantized:
+    kept = ["gate", "e_score_correction_bias", "lm_head"]
     description = {
         "quant_method": "fp8",
         "fmt": "float8_e4m3fn",
         "activation_scheme": "dynamic",
         "weight_block_size": [fp8_block.BLOCK, fp8_block.BLOCK],
-        "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+        "modules_to_not_convert": _unquantized(config, weights) if "vision_config" in config else kept,
     }
-    if "vision_config" in config:
-        description["modules_to_not_convert"] = _unquantized(config, weights)
-    return description, replace(weights, _each(weights, TEXT_LINEAR, fp8_block.quantize))
+    return description, _each(weights, TEXT_LINEAR, fp8_block.quantize)
 
 
-def _mxfp8(config: dict[str, Any], weights: Tensors) -> tuple[Description, Tensors]:
+def _mxfp8(config: dict[str, Any], weights: Tensors) -> Quantized:
     description = {
         "quant_method": "mxfp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [1, mxfp8.GROUP],
         "ignored_layers": _unquantized(config, weights),
     }
-    return description, replace(weights, _each(weights, TEXT_LINEAR, mxfp8.quantize))
+    return description, _each(weights, TEXT_LINEAR, mxfp8.quantize)
 
 
-def _nvfp4(config: dict[str, Any], weights: Tensors) -> tuple[Description, Tensors]:
+def _nvfp4(config: dict[str, Any], weights: Tensors) -> Quantized:
     """ModelOpt's. M2 has only its experts quantised, and M3 has its other linear layers in MXFP8."""
     is_m3 = "text_config" in config
     routed = {module: _nvfp4_matrix(weights, module, is_m3) for module in modules(weights, ROUTED_EXPERT)}
@@ -93,7 +87,7 @@ def _nvfp4(config: dict[str, Any], weights: Tensors) -> tuple[Description, Tenso
                 "group_0": {"input_activations": scheme, "weights": scheme, "targets": ["Linear"]}
             },
             "ignore": ["lm_head", *modules(weights, r"\.gate$"), *attention],
-        }, replace(weights, routed)
+        }, routed
     others = _each(weights, f"^(?!.*{ROUTED_EXPERT}).*{TEXT_LINEAR}", mxfp8.quantize)
     return {
         "quant_method": "modelopt",
@@ -104,7 +98,7 @@ def _nvfp4(config: dict[str, Any], weights: Tensors) -> tuple[Description, Tenso
             **{module: {"quant_algo": "MXFP8"} for module in others},
             **{module: {"quant_algo": "NVFP4", "group_size": nvfp4.GROUP} for module in routed},
         },
-    }, replace(weights, others | routed)
+    }, others | routed
 
 
 def _nvfp4_matrix(weights: Tensors, module: str, clamped: bool) -> Tensors:
@@ -118,8 +112,8 @@ def _nvfp4_matrix(weights: Tensors, module: str, clamped: bool) -> Tensors:
 
 
 def _compressed_tensors(
-    storage: str, how: Callable[[torch.Tensor], Tensors], scheme: Description, _: object, weights: Tensors
-) -> tuple[Description, Tensors]:
+    storage: str, how: Callable[[torch.Tensor], Tensors], scheme: dict[str, Any], _: object, weights: Tensors
+) -> Quantized:
     # These are patterns, because the engines fuse and rename the modules.
     kept = ("self_attn", r"\.mlp\.(gate|up|gate_up|down)_proj$", r"\.gate$", "lm_head")
     description = {
@@ -129,7 +123,7 @@ def _compressed_tensors(
         "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
         "ignore": [f"re:.*{pattern}" for pattern in (*kept, "vision", "projector", "patch_merge")],
     }
-    return description, replace(weights, _each(weights, EXPERT, how))
+    return description, _each(weights, EXPERT, how)
 
 
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
@@ -137,17 +131,12 @@ _FP8_SCHEME = {
     "weights": {**_FP8, "strategy": "channel"},
     "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
 }
+_INT4 = {"type": "int", "num_bits": 4, "symmetric": True}
 _INT4_SCHEME = {
-    "weights": {
-        "type": "int",
-        "num_bits": 4,
-        "symmetric": True,
-        "strategy": "group",
-        "group_size": int4.GROUP,
-    },
+    "weights": {**_INT4, "strategy": "group", "group_size": int4.GROUP},
     "input_activations": None,
 }
-FORMATS: dict[str, Callable[[dict[str, Any], Tensors], tuple[Description, Tensors]]] = {
+FORMATS: dict[str, Callable[[dict[str, Any], Tensors], Quantized]] = {
     "fp8": partial(_compressed_tensors, "float-quantized", fp8_channel.quantize, _FP8_SCHEME),
     "int4": partial(_compressed_tensors, "pack-quantized", int4.quantize, _INT4_SCHEME),
     "fp8_block": _fp8_block,

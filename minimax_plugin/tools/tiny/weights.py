@@ -106,11 +106,8 @@ def _feed_forward(out: _Draw, name: str, text: dict[str, Any], layer: int) -> No
 
 def _vision(out: _Draw, vision: dict[str, Any], hidden: int) -> None:
     """A one-layer tower, only so that the loaders find every weight."""
-    width, patch, merging = (
-        vision["hidden_size"],
-        vision["patch_size"],
-        vision["img_token_compression_config"],
-    )
+    width, patch = vision["hidden_size"], vision["patch_size"]
+    merging = vision["img_token_compression_config"]
     tower = "vision_tower.vision_model"
     layer = f"{tower}.encoder.layers.0"
     patches = (width, vision["num_channels"], merging["temporal_patch_size"], patch, patch)
