@@ -88,11 +88,10 @@ class ModelSettings:
 
 def load_config(path: str | os.PathLike[str]) -> ModelSettings:
     """Read a checkpoint folder or its config file. Raises `ConfigError`, a `ValueError`, naming the cause."""
-    file = config_path(path)
-    return settings_of(read_config(file), file)
+    return read_config(config_path(path))[1]
 
 
-def read_config(file: Path) -> Config:
+def read_config(file: Path) -> tuple[Config, ModelSettings]:
     """If the config has no `quantization_config`, ModelOpt's file beside it supplies one."""
     config, modelopt = read_json(file), file.with_name(MODELOPT_FILE)
     if quant_config_of(config) is None and file.name == "config.json" and modelopt.is_file():
@@ -102,12 +101,8 @@ def read_config(file: Path) -> Config:
         except ValueError as error:
             raise ConfigError(f"{modelopt}: {error}") from None
         config["quantization_config"] = {"quant_method": "modelopt", **keys}
-    return config
-
-
-def settings_of(config: Config, file: Path) -> ModelSettings:
     try:
-        return parse_config(config)
+        return config, parse_config(config)
     except ValueError as error:
         raise ConfigError(f"{file}: {error}") from None
 
@@ -214,5 +209,4 @@ def _layers(
 
 
 def _section(key: str, section: object) -> Config:
-    keys: Config = without_nulls(parse(dict | None, section, key) or {})
-    return keys
+    return without_nulls(parse(dict | None, section, key) or {})

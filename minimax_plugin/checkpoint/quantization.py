@@ -95,8 +95,7 @@ class QuantConfig(Format):
 def parse_quant_config(quant: Any) -> QuantConfig:
     if not re.search(BIT_WIDTH_METHODS, str(lookup(quant, "quant_method")).strip().lower()):
         quant = {key: value for key, value in quant.items() if key != "bits"}
-    parsed: QuantConfig = parse(QuantConfig, quant, "quantization_config")
-    return parsed
+    return parse(QuantConfig, quant, "quantization_config")
 
 
 def read_quantization(keys: Any) -> Quantization:

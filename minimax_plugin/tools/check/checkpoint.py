@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...checkpoint.config import Config, ModelSettings, quant_config_of, read_config, settings_of, text_keys
+from ...checkpoint.config import Config, ModelSettings, quant_config_of, read_config, text_keys
 from ...checkpoint.values import as_int
 from ...common.limits import HEAD_DIM
 from ...swiglu import SwigluConflictWarning
@@ -79,10 +79,9 @@ class Checkpoint:
 
 def read_checkpoint(path: str) -> Checkpoint:
     file = locate(path)
-    config = read_config(file)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SwigluConflictWarning)
-        settings = settings_of(config, file)
+        config, settings = read_config(file)
     name = _name(settings, f"{config.get('_name_or_path')} {file.absolute()}")
     header = read_header(file.parent) if file.name == "config.json" else Header()
     conflicts = [str(each.message) for each in caught]
