@@ -1,7 +1,7 @@
 """The findings for all candidate stacks, as `--json` prints them."""
 
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from ...checkpoint.config import Indexer
@@ -78,13 +78,13 @@ def _warnings(found: dict[Stack, list[traps.Trap]], serving: list[Stack]) -> lis
     places: dict[traps.Trap, dict[Stack, str | None]] = defaultdict(dict)
     for stack, met in found.items():
         for trap in met:
-            places[replace(trap, engine=None)][stack] = trap.engine
+            places[trap._replace(engine=None)][stack] = trap.engine
     gpus, warnings = {stack.gpu for stack in found}, []
     for trap, stacks in places.items():
         some, engines = list(dict.fromkeys(stack.gpu.name for stack in stacks)), set(stacks.values())
         fatal = trap.fatal and not any(stack.engine in engines for stack in serving)
-        shown = replace(trap, engine=engines.pop() if len(engines) == 1 else None, fatal=fatal)
-        warnings.append({**asdict(shown), "gpus": some if len(some) < len(gpus) else None})
+        shown = trap._replace(engine=engines.pop() if len(engines) == 1 else None, fatal=fatal)
+        warnings.append({**shown._asdict(), "gpus": some if len(some) < len(gpus) else None})
     return sorted(warnings, key=lambda warning: not warning["fatal"])
 
 

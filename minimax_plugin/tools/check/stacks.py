@@ -4,11 +4,13 @@ import importlib.metadata
 import reprlib
 from typing import NamedTuple
 
-from ...engines.core.releases import release
+from ...engines.core.releases import older_than, release
+from ...engines.sglang.compat import SGLANG
+from ...engines.vllm.compat import VLLM
 from ..errors import CannotRun
 from .gpus import BLACKWELL, HOPPER, Architecture, Gpu, gpu_named
 
-ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 ASSUMED_VERSIONS = {"vllm": "0.36.0", "sglang": "0.5.23"}
 """Assumed if the engine is not installed. The whole test suite runs on these releases."""
 KV_CACHE_ALIASES = {"bfloat16": "bf16", "fp8": "fp8_e4m3"}
@@ -18,12 +20,19 @@ KV_CACHE_DTYPES = ("auto", "bf16", "fp8_e4m3", "fp8_e5m2", "nvfp4", *KV_CACHE_AL
 class Stack(NamedTuple):
     engine: str
     version: str
+    """Always names a release."""
     gpu: Architecture
     memory_gib: float | None
     tp: int
     ep: int
     pp: int
     kv_cache_dtype: str
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the release lies between the first and the last that were tested."""
+        tested = ENGINES[self.engine].tested
+        return not (older_than(self.version, tested[0]) or older_than(tested[-1], self.version))
 
 
 def candidates(

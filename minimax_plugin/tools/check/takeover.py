@@ -8,7 +8,6 @@ from ...engines.core.indexing import unsupported_reason
 from ...engines.core.parts import held_back
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
-from ...engines.swiglu_guard.versions import READ, within
 from .checkpoint import Checkpoint
 from .gpus import AMD, BLACKWELL, HOPPER, RTX_BLACKWELL
 from .paths import TRTLLM, default_backend, default_path
@@ -40,7 +39,7 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
     found["gate"] = Part(ENGINE, reason) if reason else found["router"]
     if stack.gpu == AMD:
         return dict.fromkeys(found, Part(ENGINE, "the plugin runs on NVIDIA GPUs only"))
-    if within(stack.version, *READ[stack.engine]):
+    if stack.is_known:
         return found
     return dict.fromkeys(found, Part(EITHER, "the plugin was not checked against this release"))
 

@@ -25,7 +25,7 @@ def render(findings: dict[str, Any]) -> str:
     sections = list(settings.items())
     for trap in findings["warnings"]:
         engines = [trap["engine"]] if trap["engine"] else findings["versions"]
-        where = " and ".join(ENGINES[engine] for engine in engines) + _on(trap["gpus"])
+        where = " and ".join(ENGINES[engine].name for engine in engines) + _on(trap["gpus"])
         text = printable(f"{where}: {trap['problem']}. {trap['cure']}")
         label = "WRONG" if trap["fatal"] else "warning"
         sections.append((label, textwrap.wrap(text, 91, break_on_hyphens=False, break_long_words=False)))
@@ -36,7 +36,7 @@ def render(findings: dict[str, Any]) -> str:
 
 
 def _verdict(findings: dict[str, Any]) -> str:
-    names = {engine: f"{ENGINES[engine]} {version}" for engine, version in findings["versions"].items()}
+    names = {engine: f"{ENGINES[engine].name} {version}" for engine, version in findings["versions"].items()}
     gpus: dict[str, list[str]] = {}
     for server in findings["servers"]:
         gpus.setdefault(names[server["engine"]], []).append(server["gpu"])
@@ -95,4 +95,4 @@ def _takeover(server: dict[str, Any]) -> list[str]:
         if part["reason"]
     ]
     backend = [f"  the default MoE backend is {server['moe_backend']}"] if server["moe_backend"] else []
-    return [f"{ENGINES[server['engine']]} on {server['gpu']}: takes over {taken}", *left, *backend]
+    return [f"{ENGINES[server['engine']].name} on {server['gpu']}: takes over {taken}", *left, *backend]

@@ -5,13 +5,12 @@ Traps that stop a worker come from the guard's rules. What an engine refuses was
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...engines.core import options
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard import advice, rules, sglang_paths
 from ...engines.swiglu_guard.rules import Problem
-from ...engines.swiglu_guard.versions import READ, within
 from . import global_scales, memory, ranks, storage, takeover
 from .checkpoint import FLASH, Checkpoint
 from .gpus import AMD, BLACKWELL, HOPPER
@@ -23,8 +22,7 @@ PLUGIN_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
 FLASH_FROM = {"vllm": "0.34.0", "sglang": "0.5.23"}
 
 
-@dataclass(frozen=True)
-class Trap:
+class Trap(NamedTuple):
     engine: str | None
     """`None` if it applies to both."""
     problem: str
@@ -34,7 +32,7 @@ class Trap:
 
 
 def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
-    engine, first, last = stack.engine, *READ[stack.engine]
+    engine, tested = stack.engine, ENGINES[stack.engine].tested
     yield from _fatal(None, ranks.heads(checkpoint, stack.tp))
     yield from _fatal(engine, ranks.experts(checkpoint, stack))
     yield from _fatal(engine, rules.misreadings(engine, stack.version, checkpoint.config))
@@ -62,8 +60,10 @@ def find(checkpoint: Checkpoint, stack: Stack) -> Iterator[Trap]:
     if _leaves_us_out(engine):
         problem = f"{PLUGIN_LISTS[engine]} leaves the plugin out, so it would never load"
         yield Trap(engine, problem, f"Add {options.NAME} to that list, or unset it.")
-    if not within(stack.version, first, last):
-        problem = f"these findings come from {first} to {last}, and may not hold for {stack.version}"
+    if not stack.is_known:
+        problem = (
+            f"these findings come from {tested[0]} to {tested[-1]}, and may not hold for {stack.version}"
+        )
         yield Trap(engine, problem, "Read the table that each worker logs as it starts.")
 
 
@@ -86,7 +86,7 @@ def _unloadable(checkpoint: Checkpoint, stack: Stack) -> Problem | None:
         return Problem(what, "Install another plugin that adds this method, or use another format.")
     if checkpoint.has_flash_format and older_than(stack.version, FLASH_FROM[engine]):
         what = f"this release cannot load the NVFP4 experts of {FLASH}"
-        return Problem(what, f"Use {ENGINES[engine]} {FLASH_FROM[engine]} or later.")
+        return Problem(what, f"Use {ENGINES[engine].name} {FLASH_FROM[engine]} or later.")
     if gpu == AMD:
         return None
     if engine == "vllm":
