@@ -14,9 +14,8 @@ from urllib.parse import urlsplit
 
 import openai
 
-from .arguments import ANSWER_SECONDS
+from .arguments import ANSWER_SECONDS, KEY_FLAG
 from .errors import CannotRun, first_line
-from .keys import KEY_FLAG
 from .replies import BadReply
 
 T = TypeVar("T")

@@ -3,9 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..arguments import add_answer_timeout, at_least
-from ..keys import KEY_FLAG
-from .lengths import MAX_PROMPT_TOKENS
+from ..arguments import KEY_FLAG, MAX_PROMPT_TOKENS, add_answer_timeout, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from .lengths import DENSE_TOKENS, is_long
+from .prompts import DENSE_TOKENS, is_long
 from .samples import Logprobs, Sample
 
 LIMIT_FACTOR = 4

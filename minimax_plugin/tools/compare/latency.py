@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from ..endpoint import concurrently
 from ..intervals import paired_change
 from ..timing import Timing, in_turns, median, timed
-from .lengths import is_long
-from .prompts import Prompt
+from .prompts import Prompt, is_long
 from .sides import Side, Sides
 
 TIMED_TOKENS = 64

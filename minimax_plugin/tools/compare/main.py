@@ -6,8 +6,8 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
+from ..arguments import read_key
 from ..errors import CannotRun, reason
-from ..keys import read_key
 from ..plots import check_plot_path
 from ..terminal import one_line
 from . import drift, latency, prompts, samples, text

@@ -4,11 +4,15 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from ..arguments import MAX_PROMPT_TOKENS
 from ..errors import CannotRun
 from ..filler import filler
-from .lengths import DENSE_TOKENS, MAX_PROMPT_TOKENS, NEW_TOKENS, is_long
 from .sides import Sides
 
+DENSE_TOKENS = 2048
+"""Up to this length M3 attends to every block, so only later tokens depend on the indexer."""
+NEW_TOKENS = 128
+"""How many tokens each server samples after a prompt."""
 SPARE_TOKENS = 32
 """Context kept free for the unique line that starts a timed prompt, and for the engine's own use."""
 LONGEST, LONGEST_IF_UNSTATED = 32_768, 4096
@@ -26,6 +30,10 @@ class Prompt(NamedTuple):
     name: str
     text: str
     tokens: int
+
+
+def is_long(prompt_tokens: int) -> bool:
+    return prompt_tokens >= DENSE_TOKENS
 
 
 def counted(sides: Sides, texts: Mapping[str, str]) -> Iterator[Prompt]:

@@ -15,8 +15,7 @@ from ..client import HttpError, Rejected
 from ..endpoint import concurrently
 from ..errors import CannotRun
 from ..replies import MALFORMED
-from .lengths import NEW_TOKENS, is_long
-from .prompts import Prompt
+from .prompts import NEW_TOKENS, Prompt, is_long
 from .sides import Side, Sides
 
 MIN_SAMPLES = 4

@@ -4,8 +4,7 @@ import argparse
 
 from ...engines.core import options
 from ...engines.core.parts import PARTS
-from ..arguments import ENGINES, MAX_COUNT, add_answer_timeout, at_least
-from ..keys import KEY_FLAG
+from ..arguments import ENGINES, KEY_FLAG, MAX_COUNT, add_answer_timeout, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

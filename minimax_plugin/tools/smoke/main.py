@@ -8,10 +8,10 @@ from pathlib import Path
 from ...checkpoint.config_file import ConfigError
 from ...engines.core import options
 from ...engines.core.status import STATUS_VARIABLE
+from ..arguments import KEY_FLAG, read_key
 from ..client import Client
 from ..endpoint import find_model
 from ..errors import CannotRun, reason
-from ..keys import KEY_FLAG, read_key
 from ..metrics import read_gauges
 from .checks import CHECKS, run_checks
 from .launch import Placement, default_recipe, is_seeded, launch, named_model
