@@ -67,7 +67,8 @@ def _compare(args: argparse.Namespace, results: dict[str, Any]) -> None:
         _say(f"  {prompt.name}: {prompt.tokens:,} tokens")
 
     rows, taken = _measure_drift(sides, chosen, args.concurrency)
-    if evidence := sides.both_stock():
+    if sides.plugin.gauges.conclusive and not sides.plugin.gauges.parts:
+        evidence = f"the /metrics of {sides.plugin} show that the plugin runs no part there"
         rows.append(drift.Row("plugin ran", "unjudged", one_line(evidence)))
     results["drift"], results["samples"] = [row._asdict() for row in rows], list(map(asdict, taken))
     results["verdict"] = drift.verdict(rows)

@@ -38,12 +38,6 @@ class Sides(NamedTuple):
     stock: Side
     plugin: Side
 
-    def both_stock(self) -> str | None:
-        """The evidence that the second server does not run the plugin, if its gauges give any."""
-        if self.plugin.gauges.conclusive and not self.plugin.gauges.parts:
-            return f"the /metrics of {self.plugin} show that the plugin runs no part there"
-        return None
-
     def notes(self) -> Iterator[str]:
         """What a reader must know about the two servers before trusting the verdict."""
         stock, plugin = self

@@ -17,7 +17,7 @@ from .checks import CHECKS, run_checks
 from .launch import Placement, default_recipe, is_seeded, launch, named_model
 from .recipe import SET_BY_SMOKE, Recipe, flag_name, load_recipe, shipped
 from .results import Results
-from .runs import plugin_states, smoke_recipe
+from .runs import smoke_recipe
 from .under_test import ServerUnderTest
 from .workers import Expected
 
@@ -36,7 +36,8 @@ def main(args: argparse.Namespace) -> int:
         else:
             (recipe, heading), placement = _recipe(args), _placement(args)
             if args.dry_run:
-                lines = [str(launch(recipe, plugin, placement)) for plugin in plugin_states(recipe)]
+                with_plugin = (False, True) if recipe.accuracy else (True,)
+                lines = [str(launch(recipe, plugin, placement)) for plugin in with_plugin]
                 print(json.dumps({"commands": lines}, indent=2) if args.json else "\n".join(lines))
                 return 0
             results.say(*heading)

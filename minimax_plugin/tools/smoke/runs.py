@@ -20,11 +20,6 @@ from .under_test import ServerUnderTest
 from .workers import Expected
 
 
-def plugin_states(recipe: Recipe) -> tuple[bool, ...]:
-    """For each server that the recipe starts, whether it has the plugin."""
-    return (False, True) if recipe.accuracy else (True,)
-
-
 def smoke_recipe(
     recipe: Recipe, placement: Placement, results: Results, seconds: float, expected: Expected
 ) -> None:

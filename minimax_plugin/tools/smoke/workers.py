@@ -1,7 +1,6 @@
 """The "plugin ran" check, which reads the workers' status files."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +9,7 @@ from ..metrics import HOW_TO_SHOW, Gauges
 from .answers import Skipped, Wrong
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(NamedTuple):
     parts: frozenset[str] | None = None
     workers: int | None = None
 
