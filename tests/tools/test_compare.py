@@ -300,7 +300,7 @@ def test_bench_serve_times_its_requests_the_same_way():
     server = SimpleNamespace(client=SimpleNamespace(timed_lines=lambda _: lines), failure=CannotRun)
     asked = side.Side(SimpleNamespace(model="m"), server, None)
     assert asked.ask([prompt], 2) == (1000, 2000)
-    with pytest.raises(CannotRun, match="which its weights do not give"):
+    with pytest.raises(CannotRun, match="not what its weights give"):
         asked.ask([[weights.WORDS[1]]], 2)
     with pytest.raises(CannotRun, match="without a finish_reason"):
         asked.ask([prompt, prompt], 2)
