@@ -9,6 +9,7 @@ from minimax_plugin.engines.core.publishing import publish
 from minimax_plugin.engines.core.report import Report
 from minimax_plugin.engines.core.table import Row
 
+ADAPTER = "minimax_plugin.engines.transformers"
 ENGINE = Engine("Pytest", "pytest", ("1.0",))
 
 
@@ -58,10 +59,16 @@ def test_a_named_part_that_cannot_apply_stops_the_start(part, family, words):
 
 def test_a_hook_that_was_never_reached_is_shown_or_if_named_stops_the_start():
     plain, named = Report(ENGINE, Choice(), "m2"), Report(ENGINE, Choice(("router",)), "m2")
-    Installation("tests", None, named).finish(local_parts=["swiglu"])
+    Installation(ADAPTER, None, named).finish(local_parts=["swiglu"])
     with pytest.raises(PluginError, match="without reaching the hook for router"):
-        Installation("tests", None, named).finish(local_parts=["router"])
-    Installation("tests", None, plain).finish(local_parts=["router"])
+        Installation(ADAPTER, None, named).finish(local_parts=["router"])
+    Installation(ADAPTER, None, plain).finish(local_parts=["router"])
     assert plain.rows()[0] == Row(
         "router", "engine", "-", "the model was built without reaching the hook for router"
     )
+
+
+def test_a_part_that_the_adapter_lacks_is_said_to_be_missing():
+    report = Report(ENGINE, Choice(), "m2")
+    Installation("tests", None, report).finish(local_parts=["router"])
+    assert report.rows()[0] == Row("router", "engine", "-", "this adapter has no router")

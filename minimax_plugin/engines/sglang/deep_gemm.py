@@ -31,9 +31,8 @@ def repair(core: Any, params: SwigluParams, device: torch.device) -> None:
         return
     SILU.wrap(_activate)
     core._run_contiguous_gemm = partial(_with_values, params, core)
-    swiglu_oai(
-        torch.zeros(1, 32, dtype=torch.bfloat16, device=device), params
-    )  # Compile it before any graph.
+    # This call compiles the kernel before any graph is captured.
+    swiglu_oai(torch.zeros(1, 32, dtype=torch.bfloat16, device=device), params)
 
 
 def is_repaired(core: Any) -> bool:
