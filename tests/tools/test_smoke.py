@@ -100,9 +100,10 @@ def test_required_parts_and_workers_are_checked_on_a_recipe(run):
 
 def test_the_server_ends_when_smoke_is_killed_outright(tmp_path):
     command = [sys.executable, str(Path(__file__).with_name("fake_server.py")), "stubborn", "--port", "0"]
+    environment = {"PID_FILE": "pids", "MINIMAX_PLUGIN_STATUS_DIR": "status"}
     script = (
         "from pathlib import Path; from minimax_plugin.tools.smoke.processes import finished; "
-        f"finished('it', {command}, Path('log'), {{'PID_FILE': 'pids'}})"
+        f"finished('it', {command}, Path('log'), {environment})"
     )
     pids, deadline = tmp_path / "pids", time.monotonic() + 60
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as smoke:
