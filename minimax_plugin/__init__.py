@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .checkpoint.config import ModelSettings as ModelSettings, load_config as load_config
     from .common.batch import Requests as Requests
     from .common.layout import BlockIds as BlockIds, Layout as Layout
+    from .ops.fused_experts import fused_experts as fused_experts
     from .ops.gate_route import GateRoutePlan as GateRoutePlan, gate_route as gate_route
     from .ops.route import RoutePlan as RoutePlan, route as route
     from .ops.select_blocks import SelectBlocksPlan as SelectBlocksPlan, select_blocks as select_blocks
@@ -31,6 +32,7 @@ _HOMES = {
     "SelectBlocksPlan": "ops.select_blocks",
     "SparseAttentionPlan": "ops.sparse_attention",
     "SwigluParams": "swiglu",
+    "fused_experts": "ops.fused_experts",
     "gate_route": "ops.gate_route",
     "load_config": "checkpoint.config",
     "resolve_swiglu": "swiglu",

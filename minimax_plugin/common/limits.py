@@ -35,4 +35,13 @@ MAX_WEIGHT = 2.0**64
 """What an infinite routing score weighs: no less than any finite logit's, and still finite in a sum."""
 
 MAX_HIDDEN = 2**16
-"""The widest hidden state that `gate_route` takes."""
+"""The widest hidden state that `gate_route` and `fused_experts` take."""
+
+MAX_SLOTS = 16
+"""The most experts that `fused_experts` takes for a token."""
+
+MAX_GEMV_TOKENS = 8
+"""Up to here `fused_experts` takes each token alone. It sorts larger batches by expert."""
+
+EXPERTS_SCRATCH_BYTES = 640 * 2**20
+"""The default limit on `fused_experts`' intermediate results. It holds 8,192 tokens of M2 or M3."""

@@ -19,3 +19,11 @@ class Selection(NamedTuple):
     top_k: int
     init_blocks: int
     local_blocks: int
+
+
+class Experts(NamedTuple):
+    weight_format: str
+    weight_layout: str
+    swiglu: tuple[float, float, float] | None
+    """SwiGLU-OAI's alpha, beta and clamp, or `None` for SiLU."""
+    scale: float

@@ -22,11 +22,11 @@ def dequantize(stored: Tensors) -> torch.Tensor:
     """
     values, scales = stored["weight"], stored["weight_scale_inv"]
     scales = scales.float().reshape(len(scales) if scales.dim() else 1, -1)
-    block = [_block_size(size, count) for size, count in zip(values.shape, scales.shape, strict=True)]
+    block = [block_size(size, count) for size, count in zip(values.shape, scales.shape, strict=True)]
     return values.float() * _spread(scales, (block[0], block[1]), values.shape)
 
 
-def _block_size(size: int, count: int) -> int:
+def block_size(size: int, count: int) -> int:
     """The smallest power of two of which `count` blocks cover `size`."""
     return 1 << ((size - 1) // count).bit_length()
 

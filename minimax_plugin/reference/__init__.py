@@ -6,6 +6,7 @@ only what would otherwise give a plausible wrong result.
 
 from .activation import swiglu_oai
 from .attention import sparse_attention
+from .experts import fused_experts
 from .indexer import block_scores, select_blocks
 from .order import topk
 from .routing import expert_scores, gate_route, route
@@ -13,6 +14,7 @@ from .routing import expert_scores, gate_route, route
 __all__ = [
     "block_scores",
     "expert_scores",
+    "fused_experts",
     "gate_route",
     "route",
     "select_blocks",
