@@ -12,7 +12,7 @@ from ..runtime.launch import Values
 from ..runtime.op import Op, Program, custom_op, runs_kernels
 from ..swiglu import SwigluParams
 from .checks import FLOATS, INTEGERS, check_finite, check_int, check_tensor, scratch_size
-from .expert_weights import WEIGHT_NAMES, check_weights
+from .expert_weights import WEIGHT_NAMES, check_weights, width_of
 
 HIDDEN_DTYPES = (torch.bfloat16, torch.float16)
 INPUT_NAMES = ("hidden", "topk_weights", "topk_ids", "expert_map", *WEIGHT_NAMES)
@@ -114,8 +114,11 @@ def _prepare(settings: Experts, scratch: torch.Tensor | int | None, **tensors: A
     if not runs_kernels(hidden) or len(hidden) == 0:
         return Program(partial(_in_torch, settings), result)
     from ..kernels.moe.experts.launch import plan
+    from ..kernels.moe.experts.workspace import Shape
 
-    program = plan(settings, tensors, limit)
+    w2 = tensors["w2"]
+    shape = Shape(tensors["topk_ids"].shape[1], len(w2), hidden.shape[1], width_of(settings, w2))
+    program = plan(settings, tensors, shape, limit)
     return program._replace(buffers={**result, **program.buffers})
 
 

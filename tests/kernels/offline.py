@@ -18,6 +18,15 @@ from minimax_plugin.ops.topk import warm_topk
 from ..attention_inputs import make_attention
 from ..inputs import FP8, make_batch
 
+OPERATIONS = (
+    "topk",
+    "route",
+    "gate_route",
+    "select_blocks",
+    "sparse_attention",
+    "swiglu_oai",
+    "fused_experts",
+)
 SHARED_KIB = {86: 99, 90: 227, 100: 227, 120: 99}
 
 
@@ -34,6 +43,7 @@ def compiling_for(capability):
     card = SimpleNamespace(
         multi_processor_count=132,
         major=capability // 10,
+        minor=capability % 10,
         shared_memory_per_block_optin=SHARED_KIB[capability] * 1024,
     )
     driver = mock.Mock(
@@ -43,7 +53,7 @@ def compiling_for(capability):
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(triton.JITFunction, "run", compile_only))
         patches.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=card))
-        for op in ("topk", "route", "gate_route", "select_blocks", "sparse_attention", "swiglu_oai"):
+        for op in OPERATIONS:
             patches.enter_context(mock.patch(f"minimax_plugin.ops.{op}.runs_kernels", return_value=True))
         yield kernels
 

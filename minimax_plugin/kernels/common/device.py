@@ -23,6 +23,7 @@ class Gpu(NamedTuple):
 
     num_sms: int = 2  # Two, so that work is split.
     shared_bytes: int = 2**18
+    has_fp8: bool = True
     has_pdl: bool = False
     has_tma: bool = False
     has_wgmma: bool = False
@@ -48,6 +49,7 @@ def describe(device: torch.device) -> Gpu:
     size = (card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 2**16))
     return Gpu(
         *size,
+        has_fp8=major >= 9 or (major == 8 and card.minor >= 9),
         has_pdl=major >= 9,
         has_tma=major >= 9,
         has_wgmma=major == 9,
@@ -123,3 +125,18 @@ def widen(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         wide = tl.where(wide == wide, wide, float("nan"))  # Its maximum skips only quiet NaNs.
     return wide
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """fp32 rounded to the nearest `DTYPE`. The interpreter's own conversions to bf16 and fp8 do not round."""
+    if INTERPRETED and DTYPE == tl.bfloat16:
+        bits = x.to(tl.int32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        return rounded.to(tl.int16).to(DTYPE, bitcast=True)
+    elif INTERPRETED and DTYPE == tl.float8e4nv:
+        bits = (tl.minimum(tl.abs(x), 448.0) * 2.0**-120).to(tl.int32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20, 0x7F)
+        return (rounded | tl.where(x < 0, 0x80, 0)).to(tl.uint8).to(DTYPE, bitcast=True)
+    else:
+        return x.to(DTYPE)

@@ -1,0 +1,62 @@
+"""The tile sizes of the expert kernels."""
+
+from typing import NamedTuple
+
+from ...common.device import INTERPRETED, Gpu, cdiv
+from .gemv_tile import HUMMING_ROWS, chunks_per_row
+from .matrix import Matrix
+from .workspace import MIN_BLOCK_M, QUANT_GROUP
+
+
+class GemvConfig(NamedTuple):
+    rows: int
+    warps: int
+    depth: int
+    """The most tiles that a thread loads at once."""
+
+
+class GroupedConfig(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+
+
+# For the up kernel and the down kernel, by format and whether the layout is Humming's.
+GEMV_CONFIGS = {
+    ("plain", False): (GemvConfig(2, 4, 3), GemvConfig(4, 2, 4)),
+    ("fp8_block", False): (GemvConfig(2, 2, 3), GemvConfig(4, 2, 3)),
+    ("mxfp8", False): (GemvConfig(2, 4, 3), GemvConfig(4, 1, 3)),
+    ("nvfp4", False): (GemvConfig(2, 2, 3), GemvConfig(4, 1, 3)),
+    ("mxfp8", True): (GemvConfig(8, 8, 3), GemvConfig(8, 4, 3)),
+    ("nvfp4", True): (GemvConfig(8, 8, 3), GemvConfig(8, 4, 6)),
+}
+INTERPRETER_ROWS = 32
+"""The interpreter's time goes by the number of programs."""
+TP_WIDTH = 768
+"""The widest experts under tensor parallelism. Wider ones are whole, and most slots are other ranks'."""
+
+
+def gemv_configs(w13: Matrix, w2: Matrix, slots: int, tokens: int) -> tuple[GemvConfig, GemvConfig]:
+    up, down = GEMV_CONFIGS[w13.format, w13.layout == "humming"]
+    return _fitted(up, w13, chunks_per_row(w13)), _fitted(down, w2, slots * chunks_per_row(w2))
+
+
+def _fitted(config: GemvConfig, matrix: Matrix, chunks: int) -> GemvConfig:
+    rows = (
+        HUMMING_ROWS.value if matrix.layout == "humming" else INTERPRETER_ROWS if INTERPRETED else config.rows
+    )
+    return config._replace(rows=rows, depth=min(config.depth, cdiv(chunks, 32 * config.warps)))
+
+
+def slot_programs(w2: Matrix, slots: int) -> int:
+    return slots if w2.columns <= TP_WIDTH else cdiv(slots, 4)
+
+
+def grouped_config(gpu: Gpu, rows: int, columns: int, quantized: bool) -> GroupedConfig:
+    """`rows` and `columns` are those of one product's weights, and multiples of 32."""
+    stages = 3 if gpu.shared_bytes >= 2**17 else 2
+    if quantized:
+        return GroupedConfig(MIN_BLOCK_M, QUANT_GROUP.value, QUANT_GROUP.value, 4, stages)
+    return GroupedConfig(MIN_BLOCK_M, 32 if rows % 64 else 64, 32 if columns % 64 else 64, 4, stages + 1)
