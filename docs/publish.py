@@ -1,10 +1,13 @@
-"""`python -m docs.publish` redraws the pages' figures from `performance.json`, the one stored result.
+"""`python -m docs.publish [FILE ...]` redraws the pages' figures from `performance.json`, the stored result.
 
-Where several of its runs have a row, the first gives the figure.
+Files from `bench --json` are first merged and put at its start. Their shapes replace those that are stored.
+Where several runs have a row of servers or host time, the first gives the figure.
 """
 
+import json
 import re
 import statistics
+import sys
 from pathlib import Path
 
 from minimax_plugin.tools.bench import stored, table
@@ -76,6 +79,7 @@ def kernels(runs: list[stored.Run], suites: tuple[str, ...]) -> list[str]:
 
 def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
     rows, servers = gather(runs, "rows"), first_runs(runs, "servers")
+    failed = table.failures([row for row in rows if row["suite"] == "experts"])
     return {
         "clock": [clock_headline(servers)],
         "servers": [conditions(runs, "servers"), table.servers(servers)],
@@ -84,6 +88,7 @@ def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
         "kernels": kernels(runs, ("router", "decode", "prefill", "topk")),
         "attention": [prefill_summary(rows), *kernels(runs, ("attention",))],
         "gate": kernels(runs, ("gate",)),
+        "experts": [*kernels(runs, ("experts",)), *failed] or ["No run is stored."],
     }
 
 
@@ -92,7 +97,32 @@ def redrawn(page: Path, runs: list[stored.Run]) -> str:
     return FIGURES.sub(lambda found: f"{found[1]}\n{drawn[found[2]]}\n\n{found[3]}", page.read_text("utf-8"))
 
 
+def add(files: list[Path], result: Path) -> None:
+    new = stored.merge([run for file in files for run in stored.read(file)])
+    replaced = {stored.shape_of(row) for row in gather(new, "rows")}
+    old = [
+        {**run, "rows": [row for row in run["rows"] if stored.shape_of(row) not in replaced]}
+        for run in stored.read(result)
+    ]
+    runs = [run for run in new + old if any(run.get(key) for key in stored.TABLES)]
+    rounded = json.loads(json.dumps(runs), parse_float=lambda text: float(f"{float(text):.5g}"))
+    result.write_text('{"runs": [\n' + ",\n".join(map(_as_lines, rounded)) + "\n]}\n", "utf-8")
+
+
+def _as_lines(run: stored.Run) -> str:
+    """JSON with one line for each row."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"   {json.dumps(row)}" for row in value) + "\n  ]"
+        return json.dumps(value)
+
+    return " {\n" + ",\n".join(f"  {json.dumps(key)}: {text(value)}" for key, value in run.items()) + "\n }"
+
+
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        add([*map(Path, sys.argv[1:])], DOCS / "performance.json")
     saved = stored.read(DOCS / "performance.json")
     for each in PAGES:
         each.write_text(redrawn(each, saved), "utf-8")

@@ -5,8 +5,9 @@ import contextlib
 import importlib.metadata
 import io
 import json
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +21,7 @@ from .smoke import command as smoke
 from .terminal import one_line
 
 KERNEL_SUITES = ("router", "decode", "prefill", "topk")
-SUITES = (*KERNEL_SUITES, "attention", "gate", "host", "serve")
+SUITES = (*KERNEL_SUITES, "attention", "gate", "experts", "host", "serve")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,7 +98,24 @@ def _parser() -> argparse.ArgumentParser:
         help=f"{', '.join(SUITES)}; default: the first four",
     )
     bench.add_argument(
-        "--only", action="append", default=[], metavar="LABEL", help="one shape, such as 'M2 64'"
+        "--only",
+        action="append",
+        default=[],
+        metavar="LABEL",
+        help="one shape, such as 'M2 64', or a label up to a comma, such as 'vLLM M2, fp8_block TP4'",
+    )
+    bench.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="for experts: only this one, which is ours, default, or the engine's name for another",
+    )
+    bench.add_argument(
+        "--turns",
+        type=Path,
+        metavar="FILE",
+        help="a lock file: processes that share it warm the experts up side by side, and are timed in turn",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw them into a new .png, .svg or .pdf")
@@ -125,14 +143,29 @@ def _tiny(args: argparse.Namespace) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The engines print while they are imported, and their C++ code writes to the file descriptor."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def _bench(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot_path(args.plot)
     from .bench import bench, is_complete, stored, table
 
     earlier = stored.read(args.compare) if args.compare else None
-    with contextlib.redirect_stdout(sys.stderr):  # The engines print while they are imported.
-        results = bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), args.only)
+    with _stdout_to_stderr():
+        results = bench(
+            list(dict.fromkeys(args.suites or KERNEL_SUITES)), args.only, args.backend, args.turns
+        )
     if earlier:
         results["compared"] = stored.compare(results, earlier)
     print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)

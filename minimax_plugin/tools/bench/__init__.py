@@ -1,19 +1,24 @@
 """Time the operations and every baseline that is installed. Each output is checked before it is timed."""
 
 import contextlib
+import fcntl
+import gc
 import importlib.metadata
 import importlib.util
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..errors import CannotRun, first_line
-from . import baselines, timing
+from . import baselines, experts, labels, timing
 from .attention import AttentionProblem
+from .experts.problem import ExpertsProblem
 from .floors import measure_ceilings
 from .gate import COMPARED_TOKENS, GateProblem
 from .host import ADAPTERS
@@ -22,23 +27,54 @@ from .shapes import SUITES, Problem
 
 Results = dict[str, Any]
 NOT_INSTALLED = "not installed"
-CASES: dict[str, Callable[[], Iterable[Any]]] = {**SUITES, "host": lambda: ADAPTERS, "serve": lambda: PAIRS}
+CASES: dict[str, Callable[[], Iterable[Any]]] = {
+    **SUITES,
+    "experts": experts.problems,
+    "host": lambda: ADAPTERS,
+    "serve": lambda: PAIRS,
+}
 
 
-def bench(suites: Sequence[str], only: Sequence[str] = ()) -> Results:
-    """Run these suites, or just their shapes whose labels are in `only`. Progress goes to stderr."""
-    chosen = [(suite, each) for suite in suites for each in CASES[suite]()]
-    if unknown := set(only) - {each.label for _, each in chosen}:
-        labels = "; ".join(each.label for _, each in chosen)
-        raise CannotRun(f"no shape is labelled {sorted(unknown)[0]!r}. The labels are: {labels}")
+def bench(
+    suites: Sequence[str], only: Sequence[str] = (), backends: Sequence[str] = (), turns: Path | None = None
+) -> Results:
+    """Run these suites, or just their shapes whose labels are in `only`. Progress goes to stderr.
+
+    `backends` limits those of `experts`. Processes that name one file as `turns` warm the experts up side by
+    side, and are then timed one at a time.
+    """
+    labels.check_known(only, [each.label for suite in suites for each in CASES[suite]()])
+    if unknown := set(backends) - set(experts.BACKENDS):
+        raise CannotRun(f"no backend is named {min(unknown)!r}. They are: {', '.join(experts.BACKENDS)}")
     if not torch.cuda.is_available():
         raise CannotRun("the benchmark needs a CUDA GPU, and none is visible")
-    chosen = [(suite, each) for suite, each in chosen if not only or each.label in only]
+    backends = backends or experts.BACKENDS
+    if turns is None:
+        return _measure(suites, only, backends)
+    with turns.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        for problems in _by_setup(only) if "experts" in suites else ():
+            experts.warm(problems, backends)
+        gc.collect()
+        torch.cuda.empty_cache()
+        print("waiting for the other processes", file=sys.stderr, flush=True)
+        fcntl.flock(lock, fcntl.LOCK_EX)  # This gives up the shared lock first.
+        return _measure(suites, only, backends)
+
+
+def _measure(suites: Sequence[str], only: Sequence[str], backends: Sequence[str]) -> Results:
+    cases = ((suite, each) for suite in suites if suite != "experts" for each in CASES[suite]())
+    chosen = [(suite, each) for suite, each in cases if labels.is_chosen(each.label, only)]
     loaded, missing = _load_baselines() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
     ceilings = measure_ceilings()
     results: Results = {"card": torch.cuda.get_device_name(), "versions": _versions()}
     results |= {"ceilings": asdict(ceilings), "missing": missing}
     results |= {"rows": [], "host": [], "servers": [], "traces": []}
+    for problems in _by_setup(only) if "experts" in suites else ():
+        wanted = backends
+        if importlib.util.find_spec((engine := problems[0].setup.engine).lower()) is None:
+            missing[engine], wanted = NOT_INSTALLED, [each for each in backends if each == baselines.OURS]
+        results["rows"] += experts.rows(problems, wanted, ceilings)
     pairs: dict[str, list[Pair]] = {}
     total = len(chosen)
     while chosen:
@@ -59,6 +95,13 @@ def bench(suites: Sequence[str], only: Sequence[str] = ()) -> Results:
         torch.cuda.empty_cache()
         serve(of_one_engine, results)
     return results
+
+
+def _by_setup(only: Sequence[str]) -> Iterator[list[ExpertsProblem]]:
+    chosen = (each for each in experts.problems() if labels.is_chosen(each.label, only))
+    for label, problems in itertools.groupby(chosen, lambda each: each.setup.label):
+        print(f"experts {label}", file=sys.stderr, flush=True)
+        yield list(problems)
 
 
 @contextlib.contextmanager
@@ -107,7 +150,10 @@ def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:
 
 
 def is_complete(results: Results) -> bool:
-    """Whether ours was timed on every shape, and in every engine that is installed."""
+    """Whether ours was timed on every shape that it was tried on, and in every engine that is installed."""
     failed = {name for name, why in results["missing"].items() if why != NOT_INSTALLED}
-    timed = all(baselines.OURS in row["microseconds"] for row in results["rows"])
+    timed = all(
+        baselines.OURS not in row["failures"] if "kernels" in row else baselines.OURS in row["microseconds"]
+        for row in results["rows"]
+    )
     return timed and failed <= baselines.PACKAGES.keys()

@@ -9,6 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from ..plots import save_plot
 from .baselines import OURS
+from .experts.layer import DEFAULT
 from .table import HEADINGS, label
 
 STYLES = {
@@ -25,7 +26,7 @@ TICKS = (0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20, 50, 100)
 def plot(results: dict[str, Any], file: Path) -> None:
     timed = (row for row in results["rows"] if OURS in row["microseconds"])
     panels = {
-        HEADINGS[suite]: {row["shape"]: _ratios(row["microseconds"]) for row in rows}
+        HEADINGS[suite]: {row["shape"]: _ratios(row) for row in rows}
         for suite, rows in itertools.groupby(timed, lambda row: row["suite"])
     }
     for row in results["servers"]:
@@ -56,5 +57,8 @@ def plot(results: dict[str, Any], file: Path) -> None:
     save_plot(figure, file)
 
 
-def _ratios(times: dict[str, float]) -> dict[str, float]:
+def _ratios(row: dict[str, Any]) -> dict[str, float]:
+    """The experts' default backend is drawn under its engine's name."""
+    engine = row["shape"].split()[0]
+    times = {engine if name == DEFAULT else name: time for name, time in row["microseconds"].items()}
     return {name: time / times[OURS] for name, time in times.items() if name in STYLES}

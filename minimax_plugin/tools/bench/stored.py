@@ -10,9 +10,10 @@ from ...checkpoint.config_file import read_json
 from ...checkpoint.values import parse
 from ..errors import CannotRun
 from .baselines import OURS
-from .table import label
+from .table import conditions, label
 
 Run = dict[str, Any]
+TABLES = ("rows", "host", "servers", "traces")
 
 
 class _Open(BaseModel):
@@ -52,6 +53,29 @@ def read(file: Path) -> list[Run]:
     return [run.model_dump() for run in runs]
 
 
+def merge(runs: list[Run]) -> list[Run]:
+    """Join the runs that had the same card and versions, as processes that took turns on one GPU do.
+
+    A shape that several of them timed gets all their columns, each from the first run that has it.
+    """
+    joined: dict[str, Run] = {}
+    for run in runs:
+        first = joined.setdefault(conditions(run), {**run, "missing": {}, **{key: [] for key in TABLES}})
+        first["missing"] |= run.get("missing", {})
+        known = {shape_of(row): row for row in first["rows"]}
+        for key in TABLES:
+            for row in run.get(key, ()):
+                if key == "rows" and (same := known.get(shape_of(row))):
+                    same |= {name: each | same[name] for name, each in row.items() if isinstance(each, dict)}
+                else:
+                    first[key].append(dict(row))
+    return list(joined.values())
+
+
+def shape_of(row: dict[str, Any]) -> str:
+    return f"{row['suite']} {row['shape']}"
+
+
 def compare(run: Run, earlier: list[Run]) -> list[dict[str, Any]]:
     """Our figure in each row of `run`, with the first stored figure for that row, if there is one."""
     before = dict(figure for stored in reversed(earlier) for figure in _ours(stored))
@@ -61,6 +85,6 @@ def compare(run: Run, earlier: list[Run]) -> list[dict[str, Any]]:
 def _ours(run: Run) -> Iterator[tuple[str, float]]:
     for row in run["rows"]:
         if OURS in row["microseconds"]:
-            yield f"{row['suite']} {row['shape']}", row["microseconds"][OURS]
+            yield shape_of(row), row["microseconds"][OURS]
     yield from ((f"host {label(row)}", row["on"]) for row in run["host"])
     yield from ((label(row), row["on"]) for row in run["servers"])

@@ -7,6 +7,8 @@ from typing import Any
 from tabulate import tabulate
 
 from .baselines import OURS, PACKAGES
+from .experts.layer import DEFAULT
+from .labels import SEPARATOR
 
 HEADINGS = {
     "router": "Router (model, tokens)",
@@ -15,6 +17,7 @@ HEADINGS = {
     "topk": "Top-k (rows, columns, k)",
     "attention": "Attention (heads, new tokens, context)",
     "gate": "Gate and router (model, tokens)",
+    "experts": "Experts (engine and model, format and rank, tokens, choices)",
     "serve": "Servers, plugin off and on",
 }
 Row = dict[str, Any]
@@ -28,11 +31,23 @@ def render(results: dict[str, Any]) -> str:
         if results.get(key):
             parts.append(draw(results[key]))
     notes = [f"{name} was not timed: {why}" for name, why in results["missing"].items()]
-    for row in results["rows"]:
-        notes += [
-            f"{name} failed on {row['suite']} {row['shape']}: {why}" for name, why in row["failures"].items()
-        ]
+    notes += failures(results["rows"])
     return "\n\n".join([*parts, "\n".join(notes)] if notes else parts)
+
+
+def failures(rows: list[Row]) -> list[str]:
+    """A backend of the experts that fails alike at many sizes gets one line."""
+    lines = (
+        f"{name} failed on {row['suite']} {_setup(row)}: {why}"
+        for row in rows
+        for name, why in row["failures"].items()
+    )
+    return list(dict.fromkeys(lines))
+
+
+def _setup(row: Row) -> str:
+    """The shape, without the experts' tokens and choices."""
+    return SEPARATOR.join(row["shape"].split(SEPARATOR)[:2])
 
 
 def conditions(results: dict[str, Any]) -> str:
@@ -52,23 +67,54 @@ def kernel_method(results: dict[str, Any]) -> str:
 
 
 def kernels(rows: list[Row]) -> list[str]:
-    """One table for each suite."""
-    return [markdown(map(_kernel, some)) for _, some in itertools.groupby(rows, lambda row: row["suite"])]
+    """One table for each suite, and for each set-up of the experts."""
+    groups = itertools.groupby(rows, lambda row: _setup(row) if row["suite"] == "experts" else row["suite"])
+    return [
+        markdown(map(_kernel, some)) if name in HEADINGS else _experts(list(some)) for name, some in groups
+    ]
+
+
+def _experts(rows: list[Row]) -> str:
+    """Of the other backends, each row shows the fastest. The line below the table names the kernels."""
+    table, errors = [], _largest_errors(rows)
+    kernel_of = {name: kernel for row in rows for name, kernel in row["kernels"].items()}
+    for row in rows:
+        times, size = row["microseconds"], row["shape"].removeprefix(_setup(row) + SEPARATOR)
+        cells = {OURS: "", DEFAULT: "", **_times(row)}
+        others = sorted(times.keys() - {OURS, DEFAULT}, key=times.get)
+        table.append(
+            {_setup(row): size, "floor": figure(row["floor"]), OURS: cells[OURS], DEFAULT: cells[DEFAULT]}
+            | {"best other": f"{cells[others[0]]}, {others[0]}" if others else ""}
+        )
+    legend = (
+        f"{name} is `{kernel}`"
+        + (f", with a relative error up to {errors[name]:.4f}" if name in errors else "")
+        for name, kernel in kernel_of.items()
+    )
+    return f"{markdown(table)}\n\nHere {'; '.join(legend)}." if kernel_of else markdown(table)
 
 
 def _kernel(row: Row) -> dict[str, str]:
-    times = row["microseconds"]
-    cells = {HEADINGS[row["suite"]]: row["shape"], "floor": figure(row["floor"]), OURS: ""}
+    return {HEADINGS[row["suite"]]: row["shape"], "floor": figure(row["floor"]), OURS: "", **_times(row)}
+
+
+def _times(row: Row) -> dict[str, str]:
+    times, cells = row["microseconds"], {}
     for name, time in times.items():
         cells[name] = figure(time) + (f" ({time / times[OURS]:.2f})" if OURS in times.keys() - {name} else "")
     return cells | {name: "failed" for name in row["failures"] if name not in times}
 
 
-def accuracy(rows: list[Row]) -> list[str]:
-    """The attention's largest error, and how many tokens are routed differently alone and in a batch."""
+def _largest_errors(rows: Iterable[Row]) -> dict[str, float]:
     errors: dict[str, float] = {}
     for row in rows:
         errors |= {name: max(error, errors.get(name, 0)) for name, error in row.get("errors", {}).items()}
+    return errors
+
+
+def accuracy(rows: list[Row]) -> list[str]:
+    """The attention's largest error, and how many tokens are routed differently alone and in a batch."""
+    errors = _largest_errors(row for row in rows if row["suite"] == "attention")
     worst = [
         {"Attention against float64": name, "largest relative error": f"{error:.4f}"}
         for name, error in errors.items()

@@ -12,12 +12,14 @@ GRAPH_MICROSECONDS = 4000
 """Slow calls get fewer repeats, to keep a replay about this long."""
 
 
-def microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of one call. The graph cycles through `calls`, so their inputs need not be in L2."""
+def microseconds(calls: Sequence[Callable[[], object]], count: int | None = None) -> float:
+    """The median time of one call. The graph cycles through `calls`, so their inputs need not be in L2.
+
+    It holds `count` calls, or by default as many as fit in `GRAPH_MICROSECONDS`.
+    """
     for call in calls:  # Compiles and autotunes.
         call()
-    estimate = _replay(_capture(calls, 1))
-    count = max(2, min(MAX_CALLS, int(GRAPH_MICROSECONDS / estimate)))
+    count = count or max(2, min(MAX_CALLS, int(GRAPH_MICROSECONDS / _replay(_capture(calls, 1)))))
     graph = _capture(calls, count)
     _replay(graph)
     return statistics.median(_replay(graph) for _ in range(REPLAYS)) / count
