@@ -118,15 +118,15 @@ class SelectBlocksPlan:
     ) -> BlockIds:
         """It checks tensors, and plans their launches, on first seeing their shapes, strides and dtypes."""
         requests, (layout, selection) = self._requests, self._settings
+        layer = {"query": query, "key_pages": key_pages, "out": out, "scratch": scratch}
         if torch.compiler.is_compiling():
-            shape, _ = _check(layout, selection, requests, query, key_pages, out, scratch)
+            shape, _ = _check(layout, selection, requests, layer)
             ids = query.new_empty(shape, dtype=torch.int32) if out is None else out
             memory = (scratch, None) if isinstance(scratch, torch.Tensor) else (None, scratch)
             token_major = BlockIds(ids, layout).view(Layout.TOKEN_MAJOR)
             _select_blocks_op(query.detach(), key_pages.detach(), *requests, *selection, *memory, token_major)
         else:
             self._step = self._step or StepPlan(_OP, [Phase(requests, self._settings)])
-            layer = {"query": query, "key_pages": key_pages, "out": out, "scratch": scratch}
             ids = self._step.run(layer)["out"]
         if out is not None and out.shape[axis := _token_axis(layout)] != query.shape[0]:
             ids = out.narrow(axis, 0, query.shape[0])
@@ -164,16 +164,9 @@ def _token_axis(layout: Layout) -> int:
     return 0 if layout is Layout.TOKEN_MAJOR else 1
 
 
-def _prepare(
-    settings: tuple[Layout, Selection],
-    requests: Requests,
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    out: torch.Tensor | None,
-    scratch: Scratch,
-) -> Program:
-    layout, selection = settings
-    shape, tokens_per_pass = _check(layout, selection, requests, query, key_pages, out, scratch)
+def _prepare(settings: tuple[Layout, Selection], requests: Requests, **tensors: Any) -> Program:
+    (layout, selection), query, out = settings, tensors["query"], tensors["out"]
+    shape, tokens_per_pass = _check(layout, selection, requests, tensors)
     buffers: dict[str, Any] = {"out": (shape, torch.int32)}
     if len(query) == 0:
         return Program(lambda call: None, buffers)
@@ -182,11 +175,9 @@ def _prepare(
         return Program(partial(_in_torch, layout, selection), buffers, check)
     from ..kernels.indexer.launch import plan
 
-    ids = BlockIds(query.new_empty(shape, dtype=torch.int32) if out is None else out, layout)
-    stride = _row_stride(requests.max_blocks)
-    launches = plan(
-        query, key_pages, requests, selection, ids.view(Layout.TOKEN_MAJOR), tokens_per_pass, stride
-    )
+    out = query.new_empty(shape, dtype=torch.int32) if out is None else out
+    ids, stride = BlockIds(out, layout).view(Layout.TOKEN_MAJOR), _row_stride(requests.max_blocks)
+    launches = plan({**tensors, "out": ids}, requests, selection, tokens_per_pass, stride)
     buffers["scratch"] = ((tokens_per_pass * query.shape[1] * stride,), torch.float32)
     return Program(list(launches), buffers, check)
 
@@ -206,15 +197,10 @@ def _check_selection(selection: Selection) -> None:
 
 
 def _check(
-    layout: Layout,
-    selection: Selection,
-    requests: Requests,
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    out: torch.Tensor | None,
-    scratch: Scratch,
+    layout: Layout, selection: Selection, requests: Requests, tensors: Values
 ) -> tuple[tuple[int, ...], int]:
     """Returns the shape of the result, and the number of tokens whose scores fit in the scratch."""
+    query, key_pages, out, scratch = (tensors[name] for name in ("query", "key_pages", "out", "scratch"))
     check_tensor("query", query, QUERY_DTYPES, requests.seq_lens.device, tokens=None, heads=None, dim=None)
     tokens, heads, dim = query.shape
     check_int("the number of heads in query", heads, 1)

@@ -119,14 +119,6 @@ class SparseAttentionPlan:
             )
         scale = HEAD_DIM**-0.5 if scale is None else scale
         scales = scale_arguments(scale, k_scale, v_scale)
-        if torch.compiler.is_compiling():
-            ids = blocks.view(Layout.TOKEN_MAJOR)
-            _check(self.requests, query, key_pages, value_pages, ids, out, scratch)
-            out = query.new_empty(query.shape) if out is None else out
-            inputs = (query.detach(), key_pages.detach(), value_pages.detach(), ids)
-            memory = (scratch, None) if isinstance(scratch, torch.Tensor) else (None, scratch)
-            _attention_op(*inputs, *self.requests, float(scale), float(k_scale), float(v_scale), *memory, out)
-            return out
         layer = {
             "query": query,
             "key_pages": key_pages,
@@ -135,14 +127,18 @@ class SparseAttentionPlan:
             "out": out,
             "scratch": scratch,
         }
-        result: torch.Tensor = self._step(blocks.layout).run(layer, scales)["out"]
-        return result
-
-    def _step(self, layout: Layout) -> StepPlan:
-        head_major = layout is Layout.HEAD_MAJOR  # An enum is slow to hash.
+        if torch.compiler.is_compiling():
+            ids = blocks.view(Layout.TOKEN_MAJOR)
+            _check(self.requests, layer, ids)
+            out = query.new_empty(query.shape) if out is None else out
+            inputs = (query.detach(), key_pages.detach(), value_pages.detach(), ids)
+            memory = (scratch, None) if isinstance(scratch, torch.Tensor) else (None, scratch)
+            _attention_op(*inputs, *self.requests, float(scale), float(k_scale), float(v_scale), *memory, out)
+            return out
+        head_major = blocks.layout is Layout.HEAD_MAJOR  # An enum is slow to hash.
         if head_major not in self._steps:
-            self._steps[head_major] = StepPlan(_OP, [Phase(self.requests, layout)])
-        return self._steps[head_major]
+            self._steps[head_major] = StepPlan(_OP, [Phase(self.requests, blocks.layout)])
+        return self._steps[head_major].run(layer, scales)["out"]
 
 
 def step_plan(
@@ -180,18 +176,10 @@ def scale_arguments(scale: float, k_scale: float, v_scale: float) -> dict[str, f
     }
 
 
-def _prepare(
-    layout: Layout,
-    requests: Requests,
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    value_pages: torch.Tensor,
-    blocks: torch.Tensor,
-    out: torch.Tensor | None,
-    scratch: Scratch,
-) -> Program:
-    ids = BlockIds(blocks, layout).view(Layout.TOKEN_MAJOR)
-    scratch_bytes = _check(requests, query, key_pages, value_pages, ids, out, scratch)
+def _prepare(layout: Layout, requests: Requests, **tensors: Any) -> Program:
+    query, out = tensors["query"], tensors["out"]
+    ids = BlockIds(tensors["blocks"], layout).view(Layout.TOKEN_MAJOR)
+    scratch_bytes = _check(requests, tensors, ids)
     buffers: dict[str, Any] = {"out": (query.shape, query.dtype)}
     check = (lambda call: check_lengths(call["requests"])) if query.is_cpu else None
     if not runs_kernels(query) or len(query) == 0:
@@ -199,23 +187,16 @@ def _prepare(
     from ..kernels.attention.launch import plan
 
     out = query.new_empty(query.shape) if out is None else out
-    launches, words = plan(query, key_pages, value_pages, ids[: len(query)], out, requests, scratch_bytes)
+    launches, words = plan({**tensors, "blocks": ids[: len(query)], "out": out}, requests, scratch_bytes)
     return Program(launches, {**buffers, "scratch": ((words,), torch.float32)}, check)
 
 
 _OP = Op(_prepare, writes=("out", "scratch"))
 
 
-def _check(
-    requests: Requests,
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    ids: torch.Tensor,
-    out: torch.Tensor | None,
-    scratch: Scratch,
-) -> int:
+def _check(requests: Requests, tensors: Values, ids: torch.Tensor) -> int:
     """Returns the bytes of scratch that may be used. `ids` is token-major."""
+    query, keys, values, out = (tensors[name] for name in ("query", "key_pages", "value_pages", "out"))
     device = requests.seq_lens.device
     check_tensor("query", query, QUERY_DTYPES, device, tokens=None, heads=None, dim=HEAD_DIM)
     tokens, heads, _ = query.shape
@@ -236,7 +217,7 @@ def _check(
     if out is not None:
         check_tensor("out", out, (query.dtype,), device, tokens=tokens, heads=heads, dim=HEAD_DIM)
         check_writable("out", out)
-    return min(scratch_size(scratch, device, ATTENTION_SCRATCH_BYTES), MAX_SCRATCH_BYTES)
+    return min(scratch_size(tensors["scratch"], device, ATTENTION_SCRATCH_BYTES), MAX_SCRATCH_BYTES)
 
 
 def _in_torch(layout: Layout, call: Values) -> None:
@@ -268,14 +249,13 @@ def _attention_op(
     scratch_limit: int | None,
     out: torch.Tensor,
 ) -> None:
-    plan = SparseAttentionPlan(
-        Requests(block_table, seq_lens, query_start, table_rows, slot_table, max_query_len, max_seq_len)
+    requests = Requests(
+        block_table, seq_lens, query_start, table_rows, slot_table, max_query_len, max_seq_len
     )
+    check_requests(requests)
     layer = {"query": query, "key_pages": key_pages, "value_pages": value_pages, "blocks": ids, "out": out}
-    plan._step(Layout.TOKEN_MAJOR).run(
-        {**layer, "scratch": scratch_limit if scratch is None else scratch},
-        scale_arguments(scale, k_scale, v_scale),
-    )
+    phase = Phase(requests, Layout.TOKEN_MAJOR, {"scratch": scratch_limit if scratch is None else scratch})
+    StepPlan(_OP, [phase]).run(layer, scale_arguments(scale, k_scale, v_scale))
 
 
 def attention_scratch_bytes(

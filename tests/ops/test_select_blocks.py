@@ -212,11 +212,16 @@ def test_whole_prompts_over_many_tiles(kernel_device, num_sms, dim, monkeypatch)
     )
     batch = make_batch(requests, kernel_device, dim=dim)
     scores = torch.full((len(batch.query), 32 if kernel_device == "cpu" else 336), NAN, device=kernel_device)
-    tokens = range(len(batch.query))
     query, keys, table, lengths, starts = batch
     step = Requests(table, lengths, starts)
-    score = launch.plan_scores(query, keys, step, Selection(4, 0, 1), tokens, scores.stride(0))
-    score({"query": query, "key_pages": keys, "scratch": scores, **step.tensors()})
+    tensors = {
+        "query": query,
+        "key_pages": keys,
+        "scratch": scores,
+        "out": starts.new_empty(len(query), 1, 4),
+    }
+    score, _ = launch.plan(tensors, step, Selection(4, 0, 1), len(query), scores.stride(0))
+    score(tensors | step.tensors())
     for request, (new, length) in enumerate(requests):
         some, positions = slice(*starts[request : request + 2]), torch.arange(length - new, length).to(starts)
         expected = reference.block_scores(

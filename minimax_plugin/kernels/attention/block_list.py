@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     first: tl.tensor
     count: tl.tensor
     position: tl.tensor  # Of the first token.
+    table_row: tl.tensor  # Its request's row of the block table, or -1 if the table has no such row.
 
 
 class SelectedBlocks(NamedTuple):

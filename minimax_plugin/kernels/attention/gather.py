@@ -29,52 +29,47 @@ class GatherJob(NamedTuple):
 
 
 @triton.jit
-def load_entries(
-    job: GatherJob, first: tl.tensor, row: tl.tensor, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr
-) -> tl.tensor:
+def load_entries(job: GatherJob, first: tl.tensor, row: tl.tensor, GROUP_PAD: tl.constexpr) -> tl.tensor:
     """Each row's list entry, starting at entry `first`, or -1 for an unused row."""
     listed = first + row // GROUP_PAD
-    return tl.load(job.list_ptr + listed, mask=(listed < job.count) & (row % GROUP_PAD < GROUP), other=-1)
+    used = (listed < job.count) & (row % GROUP_PAD < job.queries.group)
+    return tl.load(job.list_ptr + listed, mask=used, other=-1)
 
 
 @triton.jit
-def load_queries(
-    job: GatherJob, entry: tl.tensor, head: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
-) -> tl.tensor:
-    ptrs = head_ptrs(job.queries, job.begin + entry // SLOT_RANGE, head, dim, GROUP)
+def load_queries(job: GatherJob, entry: tl.tensor, head: tl.tensor, dim: tl.tensor) -> tl.tensor:
+    ptrs = head_ptrs(job.queries, job.begin + entry // SLOT_RANGE, head, dim)
     return tl.load(ptrs, mask=(entry >= 0)[:, None], other=0.0)
 
 
 @triton.jit
-def block_softmax(
-    job: GatherJob, qk: tl.tensor, entry: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
-) -> tl.tuple:
+def block_softmax(job: GatherJob, qk: tl.tensor, entry: tl.tensor, head: tl.tensor) -> tl.tuple:
     """Stores each row's log-sum-exp. Returns the weights `p`, and the factor that normalizes `p @ v`."""
     m_i = tl.max(qk, axis=1) * job.qk_scale
     p = tl.exp2(qk * job.qk_scale - m_i[:, None])
     l_i = tl.sum(p, axis=1)
-    lse = lse_ptrs(job.partials, job.begin + entry // SLOT_RANGE, entry % SLOT_RANGE, head, GROUP)
+    lse = lse_ptrs(job.partials, job.begin + entry // SLOT_RANGE, entry % SLOT_RANGE, head)
     tl.store(lse, m_i + tl.log2(l_i), mask=entry >= 0)
     return p, (job.v_scale / l_i)[:, None]
 
 
 @triton.jit
 def store_partials(
-    job: GatherJob, result: tl.tensor, entry: tl.tensor, head: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
+    job: GatherJob, result: tl.tensor, entry: tl.tensor, head: tl.tensor, dim: tl.tensor
 ) -> None:
-    rows = partial_rows(job.partials, job.begin + entry // SLOT_RANGE, entry % SLOT_RANGE, head, GROUP)
+    rows = partial_rows(job.partials, job.begin + entry // SLOT_RANGE, entry % SLOT_RANGE, head)
     tl.store(rows[:, None] + dim[None, :], result, mask=(entry >= 0)[:, None])
 
 
 @triton.jit
-def attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None:
+def attend(job: GatherJob, GROUP_PAD: tl.constexpr) -> None:
     row, slot, dim = tl.arange(0, ROWS), tl.arange(0, BLOCK), tl.arange(0, DIM)
     k = tl.load(slot_ptrs(job.caches[0], job.page, job.page * 0, slot, dim))
     v = tl.load(slot_ptrs(job.caches[1], job.page, job.page * 0, slot, dim))
     for first in range(0, job.count, ROWS // GROUP_PAD):
-        entry = load_entries(job, first, row, GROUP, GROUP_PAD)
-        q = load_queries(job, entry, row % GROUP_PAD, dim, GROUP)
+        entry = load_entries(job, first, row, GROUP_PAD)
+        q = load_queries(job, entry, row % GROUP_PAD, dim)
         qk = dot(q, k.T, tl.zeros([ROWS, BLOCK], tl.float32))
-        p, factor = block_softmax(job, qk, entry, row % GROUP_PAD, GROUP)
+        p, factor = block_softmax(job, qk, entry, row % GROUP_PAD)
         acc = dot(narrow(p, q.dtype), v, tl.zeros([ROWS, DIM], tl.float32))
-        store_partials(job, narrow(acc * factor, q.dtype), entry, row % GROUP_PAD, dim, GROUP)
+        store_partials(job, narrow(acc * factor, q.dtype), entry, row % GROUP_PAD, dim)

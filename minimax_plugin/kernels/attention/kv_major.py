@@ -10,10 +10,20 @@ import triton
 import triton.language as tl
 
 from ..common.device import Gpu, wait_for_inputs
-from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr, find_token, request_tokens, table_row
+from ..common.paging import (
+    BLOCK,
+    LANES,
+    Batch,
+    BlockTable,
+    TableRows,
+    Vector,
+    entry_ptr,
+    find_token,
+    request_tokens,
+    table_row,
+)
 from .gather import SLOT_RANGE, GatherJob, attend
-from .tensors import Heads, Overflow, Partials, cache_views, kernel, overflow_view, partials_view
-from .workspace import Offsets
+from .tensors import Heads, Offsets, Partials, cache_views, kernel, partials_view
 
 kv_major_sm90: Any = None
 """`kernel_for` imports it on Hopper. It is a global because Triton looks up callees there. They cannot be
@@ -31,22 +41,12 @@ def _arange(COUNT: tl.constexpr, SM90: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr, SM90: tl.constexpr) -> None:
-    if SM90:
-        kv_major_sm90.attend(job, GROUP, GROUP_PAD)
-    else:
-        attend(job, GROUP, GROUP_PAD)
-
-
-@triton.jit
-def _next_overflow(
-    partials: Partials, overflow: Overflow, begin: tl.tensor, end: tl.tensor, SM90: tl.constexpr
-) -> tl.tensor:
+def _next_overflow(partials: Partials, begin: tl.tensor, end: tl.tensor, SM90: tl.constexpr) -> tl.tensor:
     """The first of these tokens whose tile overflowed, or `end`."""
     found = 0 * _arange(4 * SCAN, SM90) + end
     for first in range(begin, end, 4 * SCAN):
         token = first + _arange(4 * SCAN, SM90)
-        flag = tl.load(overflow.flags_ptr + partials.origin + token, mask=token < end, other=0)
+        flag = tl.load(partials.flags_ptr + partials.origin + token, mask=token < end, other=0)
         found = tl.minimum(found, tl.where(flag != 0, token, end))
     return tl.min(found)
 
@@ -54,7 +54,7 @@ def _next_overflow(
 @triton.jit
 def _list_tokens(
     partials: Partials,
-    overflow: Overflow,
+    stride_overflow: tl.tensor,
     request: tl.tuple,
     token_range: tl.tuple,
     block: tl.tensor,
@@ -69,11 +69,11 @@ def _list_tokens(
         token = first + _arange(SCAN, SM90)
         tile_token = (token - begin) & (block_q - 1)
         in_range, tile_size = token < token_range[1], tl.minimum(end - token + tile_token, block_q)
-        tile_map = (partials.origin + token - tile_token) * overflow.stride_token
+        tile_map = (partials.origin + token - tile_token) * stride_overflow
         place = tile_map + block * tile_size + tile_token
-        slot = tl.load(overflow.map_ptr + place, mask=in_range, other=0).to(tl.int32) - 1
+        slot = tl.load(partials.map_ptr + place, mask=in_range, other=0).to(tl.int32) - 1
         # Only tiles that overflowed wrote their part of the map. The rest of it is stale.
-        overflowed = tl.load(overflow.flags_ptr + partials.origin + token, mask=in_range, other=0) != 0
+        overflowed = tl.load(partials.flags_ptr + partials.origin + token, mask=in_range, other=0) != 0
         chose = overflowed & (slot >= 0)
         entry_ptrs = list_ptr + count + tl.cumsum(chose.to(tl.int32)) - 1
         tl.store(entry_ptrs, (token - begin) * SLOT_RANGE + slot, mask=chose)
@@ -125,37 +125,22 @@ def _attend_kv_major(
     USE_PDL: tl.constexpr,
 ) -> None:
     """A work item is one block against `chunk` of a request's tokens. Programs take items round-robin."""
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
-    table = BlockTable(
-        block_table_ptr,
-        table_rows_ptr,
-        stride_table_row,
-        stride_table_block,
-        stride_table_rows,
-        table_height,
-        ENTRIES_PER_PAGE,
-    )
-    queries = Heads(query_ptr, *q_strides)
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
+    table_rows = TableRows(table_rows_ptr, stride_table_rows, table_height)
+    table = BlockTable(block_table_ptr, stride_table_row, stride_table_block, ENTRIES_PER_PAGE, table_rows)
+    queries = Heads(query_ptr, GROUP, *q_strides)
     caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
-    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, query_ptr)
-    overflow = overflow_view(scratch_ptr, offsets, stride_overflow)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, queries)
     program = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     list_ptr = (scratch_ptr + offsets.token_lists).to(tl.pointer_type(tl.int32)) + program * chunk
     wait_for_inputs(USE_PDL)
 
-    found, item = _next_overflow(partials, overflow, first_token, end_token, SM90), tl.program_id(0)
+    found, item = _next_overflow(partials, first_token, end_token, SM90), tl.program_id(0)
     while found < end_token:
         request = find_token(batch, found, _arange(LANES, SM90))[0]
         begin, end, position_offset = request_tokens(batch, request)
-        row_index = table_row(table, request, request < num_requests, "")
+        row_index = table_row(table_rows, request, request < num_requests, "")
         blocks = tl.maximum(tl.minimum((end - 1 + position_offset) // BLOCK, max_blocks), 1)
         items = blocks * tl.cdiv(end - begin, chunk)
         while item < items:
@@ -165,18 +150,21 @@ def _attend_kv_major(
             next_page = _page(table, row_index, next_item % blocks, num_pages)
             token_range = (first, tl.minimum(first + chunk, end))
             count = _list_tokens(
-                partials, overflow, (begin, end), token_range, block, list_ptr, block_q, SM90
+                partials, stride_overflow, (begin, end), token_range, block, list_ptr, block_q, SM90
             )
             tl.debug_barrier()
             if count > 0:
                 job = GatherJob(
                     list_ptr, count, begin, page, next_page, queries, caches, partials, qk_scale, v_scale
                 )
-                _attend(job, GROUP, GROUP_PAD, SM90)
+                if SM90:
+                    kv_major_sm90.attend(job, GROUP_PAD)
+                else:
+                    attend(job, GROUP_PAD)
                 tl.debug_barrier()  # The list is written again next.
             item += tl.num_programs(0)
         item -= items
-        found = _next_overflow(partials, overflow, tl.maximum(end, found + 1), end_token, SM90)
+        found = _next_overflow(partials, tl.maximum(end, found + 1), end_token, SM90)
 
 
 KERNEL = kernel(triton.jit)(_attend_kv_major)

@@ -30,7 +30,7 @@ def _prefetch(cache: Cache, page: tl.tensor) -> None:
 
 
 @gluon.jit
-def attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None:
+def attend(job: GatherJob, GROUP_PAD: tl.constexpr) -> None:
     """`gather.attend`, with the queries loaded one iteration ahead, into registers.
 
     Triton would put them in shared memory, whose fence waits for the previous iteration's stores.
@@ -39,11 +39,11 @@ def attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None
     DTYPE: tl.constexpr = job.queries.ptr.dtype.element_ty
     row, slot = gl.arange(0, ROWS, gl.SliceLayout(1, MEMORY)), gl.arange(0, BLOCK, gl.SliceLayout(1, MEMORY))
     dim, acc_row = gl.arange(0, DIM, gl.SliceLayout(0, MEMORY)), gl.arange(0, ROWS, ROW)
-    entry = load_entries(job, 0, row, GROUP, GROUP_PAD)
-    next_entry = load_entries(job, STEP, row, GROUP, GROUP_PAD)
+    entry = load_entries(job, 0, row, GROUP_PAD)
+    next_entry = load_entries(job, STEP, row, GROUP_PAD)
     k = gl.load(slot_ptrs(job.caches[0], job.page, job.page * 0, slot, dim))
     v = gl.load(slot_ptrs(job.caches[1], job.page, job.page * 0, slot, dim))
-    next_q = load_queries(job, entry, row % GROUP_PAD, dim, GROUP)
+    next_q = load_queries(job, entry, row % GROUP_PAD, dim)
     keys = gl.allocate_shared_memory(DTYPE, [BLOCK, DIM], SHARED, k.to(DTYPE))
     values = gl.allocate_shared_memory(DTYPE, [BLOCK, DIM], SHARED, v.to(DTYPE))
     hopper.fence_async_shared()
@@ -53,14 +53,14 @@ def attend(job: GatherJob, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> None
     unset = gl.zeros([ROWS, DIM], tl.float32, MMA)
     for first in range(0, job.count, STEP):
         q = gl.convert_layout(next_q, OPERAND)
-        acc_entry = load_entries(job, first, acc_row, GROUP, GROUP_PAD)
-        next_q = load_queries(job, next_entry, row % GROUP_PAD, dim, GROUP)
-        later_entry = load_entries(job, first + 2 * STEP, row, GROUP, GROUP_PAD)
+        acc_entry = load_entries(job, first, acc_row, GROUP_PAD)
+        next_q = load_queries(job, next_entry, row % GROUP_PAD, dim)
+        later_entry = load_entries(job, first + 2 * STEP, row, GROUP_PAD)
         qk = mma(q, keys.permute((1, 0)), unset, False)
-        p, factor = block_softmax(job, qk, acc_entry, acc_row % GROUP_PAD, GROUP)
+        p, factor = block_softmax(job, qk, acc_entry, acc_row % GROUP_PAD)
         acc = mma(gl.convert_layout(p.to(DTYPE), OPERAND), values, unset, False)
         result = gl.convert_layout((acc * factor).to(DTYPE), MEMORY)
-        store_partials(job, result, entry, row % GROUP_PAD, dim, GROUP)
+        store_partials(job, result, entry, row % GROUP_PAD, dim)
         entry, next_entry = next_entry, later_entry
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ...common.batch import REQUEST_TENSORS, Requests
-from ...runtime.launch import Launch
+from ...runtime.launch import Launch, Values
 from ..common.device import cdiv, register_limit
 from ..common.paging import LANES, batch_arguments, table_arguments
 from . import configs, kv_major
 from .merge import _attend_merge, _attend_merge_splits
 from .q_major import _attend_q_major
-from .schedule import Schedule, choose_schedule
+from .schedule import Schedule
 from .tiles import _attend_plan_tiles
 
 TENSORS = ("query", "key_pages", "value_pages", "blocks", "out", "scratch", *REQUEST_TENSORS)
@@ -26,37 +26,37 @@ PER_CALL = {"qk_scale": "qk_scale", "v_scale": "v_scale"} | {f"{name}_ptr": name
 Bind = Callable[..., Launch]
 
 
-def plan(
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    value_pages: torch.Tensor,
-    blocks: torch.Tensor,
-    out: torch.Tensor,
-    requests: Requests,
-    scratch_bytes: int,
-) -> tuple[list[Launch], int]:
+def plan(tensors: Values, requests: Requests, scratch_bytes: int) -> tuple[list[Launch], int]:
     """The launches for tensors like these, and how many fp32 words of scratch they use.
 
     `blocks` is token-major, with a row for each token.
     """
-    schedule = choose_schedule(key_pages, value_pages, blocks, query.shape[1], requests)
-    workspace, tokens = schedule.workspace(), len(blocks)
-    per_pass = workspace.tokens_per_pass(tokens, schedule.kv_heads, scratch_bytes)
-    offsets = workspace.offsets(per_pass * schedule.kv_heads)
+    query, key_pages, value_pages = tensors["query"], tensors["key_pages"], tensors["value_pages"]
+    blocks, tokens = tensors["blocks"], len(query)
+    schedule = Schedule(key_pages, value_pages, blocks, query.shape[1], requests)
+    per_pass, offsets = schedule.workspace(tokens, scratch_bytes)
     shared = {
         "q_strides": query.stride(),
-        "out_strides": out.stride(),
+        "out_strides": tensors["out"].stride(),
         "cache_strides": (*key_pages.stride()[:2], *value_pages.stride()[:2]),
         "PAGE_STRIDES": (*key_pages.stride()[2:], *value_pages.stride()[2:]),
-        "num_pages": len(key_pages),
-        **table_arguments(requests),
-        "ENTRIES_PER_PAGE": requests.entries_per_page,
+        **table_arguments(requests, len(key_pages)),
         "stride_blocks_token": blocks.stride(0),
         "stride_blocks_head": blocks.stride(1),
         "stride_blocks_slot": blocks.stride(2),
         "offsets": offsets,
-        "stride_overflow": workspace.overflow_bytes,
-        **schedule.arguments(),
+        "stride_overflow": schedule.overflow_bytes,
+        "top_k": schedule.top_k,
+        "max_blocks": schedule.max_blocks,
+        "max_list_len": configs.OVERFLOW_LIST_LEN if schedule.can_overflow else 2**30,
+        "splits": schedule.splits,
+        "num_partials": schedule.num_partials,
+        "GROUP": schedule.group,
+        "GROUP_PAD": schedule.group_pad,
+        "TOP_K_PAD": schedule.top_k_pad,
+        "BLOCK_Q": schedule.block_q,
+        "BLOCK_N": schedule.config.block_n,
+        "DECODE": schedule.config.decode,
     }
     launches, kernels = list[Launch](), _split_kv if schedule.split_kv else _tiled
     for first in range(0, tokens, per_pass):

@@ -6,8 +6,18 @@ import triton.language as tl
 from ..common.device import prefetch_to_l2, provided, wait_for_inputs, widen
 from ..common.paging import LANES
 from .softmax import M_INIT
-from .tensors import DIM, Heads, Partials, head_ptrs, kernel, lse_ptrs, narrow, partial_rows, partials_view
-from .workspace import Offsets
+from .tensors import (
+    DIM,
+    Heads,
+    Offsets,
+    Partials,
+    head_ptrs,
+    kernel,
+    lse_ptrs,
+    narrow,
+    partial_rows,
+    partials_view,
+)
 
 UNROLL = tl.constexpr(8)
 """The slots whose loads are in flight together."""
@@ -15,17 +25,12 @@ UNROLL = tl.constexpr(8)
 
 @triton.jit
 def _merge_token(
-    out: Heads,
-    partials: Partials,
-    token: tl.tensor,
-    used: tl.tensor,
-    GROUP: tl.constexpr,
-    BLOCK_H: tl.constexpr,
+    out: Heads, partials: Partials, token: tl.tensor, used: tl.tensor, BLOCK_H: tl.constexpr
 ) -> None:
     head, dim = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, DIM)
-    results, real = head_ptrs(out, token + 0 * head, head, dim, GROUP), head < GROUP
+    results, real = head_ptrs(out, token + 0 * head, head, dim), head < out.group
     own = tl.load(results, mask=real[:, None], other=0.0)
-    m_i = tl.load(lse_ptrs(partials, token, -1, head, GROUP), mask=real, other=0.0)
+    m_i = tl.load(lse_ptrs(partials, token, -1, head), mask=real, other=0.0)
     acc, l_i, first = widen(own), tl.full([BLOCK_H], 1.0, tl.float32), 0
     while used != 0:
         partial_values: tl.tuple = ()
@@ -33,9 +38,9 @@ def _merge_token(
         m_new = tl.maximum(m_i, M_INIT)
         for slot in tl.static_range(UNROLL):
             slot_mask = provided(real, used >> slot & 1 != 0)
-            rows = partial_rows(partials, token, first + slot, head, GROUP)
+            rows = partial_rows(partials, token, first + slot, head)
             partial_values += (tl.load(rows[:, None] + dim[None, :], mask=slot_mask[:, None], other=0.0),)
-            lse = lse_ptrs(partials, token, first + slot, head, GROUP)
+            lse = lse_ptrs(partials, token, first + slot, head)
             lses += (tl.load(lse, mask=slot_mask, other=float("-inf")),)
             m_new = tl.maximum(m_new, lses[slot])
         alpha = tl.exp2(m_i - m_new)
@@ -65,14 +70,14 @@ def _attend_merge(
 
     Most often none of those tokens has a partial result, and the warp ends after one load.
     """
-    out = Heads(out_ptr, *out_strides)
-    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    out = Heads(out_ptr, GROUP, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out)
     tokens = first_token + tl.program_id(0) + tl.arange(0, LANES) * tl.num_programs(0)
     wait_for_inputs(USE_PDL)
     used = tl.load(partials.used_ptr + partials.origin + tokens, mask=tokens < end_token, other=0)
     token = tl.min(tl.where(used != 0, tokens, end_token))
     while token < end_token:
-        _merge_token(out, partials, token, tl.sum(tl.where(tokens == token, used, 0)), GROUP, BLOCK_H)
+        _merge_token(out, partials, token, tl.sum(tl.where(tokens == token, used, 0)), BLOCK_H)
         token = tl.min(tl.where((used != 0) & (tokens > token), tokens, end_token))
 
 
@@ -90,12 +95,12 @@ def _attend_merge_splits(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Merge the split-KV kernel's results. It fills every slot, so all loads can be issued at once."""
-    out = Heads(out_ptr, *out_strides)
-    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    out = Heads(out_ptr, GROUP, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out)
     token, head = first_token + tl.program_id(0), tl.program_id(1)
     dim, one, m_i = tl.arange(0, DIM), tl.zeros([1], tl.int32), M_INIT
-    lse, rows = lse_ptrs(partials, token, 0, head, GROUP), partial_rows(partials, token, 0, head, GROUP) + dim
-    results = head_ptrs(out, token + one, head + one, dim, GROUP)
+    lse, rows = lse_ptrs(partials, token, 0, head), partial_rows(partials, token, 0, head) + dim
+    results = head_ptrs(out, token + one, head + one, dim)
     partial_values: tl.tuple = ()
     lses: tl.tuple = ()
     if USE_PDL:  # Using the addresses here makes ptxas compute them before the wait, not after.

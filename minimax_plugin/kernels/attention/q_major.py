@@ -11,24 +11,23 @@ import triton
 import triton.language as tl
 
 from ..common.device import wait_for_inputs
-from ..common.paging import BLOCK, Batch, BlockTable
+from ..common.paging import BLOCK, Batch, BlockTable, TableRows, Vector
 from .block_list import SelectedBlocks, Tile, list_entry, pack_list
 from .softmax import M_INIT, initial_sum, online_softmax, store_result, to_fp16
 from .tensors import (
     DIM,
     Heads,
+    Offsets,
     cache_views,
     dot,
     head_ptrs,
     kernel,
     lse_ptrs,
     narrow,
-    overflow_view,
     partials_view,
     slot_ptrs,
 )
 from .tiles import TileInputs, build_block_list, find_tile, request_token_range, zero_padding
-from .workspace import Offsets
 
 
 class Rows(NamedTuple):
@@ -123,43 +122,28 @@ def _attend_q_major(
     USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (tiles, splits of the list, KV heads). `GROUP_PAD` is `GROUP` padded to a power of 2."""
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
-    table = BlockTable(
-        block_table_ptr,
-        table_rows_ptr,
-        stride_table_row,
-        stride_table_block,
-        stride_table_rows,
-        table_height,
-        ENTRIES_PER_PAGE,
-    )
-    out = Heads(out_ptr, *out_strides)
-    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
+    table_rows = TableRows(table_rows_ptr, stride_table_rows, table_height)
+    table = BlockTable(block_table_ptr, stride_table_row, stride_table_block, ENTRIES_PER_PAGE, table_rows)
+    out = Heads(out_ptr, GROUP, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out)
     blocks_ptr += tl.program_id(2).to(tl.int64) * stride_blocks_head
     selected = SelectedBlocks(blocks_ptr, stride_blocks_token, stride_blocks_slot, top_k, max_blocks)
-    overflow = overflow_view(scratch_ptr, offsets, stride_overflow)
-    inputs = TileInputs(batch, table, num_pages, selected, partials, overflow, max_list_len)
-    queries = Heads(query_ptr, *q_strides)
+    inputs = TileInputs(batch, table, num_pages, selected, out, partials, stride_overflow, max_list_len)
+    queries = Heads(query_ptr, GROUP, *q_strides)
     caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
     split = tl.program_id(1)
     wait_for_inputs(USE_PDL)
     token_range = request_token_range(batch)
-    tile, row_index = find_tile(inputs, out, GROUP, BLOCK_Q, DECODE)
+    tile = find_tile(inputs, BLOCK_Q, DECODE)
     if tile.count > 0:
         row, dim = tl.arange(0, max(16, BLOCK_Q * GROUP_PAD)), tl.arange(0, DIM)
         tile_token, head = row // GROUP_PAD, row % GROUP_PAD
         token, live = tile.first + tile_token, (tile_token < tile.count) & (head < GROUP)
-        q = tl.load(head_ptrs(queries, token, head, dim, GROUP), mask=live[:, None], other=0.0)
+        q = tl.load(head_ptrs(queries, token, head, dim), mask=live[:, None], other=0.0)
         entries, count, splits, invalid = build_block_list(
-            inputs, tile, row_index, tl.num_programs(1), BLOCK_Q, TOP_K_PAD, DECODE
+            inputs, tile, tl.num_programs(1), BLOCK_Q, TOP_K_PAD, DECODE
         )
         block_list, list_range = pack_list(entries), (split * count // splits, (split + 1) * count // splits)
 
@@ -174,10 +158,10 @@ def _attend_q_major(
             acc, m_i, l_i = _attend_blocks(rows, tile, caches, block_list, list_range, only_token, BLOCK_N)
             store_mask = live & (tile_token == tl.where(only_token < 0, tile_token, only_token))
             result = narrow(acc * tl.where(l_i == 0, 0.0, v_scale / l_i)[:, None], q.dtype)
-            store_result(result, out, partials, split, (token, head, dim), store_mask, GROUP)
-            tl.store(lse_ptrs(partials, token, split - 1, head, GROUP), m_i + tl.log2(l_i), mask=store_mask)
+            store_result(result, out, partials, split, (token, head, dim), store_mask)
+            tl.store(lse_ptrs(partials, token, split - 1, head), m_i + tl.log2(l_i), mask=store_mask)
             if BLOCK_Q > 1:
                 nan_probe = tl.sum(acc * 0.0)
                 retry_tokens = tl.where(nan_probe == nan_probe, retry_tokens, tile.count)
             only_token += 1
-    zero_padding(inputs, token_range, out, GROUP)
+    zero_padding(inputs, token_range)

@@ -25,6 +25,7 @@ from .tensors import (
     ROWS,
     Cache,
     Heads,
+    Offsets,
     Partials,
     cache_views,
     head_ptrs,
@@ -33,7 +34,6 @@ from .tensors import (
     partials_view,
 )
 from .tiles import HEADER, RECORD
-from .workspace import Offsets
 
 STAGES = tl.constexpr(3)
 """Blocks in the ring, each a buffer of keys and one of values."""
@@ -67,7 +67,10 @@ class Ring(NamedTuple):
     empty: tl.tensor
 
 
-class Results(NamedTuple):
+class Layer(NamedTuple):
+    """What a consumer reads and writes in global memory, and the scales."""
+
+    queries: Heads
     out: Heads
     partials: Partials
     qk_scale: tl.tensor
@@ -173,86 +176,99 @@ def _release(ring: Ring, buffer: tl.tensor) -> None:
 
 
 @gluon.jit
-def _rows(work: Work, item: Item, row: tl.tensor, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr) -> tl.tuple:
+def _rows(work: Work, layer: Layer, item: Item, row: tl.tensor, GROUP_PAD: tl.constexpr) -> tl.tuple:
     """Each row's token and head, and whether its result is wanted."""
     tile_token, head = row // GROUP_PAD, row % GROUP_PAD
     wanted = tile_token == gl.where(work.only_token < 0, tile_token, work.only_token)
-    store_mask = (tile_token < item.count) & (head < GROUP) & wanted
-    return item.first + tile_token, head, store_mask
+    return item.first + tile_token, head, (tile_token < item.count) & (head < layer.out.group) & wanted
+
+
+@gluon.jit
+def _load_queries(layer: Layer, rows: tl.tuple, dim: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """Fill the shared buffer `q`. Returns each row's softmax scale in base 2."""
+    token, head, mask = rows
+    loaded = gl.load(head_ptrs(layer.queries, token, head, dim), mask=mask[:, None], other=0.0)
+    scale = gl.zeros([ROWS], tl.float32, ROW) + layer.qk_scale
+    barrier()  # The last item's result has been read out of `q`.
+    if loaded.dtype != q.dtype:
+        in_range, inverse = to_fp16(loaded)
+        q.store(in_range)
+        scale *= gl.convert_layout(inverse, ROW)
+    else:
+        q.store(loaded)
+    barrier()
+    return scale
+
+
+@gluon.jit
+def _attend_blocks(ring: Ring, step: tl.tensor, item: Item, rows: tl.tuple) -> tl.tuple:
+    """Take the item's blocks from the ring. Returns each row's `acc`, `m_i` and `l_i`, and the next step.
+
+    `rows` has the queries' buffer, each row's scale and token in the tile, and the mask of the wanted tokens.
+    """
+    q, scale, tile_token, wanted = rows
+    key, zeros = gl.arange(0, BLOCK, gl.SliceLayout(0, MMA)), gl.zeros([ROWS, DIM], tl.float32, MMA)
+    acc, m_i = zeros, gl.full([ROWS], M_INIT, tl.float32, ROW)
+    l_i = initial_sum(item.invalid >> tile_token & 1 != 0)
+    next_packed = gl.load(item.list_ptr + 2 * item.begin + 1, mask=item.begin < item.end, other=0)
+    for index in range(item.begin, item.end):
+        packed = next_packed
+        next_packed = gl.load(item.list_ptr + 2 * index + 3, mask=index + 1 < item.end, other=0)
+        buffer = _wait_full(ring, step, 0)
+        if packed & wanted != 0:
+            hopper.fence_async_shared()
+            qk = mma(q, ring.buffers.index(buffer).permute((1, 0)), zeros, False)
+            _release(ring, buffer)
+            if packed >> 16 < BLOCK - 1:
+                # Only bits 1 and 2 of `key` vary by lane. The rest need no register.
+                last = ((packed >> 16) + tile_token)[:, None] - (key & 6)[None, :]
+                qk = gl.where((key & ~6)[None, :] <= last, qk, float("-inf"))
+            p, alpha, m_i, l_i = online_softmax(qk, scale, packed >> tile_token & 1 != 0, m_i, l_i)
+            p_operand, acc = gl.convert_layout(p.to(q.dtype), OPERAND), acc * alpha[:, None]
+            _wait_full(ring, step, 1)
+            hopper.fence_async_shared()
+            acc = mma(p_operand, ring.buffers.index(buffer + 1), acc, True)
+        else:
+            _release(ring, buffer)
+            _wait_full(ring, step, 1)
+        _release(ring, buffer + 1)
+        step += 1
+    return acc, m_i, l_i, step
+
+
+@gluon.jit
+def _in_memory_layout(result: tl.tensor, q: tl.tensor) -> tl.tensor:
+    """Convert the result's layout through the queries' buffer, which is free by now."""
+    q.store(result.to(q.dtype, bitcast=True))
+    barrier()
+    return q.load(MEMORY).to(result.dtype, bitcast=True)
 
 
 @gluon.jit
 def _consume(
-    work: Work,
-    ring: Ring,
-    queries: Heads,
-    results: Results,
-    shared: tl.tuple,
-    FIRST_ROW: tl.constexpr,
-    GROUP: tl.constexpr,
-    GROUP_PAD: tl.constexpr,
+    work: Work, ring: Ring, layer: Layer, shared: tl.tuple, FIRST_ROW: tl.constexpr, GROUP_PAD: tl.constexpr
 ) -> None:
     """The queries stay in shared memory. In registers, ptxas 12.9 wrongly overwrites them with `p`."""
     q, nan_probes = shared[0].index(FIRST_ROW // ROWS), shared[1].index(FIRST_ROW // ROWS)
     OWN_TOKENS: tl.constexpr = (2 ** min(ROWS // GROUP_PAD, 16) - 1) << FIRST_ROW // GROUP_PAD
-    row, key = FIRST_ROW + gl.arange(0, ROWS, ROW), gl.arange(0, BLOCK, gl.SliceLayout(0, MMA))
+    DTYPE: tl.constexpr = layer.queries.ptr.dtype.element_ty
+    row = FIRST_ROW + gl.arange(0, ROWS, ROW)
     stored_row = FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, MEMORY))
     dim, tile_token = gl.arange(0, DIM, gl.SliceLayout(0, MEMORY)), gl.minimum(row // GROUP_PAD, 15)
     wanted = OWN_TOKENS & gl.where(work.only_token < 0, -1, 1 << gl.maximum(work.only_token, 0))
-    zeros = gl.zeros([ROWS, DIM], tl.float32, MMA)
     step, nan_probe = 0, gl.zeros([ROWS], tl.float32, ROW)
     for number in range(gl.program_id(0), work.items, gl.num_programs(0)):
         item = _item(work, number)
         if item.count > 0:
-            token, head, store_mask = _rows(work, item, stored_row, GROUP, GROUP_PAD)
-            loaded = gl.load(head_ptrs(queries, token, head, dim, GROUP), mask=store_mask[:, None], other=0.0)
-            scale = gl.zeros([ROWS], tl.float32, ROW) + results.qk_scale
-            barrier()  # The last item's result has been read out of `q`.
-            if loaded.dtype != q.dtype:
-                in_range, inverse = to_fp16(loaded)
-                q.store(in_range)
-                scale *= gl.convert_layout(inverse, ROW)
-            else:
-                q.store(loaded)
-            barrier()
-
-            acc, m_i = zeros, gl.full([ROWS], M_INIT, tl.float32, ROW)
-            l_i = initial_sum(item.invalid >> tile_token & 1 != 0)
-            next_packed = gl.load(item.list_ptr + 2 * item.begin + 1, mask=item.begin < item.end, other=0)
-            for index in range(item.begin, item.end):
-                packed = next_packed
-                next_packed = gl.load(item.list_ptr + 2 * index + 3, mask=index + 1 < item.end, other=0)
-                buffer = _wait_full(ring, step, 0)
-                if packed & wanted != 0:
-                    hopper.fence_async_shared()
-                    qk = mma(q, ring.buffers.index(buffer).permute((1, 0)), zeros, False)
-                    _release(ring, buffer)
-                    if packed >> 16 < BLOCK - 1:
-                        # Only bits 1 and 2 of `key` vary by lane. The rest need no register.
-                        last = ((packed >> 16) + tile_token)[:, None] - (key & 6)[None, :]
-                        qk = gl.where((key & ~6)[None, :] <= last, qk, float("-inf"))
-                    p, alpha, m_i, l_i = online_softmax(qk, scale, packed >> tile_token & 1 != 0, m_i, l_i)
-                    p_operand, acc = gl.convert_layout(p.to(q.dtype), OPERAND), acc * alpha[:, None]
-                    _wait_full(ring, step, 1)
-                    hopper.fence_async_shared()
-                    acc = mma(p_operand, ring.buffers.index(buffer + 1), acc, True)
-                else:
-                    _release(ring, buffer)
-                    _wait_full(ring, step, 1)
-                _release(ring, buffer + 1)
-                step += 1
-
+            scale = _load_queries(layer, _rows(work, layer, item, stored_row, GROUP_PAD), dim, q)
+            acc, m_i, l_i, step = _attend_blocks(ring, step, item, (q, scale, tile_token, wanted))
             nan_probe += gl.sum(acc * 0.0, axis=1)
-            result = (acc * gl.where(l_i == 0, 0.0, results.v_scale / l_i)[:, None]).to(loaded.dtype)
-            token, head, store_mask = _rows(work, item, stored_row, GROUP, GROUP_PAD)
-            q.store(result.to(q.dtype, bitcast=True))
-            barrier()
-            stored = q.load(MEMORY).to(loaded.dtype, bitcast=True)
-            store_result(
-                stored, results.out, results.partials, item.split, (token, head, dim), store_mask, GROUP
-            )
-            lse_token, lse_head, lse_mask = _rows(work, item, row, GROUP, GROUP_PAD)
-            lse = lse_ptrs(results.partials, lse_token, item.split - 1, lse_head, GROUP)
+            result = (acc * gl.where(l_i == 0, 0.0, layer.v_scale / l_i)[:, None]).to(DTYPE)
+            token, head, mask = _rows(work, layer, item, stored_row, GROUP_PAD)
+            stored = _in_memory_layout(result, q)
+            store_result(stored, layer.out, layer.partials, item.split, (token, head, dim), mask)
+            lse_token, lse_head, lse_mask = _rows(work, layer, item, row, GROUP_PAD)
+            lse = lse_ptrs(layer.partials, lse_token, item.split - 1, lse_head)
             gl.store(lse, m_i + gl.log2(l_i), mask=lse_mask)
     nan_probes.store(nan_probe)
 
@@ -285,10 +301,10 @@ def _attend_q_major_sm90(
     DTYPE: tl.constexpr = tl.float16 if FP8 else key_pages_ptr.dtype.element_ty
     CONSUMERS: tl.constexpr = (BLOCK_Q * GROUP_PAD + ROWS - 1) // ROWS
     kv_head = gl.program_id(2)
-    queries = Heads(query_ptr, *q_strides)
+    queries, out = Heads(query_ptr, GROUP, *q_strides), Heads(out_ptr, GROUP, *out_strides)
     caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
-    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
-    results = Results(Heads(out_ptr, *out_strides), partials, qk_scale, v_scale)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out)
+    layer = Layer(queries, out, partials, qk_scale, v_scale)
     records_ptr = (scratch_ptr + offsets.records).to(tl.pointer_type(tl.int32)) + kv_head * tiles * RECORD
     ring = Ring(
         gl.allocate_shared_memory(DTYPE, [2 * STAGES, BLOCK, DIM], SHARED),
@@ -306,25 +322,15 @@ def _attend_q_major_sm90(
             mbarrier.init(ring.full.index(buffer), count=PRODUCER_THREADS)
             mbarrier.init(ring.empty.index(buffer), count=CONSUMERS)
         work = Work(records_ptr, tiles * splits, splits, only_token)
-        if CONSUMERS == 1:
-            gl.warp_specialize(
-                [
-                    (_produce_fp8 if FP8 else _produce, (work, ring, caches)),
-                    (_consume, (work, ring, queries, results, shared, 0, GROUP, GROUP_PAD)),
-                ],
-                [4],
-                [CONSUMER_REGISTERS],
-            )
-        else:
-            gl.warp_specialize(
-                [
-                    (_produce_fp8 if FP8 else _produce, (work, ring, caches)),
-                    (_consume, (work, ring, queries, results, shared, 0, GROUP, GROUP_PAD)),
-                    (_consume, (work, ring, queries, results, shared, ROWS, GROUP, GROUP_PAD)),
-                ],
-                [4, 4],
-                [CONSUMER_REGISTERS, CONSUMER_REGISTERS],
-            )
+        gl.warp_specialize(
+            [
+                (_produce_fp8 if FP8 else _produce, (work, ring, caches)),
+                (_consume, (work, ring, layer, shared, 0, GROUP_PAD)),
+                (_consume, (work, ring, layer, shared, ROWS, GROUP_PAD)),
+            ][: 1 + CONSUMERS],
+            [4, 4][:CONSUMERS],
+            [CONSUMER_REGISTERS, CONSUMER_REGISTERS][:CONSUMERS],
+        )
         for buffer in gl.static_range(2 * STAGES):
             mbarrier.invalidate(ring.full.index(buffer))
             mbarrier.invalidate(ring.empty.index(buffer))

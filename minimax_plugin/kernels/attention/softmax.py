@@ -48,18 +48,12 @@ def online_softmax(
 
 @triton.jit
 def store_result(
-    result: tl.tensor,
-    out: Heads,
-    partials: Partials,
-    split: tl.tensor,
-    place: tl.tuple,
-    store_mask: tl.tensor,
-    GROUP: tl.constexpr,
+    result: tl.tensor, out: Heads, partials: Partials, split: tl.tensor, place: tl.tuple, mask: tl.tensor
 ) -> None:
     """Split 0 writes its result to `out`, so it needs no workspace. Split `n` writes to slot `n - 1`."""
     token, head, dim = place
     if split > 0:
-        partial_values = partial_rows(partials, token, split - 1, head, GROUP)
-        tl.store(partial_values[:, None] + dim[None, :], result, mask=store_mask[:, None])
+        partial_values = partial_rows(partials, token, split - 1, head)
+        tl.store(partial_values[:, None] + dim[None, :], result, mask=mask[:, None])
     else:
-        tl.store(head_ptrs(out, token, head, dim, GROUP), result, mask=store_mask[:, None])
+        tl.store(head_ptrs(out, token, head, dim), result, mask=mask[:, None])

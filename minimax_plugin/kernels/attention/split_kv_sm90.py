@@ -18,6 +18,8 @@ from ..common.paging import (
     LANES,
     Batch,
     BlockTable,
+    TableRows,
+    Vector,
     checked_row,
     find_token,
     load_pages,
@@ -27,8 +29,18 @@ from ..common.paging import (
 from .block_list import is_repeat
 from .sm90 import as_words, widened
 from .softmax import M_INIT, initial_sum, to_fp16
-from .tensors import DIM, Cache, Heads, cache_views, head_ptrs, kernel, lse_ptrs, partial_rows, partials_view
-from .workspace import Offsets
+from .tensors import (
+    DIM,
+    Cache,
+    Heads,
+    Offsets,
+    cache_views,
+    head_ptrs,
+    kernel,
+    lse_ptrs,
+    partial_rows,
+    partials_view,
+)
 
 BLOCK_M = tl.constexpr(16)
 """The rows of an MMA. Those past the group's heads are unused."""
@@ -79,14 +91,14 @@ def _renumbered(x: tl.tensor, OUTER: tl.constexpr, INNER: tl.constexpr, RUN: tl.
 
 
 @gluon.jit
-def _locate(batch: Batch, table: BlockTable, token: tl.tensor) -> tl.tuple:
+def _locate(batch: Batch, table_rows: TableRows, token: tl.tensor) -> tl.tuple:
     """A token's position and its row of the block table. In plain decode, token `i` is request `i`."""
     begin, end, position_offset = request_tokens(batch, token)
-    position, row_index = token + position_offset, checked_row(table, token, token < batch.requests)
+    position, row_index = token + position_offset, checked_row(table_rows, token, token < batch.requests)
     if (token < begin) | (token >= end):
         lane = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         request, position = find_token(batch, token, lane)
-        row_index = checked_row(table, request, position >= 0)
+        row_index = checked_row(table_rows, request, position >= 0)
     return position, row_index
 
 
@@ -120,13 +132,13 @@ def _attend_blocks(
     caches: tl.tuple,
     selected: tl.tuple,
     invalid: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
+    list_range: tl.tuple,
 ) -> tl.tuple:
     """Each warp's `acc`, `m_i` and `l_i`. If any slot is `invalid`, the result will be NaN."""
     WARPS: tl.constexpr = gl.num_warps()
     DTYPE: tl.constexpr = caches[0].ptr.dtype.element_ty
     RUN: tl.constexpr = 128 // DTYPE.primitive_bitwidth
+    begin, end = list_range
     entry = _list_entry(selected, begin, end)
     k, v = _load(caches[0], entry, False), _load(caches[1], entry, True)
     q, scale = _as_operand(query, qk_scale, DTYPE.primitive_bitwidth == 8, RUN)
@@ -219,37 +231,21 @@ def _attend_split_kv_sm90(
     WARPS: tl.constexpr = gl.num_warps()
     RUN: tl.constexpr = 128 // key_pages_ptr.dtype.element_ty.primitive_bitwidth
     QUERY: tl.constexpr = gl.BlockedLayout([1, 1, RUN], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
-    table = BlockTable(
-        block_table_ptr,
-        table_rows_ptr,
-        stride_table_row,
-        stride_table_block,
-        stride_table_rows,
-        table_height,
-        ENTRIES_PER_PAGE,
-    )
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
+    table_rows = TableRows(table_rows_ptr, stride_table_rows, table_height)
+    table = BlockTable(block_table_ptr, stride_table_row, stride_table_block, ENTRIES_PER_PAGE, table_rows)
     token, split, kv_head = first_token + gl.program_id(0), gl.program_id(1), gl.program_id(2).to(tl.int64)
     caches = cache_views(key_pages_ptr, value_pages_ptr, cache_strides, PAGE_STRIDES)
-    queries = Heads(query_ptr, *q_strides)
+    queries = Heads(query_ptr, GROUP, *q_strides)
     head = gl.arange(0, BLOCK_M, gl.SliceLayout(1, gl.SliceLayout(0, QUERY)))
     dim = gl.arange(0, DIM, gl.SliceLayout(0, gl.SliceLayout(0, QUERY)))
     slot = gl.arange(0, TOP_K_PAD, gl.BlockedLayout([max(TOP_K_PAD // 32, 1)], [32], [WARPS], [0]))
     blocks_ptr += kv_head * stride_blocks_head + token.to(tl.int64) * stride_blocks_token
     wait_for_inputs(USE_PDL)
     ids = gl.load(blocks_ptr + slot * stride_blocks_slot, mask=slot < top_k, other=-1)
-    q = gl.load(
-        head_ptrs(queries, token + 0 * head, head, dim, GROUP), mask=(head < GROUP)[:, None], other=0.0
-    )
-    position, row_index = _locate(batch, table, token)
+    q = gl.load(head_ptrs(queries, token + 0 * head, head, dim), mask=(head < GROUP)[:, None], other=0.0)
+    position, row_index = _locate(batch, table_rows, token)
     seen = (ids >= 0) & (ids < gl.minimum(visible_blocks(position), max_blocks))
     page, no_page = load_pages(table, row_index, ids, seen, num_pages)
     count = gl.max(gl.where(seen, slot + 1, 0), axis=0)
@@ -257,20 +253,16 @@ def _attend_split_kv_sm90(
 
     visible = gl.where(seen & ~is_repeat(ids, slot), position + 1 - ids * BLOCK, 0)
     invalid = no_page | (visible_blocks(position) > max_blocks)
-    acc, m_i, l_i = _attend_blocks(
-        q, qk_scale, caches, (slot, page, visible), invalid, list_range[0], list_range[1]
-    )
+    acc, m_i, l_i = _attend_blocks(q, qk_scale, caches, (slot, page, visible), invalid, list_range)
     acc, m_i, l_i = _reduce_warps(acc, m_i, l_i)
     result = (acc * gl.where(l_i == 0, 0.0, v_scale / l_i)).to(q.dtype)
     head = gl.arange(0, BLOCK_M, gl.SliceLayout(1, acc.type.layout))
     dim = gl.arange(0, DIM, gl.SliceLayout(0, acc.type.layout))
     store_mask = (head < GROUP)[:, None]
     if num_partials > 0:
-        partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
-        gl.store(
-            partial_rows(partials, token, split, head, GROUP)[:, None] + dim[None, :], result, mask=store_mask
-        )
-        gl.store(lse_ptrs(partials, token, split, head, GROUP)[:, None], m_i + gl.log2(l_i), mask=store_mask)
+        partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, queries)
+        gl.store(partial_rows(partials, token, split, head)[:, None] + dim[None, :], result, mask=store_mask)
+        gl.store(lse_ptrs(partials, token, split, head)[:, None], m_i + gl.log2(l_i), mask=store_mask)
     else:
-        out = Heads(out_ptr, *out_strides)
-        gl.store(head_ptrs(out, token + 0 * head, head, dim, GROUP), result, mask=store_mask)
+        out = Heads(out_ptr, GROUP, *out_strides)
+        gl.store(head_ptrs(out, token + 0 * head, head, dim), result, mask=store_mask)

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from ...common import limits
 from ..common.device import INTERPRETED, widen
-from .workspace import Offsets
 
 DIM = tl.constexpr(limits.HEAD_DIM)
 ROWS = tl.constexpr(64)
@@ -34,6 +33,7 @@ class Heads(NamedTuple):
     """The queries, or the result."""
 
     ptr: tl.tensor
+    group: tl.tensor  # The query heads of one KV head. It is a constant, which the compiler folds.
     stride_token: tl.tensor
     stride_head: tl.tensor
     stride_dim: tl.tensor
@@ -48,22 +48,32 @@ class Cache(NamedTuple):
     stride_dim: tl.tensor
 
 
+class Offsets(NamedTuple):
+    """The word of `scratch` at which each region of the workspace starts. `Partials.used_ptr` is at 0."""
+
+    lse: int
+    partials: int
+    flags: int
+    overflow: int
+    token_lists: int
+    records: int
+    end: int
+
+
 class Partials(NamedTuple):
-    """The partial results in the workspace. A token has `num_partials` slots beside its result in `out`."""
+    """The workspace. A token has `num_partials` slots for partial results, beside its result in `out`.
+
+    The flags and the map hold the blocks that the q-major kernel leaves to the kv-major kernel.
+    """
 
     used_ptr: tl.tensor  # For each token, a bit for each slot that holds a result.
     lse_ptr: tl.tensor
     values_ptr: tl.tensor
-    num_partials: tl.tensor
-    origin: tl.tensor  # Add it to a token's index to get its place in the workspace for this KV head.
-
-
-class Overflow(NamedTuple):
-    """The blocks that the q-major kernel leaves to the kv-major kernel."""
-
     flags_ptr: tl.tensor  # For each token, whether its tile overflowed.
     map_ptr: tl.tensor  # For each such tile, `[block, token]`: 1 + the block's slot among the ids, or 0.
-    stride_token: tl.tensor
+    num_partials: tl.tensor
+    group: tl.tensor
+    origin: tl.tensor  # Add it to a token's index to get its place in the workspace for this KV head.
 
 
 @triton.jit
@@ -76,44 +86,34 @@ def cache_views(keys: tl.tensor, values: tl.tensor, strides: tl.tuple, IN_PAGE: 
 
 
 @triton.jit
-def overflow_view(ptr: tl.tensor, offsets: Offsets, stride_token: tl.tensor) -> Overflow:
-    INT8: tl.constexpr = tl.pointer_type(tl.int8)
-    return Overflow((ptr + offsets.flags).to(INT8), (ptr + offsets.overflow).to(INT8), stride_token)
-
-
-@triton.jit
 def partials_view(
-    ptr: tl.tensor, offsets: Offsets, slots: tl.tensor, first: tl.tensor, end: tl.tensor, like: tl.tensor
+    ptr: tl.tensor, offsets: Offsets, slots: tl.tensor, first: tl.tensor, end: tl.tensor, like: Heads
 ) -> Partials:
-    """This program's KV head, for the tokens from `first` to `end`. The values have the dtype of `like`."""
+    """This program's KV head, for the tokens from `first` to `end`. `like` gives the dtype and the group."""
+    INT8: tl.constexpr = tl.pointer_type(tl.int8)
     origin = tl.program_id(2) * (end - first) - first
-    partial_values = (ptr + offsets.partials).to(like.dtype)
-    return Partials(ptr.to(tl.pointer_type(tl.int64)), ptr + offsets.lse, partial_values, slots, origin)
+    used, values = ptr.to(tl.pointer_type(tl.int64)), (ptr + offsets.partials).to(like.ptr.dtype)
+    flags, overflow_map = (ptr + offsets.flags).to(INT8), (ptr + offsets.overflow).to(INT8)
+    return Partials(used, ptr + offsets.lse, values, flags, overflow_map, slots, like.group, origin)
 
 
 @triton.jit
-def lse_ptrs(
-    partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
-) -> tl.tensor:
+def lse_ptrs(partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Pointers to the log-sum-exp, in base 2. Slot -1 is that of the result in `out`."""
     row = (partials.origin + token) * (partials.num_partials + 1) + slot + 1
-    return partials.lse_ptr + row * GROUP + head
+    return partials.lse_ptr + row * partials.group + head
 
 
 @triton.jit
-def partial_rows(
-    partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor, GROUP: tl.constexpr
-) -> tl.tensor:
+def partial_rows(partials: Partials, token: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
     row = (partials.origin + token) * partials.num_partials + slot
-    return partials.values_ptr + (row * GROUP + head) * DIM
+    return partials.values_ptr + (row * partials.group + head) * DIM
 
 
 @triton.jit
-def head_ptrs(
-    heads: Heads, token: tl.tensor, head: tl.tensor, dim: tl.tensor, GROUP: tl.constexpr
-) -> tl.tensor:
+def head_ptrs(heads: Heads, token: tl.tensor, head: tl.tensor, dim: tl.tensor) -> tl.tensor:
     """`head` counts within this program's group. The caller makes `dim`, since Gluon needs its layout."""
-    head = tl.program_id(2) * GROUP + head
+    head = tl.program_id(2) * heads.group + head
     start = token.to(tl.int64) * heads.stride_token + head.to(tl.int64) * heads.stride_head
     return heads.ptr + start[:, None] + dim.to(tl.int64)[None, :] * heads.stride_dim
 

@@ -11,14 +11,15 @@ from ..common.paging import (
     LANES,
     Batch,
     BlockTable,
+    TableRows,
+    Vector,
     checked_row,
     load_pages,
     request_tokens,
     visible_blocks,
 )
 from .block_list import MAX_LIST_LEN, BlockList, SelectedBlocks, Tile, is_common, load_ids, token_masks
-from .tensors import DIM, Heads, Overflow, Partials, head_ptrs, kernel, overflow_view, partials_view
-from .workspace import Offsets
+from .tensors import DIM, Heads, Offsets, Partials, head_ptrs, kernel, partials_view
 
 CLEAR_WORDS = tl.constexpr(4096)
 HEADER = tl.constexpr(5)
@@ -36,20 +37,19 @@ class TileInputs(NamedTuple):
     table: BlockTable
     num_pages: tl.tensor
     selected: SelectedBlocks
+    out: Heads
     partials: Partials
-    overflow: Overflow
+    stride_overflow: tl.tensor  # A token's bytes in the map of overflow blocks.
     max_list_len: tl.tensor
 
 
 @triton.jit
-def _fill_token(
-    inputs: TileInputs, out: Heads, token: tl.tensor, VALUE: tl.constexpr, GROUP: tl.constexpr
-) -> None:
+def _fill_token(inputs: TileInputs, token: tl.tensor, VALUE: tl.constexpr) -> None:
     """Write the result of a token that is in no tile, and tell the later kernels to leave it alone."""
-    head, dim = tl.arange(0, 16), tl.arange(0, DIM)
-    tl.store(head_ptrs(out, token + 0 * head, head, dim, GROUP), VALUE, mask=(head < GROUP)[:, None])
+    out, head, dim = inputs.out, tl.arange(0, 16), tl.arange(0, DIM)
+    tl.store(head_ptrs(out, token + 0 * head, head, dim), VALUE, mask=(head < out.group)[:, None])
     tl.store(inputs.partials.used_ptr + inputs.partials.origin + token, 0)
-    tl.store(inputs.overflow.flags_ptr + inputs.partials.origin + token, 0)
+    tl.store(inputs.partials.flags_ptr + inputs.partials.origin + token, 0)
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def _search_tile(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
     for first in range(0, batch.requests, LANES):
         each = first + tl.arange(0, LANES)
         real = each < batch.requests
-        start = tl.load(batch.query_start_ptr + each * batch.stride_start, mask=real, other=0)
+        start = tl.load(batch.query_start.ptr + each * batch.query_start.stride, mask=real, other=0)
         start = tl.minimum(tl.maximum(start.to(tl.int32), batch.first_token), batch.end_token)
         tiles = (start - batch.first_token) // BLOCK_Q + each
         reached = real & (tiles <= tl.program_id(0))
@@ -72,10 +72,8 @@ def _search_tile(batch: Batch, BLOCK_Q: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def find_tile(
-    inputs: TileInputs, out: Heads, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, DECODE: tl.constexpr
-) -> tl.tuple:
-    """This program's tile, which may have no tokens, and its request's row of the block table.
+def find_tile(inputs: TileInputs, BLOCK_Q: tl.constexpr, DECODE: tl.constexpr) -> Tile:
+    """This program's tile, which may have no tokens.
 
     A decode whose requests each fit in one tile has a program for each request, and needs no search. If
     `max_query_len` was too low, a request does not fit after all, and its tokens past the tile get NaN.
@@ -86,21 +84,20 @@ def find_tile(
         request, number = _search_tile(inputs.batch, BLOCK_Q)
     begin, end, position_offset = request_tokens(inputs.batch, request)
     first = begin + number * BLOCK_Q
-    tile = Tile(first, tl.minimum(end - first, BLOCK_Q), first + position_offset)
-    row = checked_row(inputs.table, request, request < inputs.batch.requests)
+    row = checked_row(inputs.table.rows, request, request < inputs.batch.requests)
     if DECODE and tl.num_programs(0) <= inputs.batch.requests:
         for token in range(first + BLOCK_Q, end):
-            _fill_token(inputs, out, tl.cast(token, tl.int32), float("nan"), GROUP)
-    return tile, row
+            _fill_token(inputs, tl.cast(token, tl.int32), float("nan"))
+    return Tile(first, tl.minimum(end - first, BLOCK_Q), first + position_offset, row)
 
 
 @triton.jit
 def _write_overflow(
     inputs: TileInputs, tile: Tile, ids: tl.tensor, overflow: tl.tensor, TOP_K_PAD: tl.constexpr
 ) -> None:
-    ptr = inputs.overflow.map_ptr + (inputs.partials.origin + tile.first) * inputs.overflow.stride_token
+    ptr = inputs.partials.map_ptr + (inputs.partials.origin + tile.first) * inputs.stride_overflow
     entry = tl.arange(0, ids.shape[0])
-    size = tile.count * inputs.overflow.stride_token // 4
+    size = tile.count * inputs.stride_overflow // 4
     for first in range(0, size, CLEAR_WORDS):
         word = first + tl.arange(0, CLEAR_WORDS)
         tl.store(ptr.to(tl.pointer_type(tl.int32)) + word, 0, mask=word < size)
@@ -112,7 +109,6 @@ def _write_overflow(
 def build_block_list(
     inputs: TileInputs,
     tile: Tile,
-    row_index: tl.tensor,
     splits: tl.tensor,
     BLOCK_Q: tl.constexpr,
     TOP_K_PAD: tl.constexpr,
@@ -129,7 +125,7 @@ def build_block_list(
     entry_token = entry // TOP_K_PAD
     ids = load_ids(inputs.selected, tile, entry_token, entry % TOP_K_PAD)
     token_bit = tl.full([], 1, tl.int32) << entry_token
-    page, no_page = load_pages(inputs.table, row_index, ids, ids >= 0, inputs.num_pages)
+    page, no_page = load_pages(inputs.table, tile.table_row, ids, ids >= 0, inputs.num_pages)
     token_mask, repeat = token_masks(ids, inputs.selected, tile, TOP_K_PAD)
     counted = (ids >= 0) & ~repeat
     listed = counted & ((token_mask & -token_mask) == token_bit)
@@ -143,7 +139,7 @@ def build_block_list(
         bits = overflow.to(tl.int64) << (entry % TOP_K_PAD).to(tl.int64)
         used = tl.where(overflows, tl.sum(tl.reshape(bits, [BLOCK_Q, TOP_K_PAD]), axis=1), used)
         splits = tl.where(overflows, 1, splits)
-        tl.store(inputs.overflow.flags_ptr + token_index, overflows.to(tl.int8), mask=write_mask)
+        tl.store(inputs.partials.flags_ptr + token_index, overflows.to(tl.int8), mask=write_mask)
         if overflows and tl.program_id(1) == 0:
             _write_overflow(inputs, tile, ids, overflow, TOP_K_PAD)
     tl.store(inputs.partials.used_ptr + token_index, used, mask=write_mask)
@@ -156,12 +152,12 @@ def build_block_list(
 
 @triton.jit
 def request_token_range(batch: Batch) -> tl.tuple:
-    starts = batch.query_start_ptr
-    return tl.load(starts), tl.load(starts + batch.requests * batch.stride_start)
+    starts = batch.query_start
+    return tl.load(starts.ptr), tl.load(starts.ptr + batch.requests * starts.stride)
 
 
 @triton.jit
-def zero_padding(inputs: TileInputs, token_range: tl.tuple, out: Heads, GROUP: tl.constexpr) -> None:
+def zero_padding(inputs: TileInputs, token_range: tl.tuple) -> None:
     """Write zeros for the tokens outside `token_range`, which belong to no request."""
     batch = inputs.batch
     begin = tl.minimum(tl.maximum(token_range[0].to(tl.int32), batch.first_token), batch.end_token)
@@ -169,7 +165,7 @@ def zero_padding(inputs: TileInputs, token_range: tl.tuple, out: Heads, GROUP: t
     program = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     programs = tl.num_programs(0) * tl.num_programs(1)
     for index in range(batch.first_token + program, batch.end_token - (end - begin), programs):
-        _fill_token(inputs, out, tl.where(index < begin, index, index + (end - begin)), 0.0, GROUP)
+        _fill_token(inputs, tl.where(index < begin, index, index + (end - begin)), 0.0)
 
 
 @kernel(triton.jit)
@@ -209,39 +205,22 @@ def _attend_plan_tiles(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Write each tile's record, for `_attend_q_major_sm90`."""
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
-    table = BlockTable(
-        block_table_ptr,
-        table_rows_ptr,
-        stride_table_row,
-        stride_table_block,
-        stride_table_rows,
-        table_height,
-        ENTRIES_PER_PAGE,
-    )
-    out = Heads(out_ptr, *out_strides)
-    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out_ptr)
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
+    table_rows = TableRows(table_rows_ptr, stride_table_rows, table_height)
+    table = BlockTable(block_table_ptr, stride_table_row, stride_table_block, ENTRIES_PER_PAGE, table_rows)
+    out = Heads(out_ptr, GROUP, *out_strides)
+    partials = partials_view(scratch_ptr, offsets, num_partials, first_token, end_token, out)
     blocks_ptr += tl.program_id(2).to(tl.int64) * stride_blocks_head
     selected = SelectedBlocks(blocks_ptr, stride_blocks_token, stride_blocks_slot, top_k, max_blocks)
-    overflow = overflow_view(scratch_ptr, offsets, stride_overflow)
-    inputs = TileInputs(batch, table, num_pages, selected, partials, overflow, max_list_len)
+    inputs = TileInputs(batch, table, num_pages, selected, out, partials, stride_overflow, max_list_len)
     number = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     record = (scratch_ptr + offsets.records).to(tl.pointer_type(tl.int32)) + number * RECORD
     wait_for_inputs(USE_PDL)
     token_range = request_token_range(batch)
-    tile, row_index = find_tile(inputs, out, GROUP, BLOCK_Q, False)
+    tile = find_tile(inputs, BLOCK_Q, False)
     if tile.count > 0:
-        entries, count, splits, invalid = build_block_list(
-            inputs, tile, row_index, splits, BLOCK_Q, TOP_K_PAD, False
-        )
+        entries, count, splits, invalid = build_block_list(inputs, tile, splits, BLOCK_Q, TOP_K_PAD, False)
         in_record = (entries.index >= 0) & (entries.index < MAX_LIST_LEN)
         packed = tl.minimum(tile.position - entries.block * BLOCK, BLOCK) * 2**16 + entries.token_mask
         tl.store(record + HEADER + 2 * entries.index, entries.page, mask=in_record)
@@ -250,4 +229,4 @@ def _attend_plan_tiles(
         count, splits, invalid = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     for word in tl.static_range(HEADER):
         tl.store(record + word, (tile.first, tile.count, count, splits, invalid)[word])
-    zero_padding(inputs, token_range, out, GROUP)
+    zero_padding(inputs, token_range)

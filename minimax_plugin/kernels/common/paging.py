@@ -18,24 +18,33 @@ LANES = tl.constexpr(32)
 """Scans take a warp's width at a time, which needs no barrier."""
 
 
+class Vector(NamedTuple):
+    ptr: tl.tensor
+    stride: tl.tensor
+
+
 class Batch(NamedTuple):
-    query_start_ptr: tl.tensor
-    seq_lens_ptr: tl.tensor
-    stride_start: tl.tensor
-    stride_len: tl.tensor
+    query_start: Vector
+    seq_lens: Vector
     requests: tl.tensor
     first_token: tl.tensor
     end_token: tl.tensor  # One launch may serve only some of the tokens.
 
 
+class TableRows(NamedTuple):
+    """Each request's row of the block table. Without `ptr`, that is the request's own index."""
+
+    ptr: tl.tensor | None
+    stride: tl.tensor
+    height: tl.tensor
+
+
 class BlockTable(NamedTuple):
     ptr: tl.tensor
-    rows_ptr: tl.tensor | None
     stride_row: tl.tensor
     stride_block: tl.tensor
-    stride_rows: tl.tensor
-    height: tl.tensor
     entries_per_page: tl.tensor
+    rows: TableRows
 
 
 def batch_arguments(requests: Requests, tokens: range) -> dict[str, int]:
@@ -49,14 +58,16 @@ def batch_arguments(requests: Requests, tokens: range) -> dict[str, int]:
     }
 
 
-def table_arguments(requests: Requests) -> dict[str, int]:
-    """The integers from which a kernel builds its `BlockTable`, by the names of its parameters."""
+def table_arguments(requests: Requests, num_pages: int) -> dict[str, int]:
+    """The integers of a kernel's `BlockTable`, and the bound on its pages, by its parameters' names."""
     table, rows = requests.block_table, requests.table_rows
     return {
         "stride_table_row": table.stride(0),
         "stride_table_block": table.stride(1) * requests.entries_per_page,
         "stride_table_rows": 0 if rows is None else rows.stride(0),
         "table_height": len(table),
+        "ENTRIES_PER_PAGE": requests.entries_per_page,
+        "num_pages": num_pages,
     }
 
 
@@ -69,35 +80,35 @@ def visible_blocks(position: tl.tensor) -> tl.tensor:
 @triton.jit
 def request_tokens(batch: Batch, request: tl.tensor) -> tl.tuple:
     """A request's tokens in this launch, and what to add to a token's index to get its position."""
-    real = request < batch.requests
-    begin = tl.load(batch.query_start_ptr + request * batch.stride_start, mask=real, other=0).to(tl.int32)
-    end = tl.load(batch.query_start_ptr + (request + 1) * batch.stride_start, mask=real, other=0).to(tl.int32)
-    length = tl.load(batch.seq_lens_ptr + request * batch.stride_len, mask=real, other=0).to(tl.int32)
+    starts, lengths, real = batch.query_start, batch.seq_lens, request < batch.requests
+    begin = tl.load(starts.ptr + request * starts.stride, mask=real, other=0).to(tl.int32)
+    end = tl.load(starts.ptr + (request + 1) * starts.stride, mask=real, other=0).to(tl.int32)
+    length = tl.load(lengths.ptr + request * lengths.stride, mask=real, other=0).to(tl.int32)
     return tl.maximum(begin, batch.first_token), tl.minimum(end, batch.end_token), length - end
 
 
 @triton.jit
 def find_token(batch: Batch, token: tl.tensor, lane: tl.tensor) -> tl.tuple:
     """A token's request, and its position there: negative if it is padding."""
-    request = -1
+    starts, lengths, request = batch.query_start, batch.seq_lens, -1
     for first in range(0, batch.requests + 1, LANES):
-        starts = batch.query_start_ptr + (first + lane) * batch.stride_start
-        start = tl.load(starts, mask=first + lane <= batch.requests, other=2**31 - 1)
+        ptrs = starts.ptr + (first + lane) * starts.stride
+        start = tl.load(ptrs, mask=first + lane <= batch.requests, other=2**31 - 1)
         request += tl.sum((start <= token).to(tl.int32))
     real = (request >= 0) & (request < batch.requests)
-    end = tl.load(batch.query_start_ptr + (request + 1) * batch.stride_start, mask=real, other=0).to(tl.int32)
-    length = tl.load(batch.seq_lens_ptr + request * batch.stride_len, mask=real, other=0).to(tl.int32)
+    end = tl.load(starts.ptr + (request + 1) * starts.stride, mask=real, other=0).to(tl.int32)
+    length = tl.load(lengths.ptr + request * lengths.stride, mask=real, other=0).to(tl.int32)
     return request, tl.where(real, length - end + token, -1)
 
 
 @triton.jit
-def table_row(table: BlockTable, request: tl.tensor, real: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
+def table_row(rows: TableRows, request: tl.tensor, real: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
     """A request's row of the block table. A padding request's may be garbage, so it is clamped."""
-    if table.rows_ptr is None:
+    if rows.ptr is None:
         return request
     else:
-        row = tl.load(table.rows_ptr + request * table.stride_rows, mask=real, other=0, cache_modifier=CACHE)
-        return tl.minimum(tl.maximum(row.to(tl.int32), 0), table.height - 1)
+        row = tl.load(rows.ptr + request * rows.stride, mask=real, other=0, cache_modifier=CACHE)
+        return tl.minimum(tl.maximum(row.to(tl.int32), 0), rows.height - 1)
 
 
 @triton.jit
@@ -106,13 +117,13 @@ def entry_ptr(table: BlockTable, row: tl.tensor, block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def checked_row(table: BlockTable, request: tl.tensor, real: tl.tensor) -> tl.tensor:
+def checked_row(rows: TableRows, request: tl.tensor, real: tl.tensor) -> tl.tensor:
     """A request's row of the block table for `load_pages`, or -1 if the table has no such row."""
-    if table.rows_ptr is None:
+    if rows.ptr is None:
         return request
     else:
-        row = tl.load(table.rows_ptr + request * table.stride_rows, mask=real, other=0)
-        return tl.where((row >= 0) & (row < table.height), row, -1).to(tl.int32)
+        row = tl.load(rows.ptr + request * rows.stride, mask=real, other=0)
+        return tl.where((row >= 0) & (row < rows.height), row, -1).to(tl.int32)
 
 
 @triton.jit

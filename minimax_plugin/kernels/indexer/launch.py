@@ -8,7 +8,7 @@ import torch
 
 from ...common.batch import REQUEST_TENSORS, Requests
 from ...common.settings import Selection
-from ...runtime.launch import Launch
+from ...runtime.launch import Launch, Values
 from ..common.device import Gpu, describe
 from ..common.paging import batch_arguments, table_arguments
 from . import configs, prefetch
@@ -20,20 +20,22 @@ SCORER_TENSORS = ("query", "key_pages", "scratch", *REQUEST_TENSORS)
 
 
 def plan(
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    requests: Requests,
-    selection: Selection,
-    out: torch.Tensor,
-    tokens_per_pass: int,
-    stride_scores: int,
+    tensors: Values, requests: Requests, selection: Selection, tokens_per_pass: int, stride_scores: int
 ) -> Iterator[Launch]:
     """`out` is a token-major view. The scratch holds `stride_scores` fp32 scores for each row of a pass."""
+    query, out = tensors["query"], tensors["out"]
     (num_tokens, heads, _), max_blocks = query.shape, requests.max_blocks
     for first in range(0, num_tokens, tokens_per_pass):
         tokens = range(first, min(first + tokens_per_pass, num_tokens))
+        shared = batch_arguments(requests, tokens) | {
+            "stride_scores": stride_scores,
+            "top_k": selection.top_k,
+            "local_blocks": selection.local_blocks,
+            "max_blocks": max_blocks,
+            "HEADS": heads,
+        }
         if max_blocks > selection.top_k:
-            yield plan_scores(query, key_pages, requests, selection, tokens, stride_scores)
+            yield _scorer(query, tensors["key_pages"], requests, len(tokens) * heads, shared)
         yield BLOCK_SELECT.plan(
             query.device,
             len(tokens) * heads,
@@ -43,27 +45,19 @@ def plan(
             stride_out_token=out.stride(0),
             stride_out_head=out.stride(1),
             stride_out_slot=out.stride(2),
-            stride_scores=stride_scores,
-            max_blocks=max_blocks,
-            HEADS=heads,
-            **batch_arguments(requests, tokens),
-            **selection._asdict(),
+            init_blocks=selection.init_blocks,
+            **shared,
         )
 
 
-def plan_scores(
-    query: torch.Tensor,
-    key_pages: torch.Tensor,
-    requests: Requests,
-    selection: Selection,
-    tokens: range,
-    stride_scores: int,
+def _scorer(
+    query: torch.Tensor, key_pages: torch.Tensor, requests: Requests, rows: int, shared: dict[str, int]
 ) -> Launch:
-    """The launch that writes the scores of `tokens` to the scratch, but for those that no choice needs."""
+    """The launch that writes a pass's scores to the scratch, but for those that no choice needs."""
     (_, heads, dim), device = query.shape, query.device
-    gpu, num_requests, rows = describe(device), len(requests.seq_lens), len(tokens) * heads
+    gpu, num_requests = describe(device), len(requests.seq_lens)
     longest, max_blocks = requests.longest_query(len(query)), requests.max_blocks
-    causal = selection.local_blocks == 0
+    causal = shared["local_blocks"] == 0
     sm90 = not causal and _fits_sm90(gpu, query, key_pages)
     config = configs.config_for(gpu, longest * heads, max_blocks, padded_dim(dim), query.itemsize, sm90)
     num_splits, programs = configs.grid_for(gpu, config, num_requests, rows, longest, max_blocks)
@@ -72,7 +66,7 @@ def plan_scores(
     else:
         sharing = configs.shared_prefix_programs(gpu, config, num_requests, rows, max_blocks)
         kernel, arguments = _triton_scorer(gpu, config, key_pages, num_requests, sharing, causal)
-    arguments |= batch_arguments(requests, tokens) | table_arguments(requests) | gpu.pdl_options
+    arguments |= shared | table_arguments(requests, len(key_pages)) | gpu.pdl_options
     return Launch(
         kernel,
         (programs,),
@@ -81,14 +75,7 @@ def plan_scores(
         stride_q_token=query.stride(0),
         stride_q_head=query.stride(1),
         stride_q_dim=query.stride(2),
-        num_pages=len(key_pages),
-        stride_scores=stride_scores,
-        top_k=selection.top_k,
-        local_blocks=selection.local_blocks,
-        max_blocks=max_blocks,
         num_splits=num_splits,
-        HEADS=heads,
-        ENTRIES_PER_PAGE=requests.entries_per_page,
         STORE_BLOCKS=config.store_blocks,
         num_warps=config.num_warps,
         enable_fp_fusion=False,

@@ -47,11 +47,11 @@ def speculate(
     It prefetches this program's first pages. If others share the first request's pages, the programs
     prefetch those between them instead.
     """
-    batch, table = params.batch, params.table
+    lengths, table = params.batch.seq_lens, params.table
     lane = tl.arange(0, LANES)
-    real = provided(lane < batch.requests, prefetch_pages > 0)
-    length = tl.load(batch.seq_lens_ptr + lane * batch.stride_len, mask=real, other=0, cache_modifier=".cg")
-    rows = table_row(table, lane, real, ".cg")
+    real = provided(lane < params.batch.requests, prefetch_pages > 0)
+    length = tl.load(lengths.ptr + lane * lengths.stride, mask=real, other=0, cache_modifier=".cg")
+    rows = table_row(table.rows, lane, real, ".cg")
     probes = entry_ptr(table, rows, PROBED_BLOCK)
     probed = tl.load(probes, mask=provided(real, may_share), other=0, cache_modifier=".cg").to(tl.int32)
 
@@ -75,9 +75,7 @@ def speculate(
 
 
 @triton.jit
-def schedule_holds(
-    params: ScoreParams, guessed_blocks: tl.tensor, HEADS: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tl.tensor:
+def schedule_holds(params: ScoreParams, guessed_blocks: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """Whether each request has at most one query tile, and as much work as `speculate` assumed."""
-    tiles, blocks = request_work(params, tl.arange(0, LANES), HEADS, BLOCK_M, 1)
+    tiles, blocks = request_work(params, tl.arange(0, LANES), BLOCK_M)
     return tl.sum(((tiles > 1) | (tiles * blocks != guessed_blocks)).to(tl.int32)) == 0

@@ -17,6 +17,7 @@ class Queries(NamedTuple):
     stride_token: tl.tensor
     stride_head: tl.tensor
     stride_dim: tl.tensor
+    heads: tl.tensor  # A constant, which the compiler folds.
 
 
 class Keys(NamedTuple):
@@ -28,18 +29,16 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def query_ptrs(queries: Queries, row: tl.tensor, dim: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    start = (row // HEADS).to(tl.int64) * queries.stride_token
-    start += (row % HEADS).to(tl.int64) * queries.stride_head
+def query_ptrs(queries: Queries, row: tl.tensor, dim: tl.tensor) -> tl.tensor:
+    start = (row // queries.heads).to(tl.int64) * queries.stride_token
+    start += (row % queries.heads).to(tl.int64) * queries.stride_head
     return queries.ptr + start[:, None] + dim[None, :] * queries.stride_dim
 
 
 @triton.jit
-def load_queries(
-    queries: Queries, row: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr
-) -> tl.tensor:
+def load_queries(queries: Queries, row: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     dim = tl.arange(0, padded_dim(DIM))
-    return tl.load(query_ptrs(queries, row, dim, HEADS), mask=real[:, None] & (dim < DIM)[None, :], other=0.0)
+    return tl.load(query_ptrs(queries, row, dim), mask=real[:, None] & (dim < DIM)[None, :], other=0.0)
 
 
 @triton.constexpr_function

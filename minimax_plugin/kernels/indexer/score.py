@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 
 from ..common.device import provided, wait_for_inputs
-from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr
+from ..common.paging import BLOCK, LANES, Batch, BlockTable, TableRows, Vector, entry_ptr
 from .prefetch import schedule_holds, speculate
 from .qk import Keys, Queries, load_queries, max_qk
-from .scheduler import UNSPECIALIZED, ScoreParams, find_request, find_split
+from .scheduler import UNSPECIALIZED, ScoreParams, Scores, find_request, find_split
 from .shared_prefix import any_shared, score_shared
 
 
@@ -64,28 +64,13 @@ def _block_scores(
     PREFETCH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
-    table = BlockTable(
-        block_table_ptr,
-        table_rows_ptr,
-        stride_table_row,
-        stride_table_block,
-        stride_table_rows,
-        table_height,
-        ENTRIES_PER_PAGE,
-    )
-    params = ScoreParams(
-        batch, table, top_k, local_blocks, max_blocks, num_splits, scratch_ptr, stride_scores
-    )
-    queries = Queries(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
+    table_rows = TableRows(table_rows_ptr, stride_table_rows, table_height)
+    table = BlockTable(block_table_ptr, stride_table_row, stride_table_block, ENTRIES_PER_PAGE, table_rows)
+    queries = Queries(query_ptr, stride_q_token, stride_q_head, stride_q_dim, HEADS)
+    out = Scores(scratch_ptr, stride_scores, STORE_BLOCKS)
+    params = ScoreParams(batch, table, queries, out, top_k, local_blocks, max_blocks, num_splits)
     # With a constant stride, the offsets within a page are constants too.
     keys = Keys(key_pages_ptr, stride_k_page, DIM if PACKED_KEYS else stride_k_slot, stride_k_dim, num_pages)
     if PREFETCH:
@@ -96,15 +81,15 @@ def _block_scores(
     if DECODE and shared_prefix_programs > 0:
         if any_shared(params):
             if tl.program_id(0) < shared_prefix_programs:
-                score_shared(params, queries, keys, shared_prefix_programs, HEADS, DIM, CAUSAL, BLOCK_M)
+                score_shared(params, keys, shared_prefix_programs, DIM, CAUSAL, BLOCK_M)
             return
 
     lane = tl.arange(0, LANES)
-    if PREFETCH and (prefetch_pages > 0) & schedule_holds(params, guessed_blocks, HEADS, BLOCK_M):
+    if PREFETCH and (prefetch_pages > 0) & schedule_holds(params, guessed_blocks, BLOCK_M):
         request, index, split_size = guessed
     else:
-        request, index, split_size = find_request(params, lane, HEADS, BLOCK_M, STORE_BLOCKS)
-    split = find_split(params, (request, index, split_size), lane, HEADS, BLOCK_M, STORE_BLOCKS)
+        request, index, split_size = find_request(params, lane, BLOCK_M)
+    split = find_split(params, (request, index, split_size), lane, BLOCK_M)
     if split.first_block >= split.end_block:
         return
     # The table is read one iteration ahead. Reading it in the same iteration would stall the key loads.
@@ -113,7 +98,7 @@ def _block_scores(
     row = split.first_row + tl.arange(0, BLOCK_M)
     token = row // HEADS
     real = token < split.end_token
-    q = load_queries(queries, row, real, HEADS, DIM)
+    q = load_queries(queries, row, real, DIM)
     column = tl.arange(0, STORE_BLOCKS)
     scores_ptrs = scratch_ptr + ((row - first_token * HEADS)[:, None] * stride_scores + column[None, :])
 

@@ -19,9 +19,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ...runtime.launch import Address
 from ..common.device import wait_for_inputs
 from ..common.gluon import barrier, tma_to_shared
-from ..common.paging import BLOCK, LANES, Batch, BlockTable, entry_ptr
+from ..common.paging import BLOCK, LANES, Batch, BlockTable, TableRows, Vector, entry_ptr
 from .qk import SM90_DIM as DIM, Queries, query_ptrs
-from .scheduler import UNSPECIALIZED, ScoreParams, Split, find_request, find_split
+from .scheduler import UNSPECIALIZED, ScoreParams, Scores, Split, find_request, find_split
 
 _SLEEP_IF_SIGNALLING_NAN = tl.constexpr(
     """{
@@ -44,15 +44,13 @@ class KeyPipeline(NamedTuple):
 
 
 @gluon.jit
-def _load_queries(
-    queries: Queries, first_row: tl.tensor, end_row: tl.tensor, HEADS: tl.constexpr
-) -> tl.tensor:
+def _load_queries(queries: Queries, first_row: tl.tensor, end_row: tl.tensor) -> tl.tensor:
     """One subtile, with 16 rows for each warp."""
     BITS: tl.constexpr = queries.ptr.dtype.element_ty.primitive_bitwidth
     WARPS: tl.constexpr = gl.num_warps()
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 128 // BITS], [4, 8], [WARPS, 1], [1, 0])
     row = gl.minimum(first_row + gl.arange(0, 16 * WARPS, gl.SliceLayout(1, LAYOUT)), end_row - 1)
-    return gl.load(query_ptrs(queries, row, gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT)), HEADS))
+    return gl.load(query_ptrs(queries, row, gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))))
 
 
 @gluon.jit
@@ -96,11 +94,9 @@ def _max_qk(q: tl.tuple, k: tl.tensor, QK_LAYOUT: tl.constexpr) -> tl.tuple:
 
 @gluon.jit
 def _prologue(
-    table: BlockTable,
-    queries: Queries,
+    params: ScoreParams,
     pipe: KeyPipeline,
     split: Split,
-    HEADS: tl.constexpr,
     SUBTILES: tl.constexpr,
     REGISTER_SUBTILES: tl.constexpr,
     QK_LAYOUT: tl.constexpr,
@@ -109,12 +105,13 @@ def _prologue(
     STAGES: tl.constexpr = pipe.buffers.shape[0]
     SUB_M: tl.constexpr = 16 * gl.num_warps()
     DTYPE: tl.constexpr = pipe.buffers.dtype
+    table, queries = params.table, params.queries
     entries: tl.tuple = ()
     for stage in gl.static_range(STAGES + 1):
         entries += (_load_entry(table, split, split.first_block + stage),)
     loaded: tl.tuple = ()
     for i in gl.static_range(SUBTILES):
-        loaded += (_load_queries(queries, split.first_row + i * SUB_M, split.end_token * HEADS, HEADS),)
+        loaded += (_load_queries(queries, split.first_row + i * SUB_M, split.end_token * queries.heads),)
     for stage in gl.static_range(STAGES):
         _start_load(
             pipe, entries[stage] // table.entries_per_page, stage, split.first_block + stage < split.end_block
@@ -138,9 +135,7 @@ def _prologue(
 @gluon.jit
 def _score_split(
     params: ScoreParams,
-    queries: Queries,
     pipe: KeyPipeline,
-    HEADS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     STORE_BLOCKS: tl.constexpr,
     REGISTER_SUBTILES: tl.constexpr,
@@ -154,19 +149,20 @@ def _score_split(
     OUT_LAYOUT: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, 8, 256 // BITS])
 
     lane = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    found = find_request(params, lane, HEADS, BLOCK_M, STORE_BLOCKS)
-    split = find_split(params, found, lane, HEADS, BLOCK_M, STORE_BLOCKS)
+    found = find_request(params, lane, BLOCK_M)
+    split = find_split(params, found, lane, BLOCK_M)
     table, first_block, end_block = params.table, split.first_block, split.end_block
     if first_block >= end_block:
         return
 
-    q, entry = _prologue(table, queries, pipe, split, HEADS, SUBTILES, REGISTER_SUBTILES, QK_LAYOUT)
+    q, entry = _prologue(params, pipe, split, SUBTILES, REGISTER_SUBTILES, QK_LAYOUT)
     scores: tl.tuple = ()
     for _ in gl.static_range(SUBTILES):
         scores += (gl.zeros([SUB_M, STORE_BLOCKS], tl.float32, OUT_LAYOUT),)
     row = split.first_row + gl.arange(0, SUB_M, gl.SliceLayout(1, OUT_LAYOUT))[:, None]
     column = gl.arange(0, STORE_BLOCKS, gl.SliceLayout(0, OUT_LAYOUT))[None, :]
-    out_ptrs = params.scores_ptr + ((row - params.batch.first_token * HEADS) * params.stride_scores + column)
+    out, heads = params.out, params.queries.heads
+    out_ptrs = out.ptr + ((row - params.batch.first_token * heads) * out.stride_row + column)
 
     for iteration in range(end_block - first_block):
         block = first_block + iteration
@@ -185,8 +181,8 @@ def _score_split(
         scores = updated
         if ((block + 1) & (STORE_BLOCKS - 1) == 0) | (block + 1 == end_block):
             for i in gl.static_range(SUBTILES):
-                offset = i * SUB_M * params.stride_scores + block // STORE_BLOCKS * STORE_BLOCKS
-                gl.store(out_ptrs + offset, scores[i], mask=row + i * SUB_M < split.end_token * HEADS)
+                offset = i * SUB_M * out.stride_row + block // STORE_BLOCKS * STORE_BLOCKS
+                gl.store(out_ptrs + offset, scores[i], mask=row + i * SUB_M < split.end_token * heads)
 
 
 @gluon.jit(do_not_specialize=[*UNSPECIALIZED, "rows_per_page", "block_m"])
@@ -226,28 +222,13 @@ def _block_scores_sm90(
     REGISTER_SUBTILES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
-    table = BlockTable(
-        block_table_ptr,
-        table_rows_ptr,
-        stride_table_row,
-        stride_table_block,
-        stride_table_rows,
-        table_height,
-        ENTRIES_PER_PAGE,
-    )
-    params = ScoreParams(
-        batch, table, top_k, local_blocks, max_blocks, num_splits, scratch_ptr, stride_scores
-    )
-    queries = Queries(query_ptr, stride_q_token, stride_q_head, stride_q_dim)
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
+    table_rows = TableRows(table_rows_ptr, stride_table_rows, table_height)
+    table = BlockTable(block_table_ptr, stride_table_row, stride_table_block, ENTRIES_PER_PAGE, table_rows)
+    queries = Queries(query_ptr, stride_q_token, stride_q_head, stride_q_dim, HEADS)
+    out = Scores(scratch_ptr, stride_scores, STORE_BLOCKS)
+    params = ScoreParams(batch, table, queries, out, top_k, local_blocks, max_blocks, num_splits)
     buffers = gl.allocate_shared_memory(key_pages_desc.dtype, [STAGES, BLOCK, DIM], key_pages_desc.layout)
     full = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     pipe = KeyPipeline(key_pages_desc, rows_per_page, num_pages, buffers, full)
@@ -258,7 +239,7 @@ def _block_scores_sm90(
     # Every tile size is compiled in, so that a larger batch causes no recompile.
     for i in gl.static_range(len(BLOCK_MS)):
         if block_m == BLOCK_MS[i]:
-            _score_split(params, queries, pipe, HEADS, BLOCK_MS[i], STORE_BLOCKS, REGISTER_SUBTILES)
+            _score_split(params, pipe, BLOCK_MS[i], STORE_BLOCKS, REGISTER_SUBTILES)
     for stage in gl.static_range(STAGES):
         mbarrier.invalidate(full.index(stage))
 

@@ -7,7 +7,7 @@ and the top-k runs over the window between them, so no score can push one of the
 import triton.language as tl
 
 from ..common.device import wait_for_inputs
-from ..common.paging import LANES, Batch, find_token, visible_blocks
+from ..common.paging import LANES, Batch, Vector, find_token, visible_blocks
 from ..topk.row import RowKernel, arange, rows_per_program, select_all, select_window
 from ..topk.window import Output, Window
 
@@ -35,15 +35,8 @@ def _block_select(
     METHOD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    batch = Batch(
-        query_start_ptr,
-        seq_lens_ptr,
-        stride_query_start,
-        stride_seq_lens,
-        num_requests,
-        first_token,
-        end_token,
-    )
+    starts, lengths = Vector(query_start_ptr, stride_query_start), Vector(seq_lens_ptr, stride_seq_lens)
+    batch = Batch(starts, lengths, num_requests, first_token, end_token)
     # A scorer lets this kernel start only after its own PDL wait, so the lengths are ready. Only with no
     # scorer in front must this kernel wait before it reads them.
     if max_blocks <= top_k:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..common.paging import BLOCK, LANES, entry_ptr, request_tokens, table_row
-from .qk import Keys, Queries, load_queries, max_qk
+from .qk import Keys, load_queries, max_qk
 from .scheduler import ScoreParams, scored_blocks
 
 PROBED_BLOCK = tl.constexpr(16)
@@ -21,7 +21,7 @@ def _requests(params: ScoreParams) -> tl.tuple:
     """For each request: its row of the block table, and how many blocks it scores."""
     request = tl.arange(0, LANES)
     begin, end, position_offset = request_tokens(params.batch, request)
-    rows = table_row(params.table, request, request < params.batch.requests, "")
+    rows = table_row(params.table.rows, request, request < params.batch.requests, "")
     return rows, tl.where(end > begin, scored_blocks(params, end - 1 + position_offset), 0)
 
 
@@ -75,26 +75,24 @@ def _at(iteration: tl.tensor, early: tl.tuple, late: tl.tuple, FIELD: tl.constex
 @triton.jit
 def score_shared(
     params: ScoreParams,
-    queries: Queries,
     keys: Keys,
     programs: tl.tensor,
-    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
-    batch = params.batch
+    batch, heads = params.batch, params.queries.heads
     lane = tl.arange(0, LANES)
     rows, blocks = _requests(params)
 
     row = tl.arange(0, BLOCK_M)
-    token = batch.first_token + row // HEADS
+    token = batch.first_token + row // heads
     begin, end, position_offset = request_tokens(batch, lane)
     in_request = (token[:, None] >= begin[None, :]) & (token[:, None] < end[None, :])
     request_bit = tl.sum(in_request.to(tl.int32) << lane[None, :], axis=1)
     position = token + tl.sum(tl.where(in_request, position_offset[None, :], 0), axis=1)
-    q = load_queries(queries, batch.first_token * HEADS + row, token < batch.end_token, HEADS, DIM)
-    scores_ptrs = params.scores_ptr + row * params.stride_scores
+    q = load_queries(params.queries, batch.first_token * heads + row, token < batch.end_token, DIM)
+    scores_ptrs = params.out.ptr + row * params.out.stride_row
 
     # Two lists of `LANES` pairs at a time, because the pipeline of key loads drains at each table read.
     for first in range(tl.program_id(0), tl.max(blocks) * batch.requests, 2 * programs * LANES):
