@@ -16,11 +16,7 @@ from . import sparse, targets
 from .compat import SGLANG, server_arg
 
 _PLANS = StepPlans(SparseAttentionPlan)
-
-
-@cache
-def _scratch_limit() -> int:
-    return options.scratch_limit(ATTENTION_SCRATCH_BYTES)
+_scratch_limit = cache(lambda: options.scratch_limit(ATTENTION_SCRATCH_BYTES))
 
 
 class Installer(sparse.SparseInstaller):

@@ -106,7 +106,7 @@ class SelfTest:
             results = case.run()
         expected = case.expected()
         _compare(results, expected)
-        if not _interpreted():
+        if os.environ.get("TRITON_INTERPRET") != "1":  # Triton's interpreter has no direct launch.
             # `results` is still alive, so a launch that writes nothing cannot find them in reused memory.
             try:
                 _compare(case.run(), expected)
@@ -115,11 +115,6 @@ class SelfTest:
                     _compare(case.run(), expected)
                 stop_direct_launches(str(error))
         return results
-
-
-def _interpreted() -> bool:
-    """Triton's interpreter has no direct launch."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 class Draw:
