@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not cover a server's text.
     argv = list(sys.argv[1:] if argv is None else argv)
     secrets.remember({}, argv)
-    split = argv.index("--") if argv[:1] == ["smoke"] and "--" in argv else len(argv)
+    split = argv.index("--") if argv[:1] in (["smoke"], ["bench"]) and "--" in argv else len(argv)
     args = _parser().parse_args(argv[:split])
     args.engine_flags = argv[split + 1 :]
     try:
@@ -112,6 +112,10 @@ def _parser() -> argparse.ArgumentParser:
         help="for experts: only this one, which is ours, default, or the engine's name for another",
     )
     bench.add_argument(
+        "--starts", type=at_least(1), metavar="N", help="for serve: how often each server starts; default: 2"
+    )
+    bench.epilog = "For serve, flags after -- go to the engine."
+    bench.add_argument(
         "--turns",
         type=Path,
         metavar="FILE",
@@ -159,13 +163,13 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _bench(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot_path(args.plot)
-    from .bench import bench, is_complete, stored, table
+    from .bench import Options, bench, is_complete, stored, table
 
     earlier = stored.read(args.compare) if args.compare else None
+    backends, starts = args.backend or Options.backends, args.starts or Options.starts
+    options = Options(args.only, backends, starts, tuple(args.engine_flags))
     with _stdout_to_stderr():
-        results = bench(
-            list(dict.fromkeys(args.suites or KERNEL_SUITES)), args.only, args.backend, args.turns
-        )
+        results = bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), options, args.turns)
     if earlier:
         results["compared"] = stored.compare(results, earlier)
     print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)

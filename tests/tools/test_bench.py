@@ -1,20 +1,37 @@
+import itertools
 import json
 import math
+import os
 import random
 import re
 import statistics
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from minimax_plugin import formats
 from minimax_plugin.tools.bench import is_complete, stored, table
 from minimax_plugin.tools.bench.floors import Ceilings
 from minimax_plugin.tools.bench.problems import FP8, IndexerProblem, RouterProblem, TopkProblem
-from minimax_plugin.tools.bench.serve import PAIRS, Pair, models, serve, side, weights, workloads
+from minimax_plugin.tools.bench.serve import (
+    PAIRS,
+    Pair,
+    cases,
+    models,
+    pairs_for,
+    rank,
+    serve,
+    side,
+    weights,
+    workloads,
+)
 from minimax_plugin.tools.bench.serve.trace import by_kind
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.errors import CannotRun
-from minimax_plugin.tools.intervals import paired_change
+from minimax_plugin.tools.intervals import change_over_starts, paired_change
+from minimax_plugin.tools.timing import Timing
 from minimax_plugin.tools.tiny import tokenizer
 
 
@@ -99,6 +116,9 @@ def test_overlapping_kernels_count_once():
         ("_flash_attn_fwd_with_block_score_kernel", "indexer"),
         ("_gqa_share_sparse_fwd_kernel", "attention"),
         ("void cutlass::device_kernel<flash::enable_sm90_or_later<flash::Fwd>>()", "attention"),
+        ("_experts_gemv_up", "experts"),
+        ("void humming<Config, 128>(int const*)", "experts"),
+        ("void vllm::moe::moe_align_block_size_kernel<int>()", "experts"),
         ("kernel_cutlass_kernel_flashinfernormkernelsfused_add_rmsnorm", "rest"),
     ],
 )
@@ -182,11 +202,14 @@ def test_the_steering_weights_say_what_the_client_expects(monkeypatch):
     assert tokenizer.build().decode(said[1:]) == side.continuation(said[:1], 5)
 
 
-@pytest.mark.parametrize(("kind", "least", "most"), [("WORDS", 20, 26), ("SIGNS", 55, 64)])
-def test_neighbours_choose_as_many_blocks_as_the_workload_means(monkeypatch, kind, least, most):
+@pytest.mark.parametrize(
+    ("stored_as", "kind", "least", "most"),
+    [("bf16", "WORDS", 20, 26), ("mxfp8", "WORDS", 20, 26), ("bf16", "SIGNS", 55, 64)],
+)
+def test_neighbours_choose_as_many_blocks_as_the_workload_means(monkeypatch, stored_as, kind, least, most):
     """M3's indexer on the steering weights, for the last tokens of 128K, in some layers."""
     monkeypatch.setitem(models.LAYERS, "m3", 8)
-    config = models.config_for("m3")
+    config = models.config_for("m3", stored_as)
     text, steering = config["text_config"], list(weights.steering(config))
     prompt = workloads._prompt(workloads.LONG) + workloads._prompt(64, tokens=getattr(weights, kind))
     pairs = text["rotary_dim"] // 2
@@ -194,7 +217,9 @@ def test_neighbours_choose_as_many_blocks_as_the_workload_means(monkeypatch, kin
     turns = torch.exp(1j * angles)
 
     def layers(projection, span):
-        for weight in (weight for name, weight in steering if projection in name):
+        own = ((name.rpartition("."), each) for name, each in steering if projection in name)
+        for _, tensors in itertools.groupby(own, lambda pair: pair[0][0]):
+            weight = formats.dequantize({name[2]: each for name, each in tensors})
             each = torch.rms_norm(steering[0][1] @ weight.T, [text["head_dim"]])[prompt[span]]
             first, second, rest = each.tensor_split([pairs, 2 * pairs], 1)
             turned = torch.complex(first, second) * turns[span]
@@ -207,33 +232,178 @@ def test_neighbours_choose_as_many_blocks_as_the_workload_means(monkeypatch, kin
     assert least < distinct < most
 
 
-def test_the_sides_take_turns_and_the_rehearsal_is_left_out(monkeypatch):
+@pytest.mark.parametrize("family", ["m2", "m3"])
+def test_a_prompts_tokens_spread_over_the_experts(family, monkeypatch):
+    monkeypatch.setitem(models.LAYERS, family, 1)
+    config = models.config_for(family)
+    text, steering = config.get("text_config", config), dict(weights.steering(config))
+    embedding, gate = (
+        next(each for name, each in steering.items() if key in name) for key in ("embed", "gate")
+    )
+    ids = (embedding @ gate.T).topk(text["num_experts_per_tok"]).indices[workloads._prompt(8192)]
+    loads = ids.flatten().bincount(minlength=len(gate)) / (ids.numel() / len(gate))
+    assert (loads > 0).float().mean() > 0.98
+    assert loads.max() < 3
+
+
+def test_a_drafted_prompt_holds_every_draft_of_its_answer():
+    answers = set()
+    for request in range(4):
+        tokens = workloads.drafted_prompt(workloads._prompt(4096), request)
+        prompt, follower = tokens.copy(), dict(itertools.pairwise(weights.WORDS))
+        for _ in range(workloads.DRAFTED_TOKENS):
+            ending = tokens[-models.LOOKUP :]
+            after = 1 + next(at for at in range(len(prompt)) if tokens[at - 3 : at + 1] == ending)
+            assert side.continuation(tokens, models.DRAFTS) == tokenizer.build().decode(
+                prompt[after : after + 3]
+            )
+            tokens.append(follower[tokens[-1]])
+        assert not answers & set(tokens[len(prompt) :])
+        answers |= set(tokens[len(prompt) :])
+
+
+def served(pairs, free_gib=1000, starts=1):
+    results = {"missing": {}, "servers": [], "traces": []}
+    serve(pairs, results, free_gib * 2**30, starts)
+    return results
+
+
+@pytest.fixture
+def no_servers(monkeypatch):
+    monkeypatch.setattr(Pair, "start", lambda pair, stack: {"off": "off", "on": "on"})
+    monkeypatch.setattr(Pair, "wait", lambda pair, sides: None)
+    monkeypatch.setattr(workloads, "warm", lambda name, model: None)
+
+
+def test_the_sides_take_turns_and_the_rehearsal_is_left_out(no_servers):
     calls = []
 
     def run(name, turn):
         calls.append((name, turn))
         return 999 if turn == 0 else {"off": 10, "on": 9}[name]
 
-    monkeypatch.setattr(workloads, "WORKLOADS", [workloads.Workload("w", 2, run)])
-    (row,) = PAIRS[0].rows({"off": "off", "on": "on"})
+    (row,) = served([PAIRS[0].with_only([workloads.Workload("w", 2, run)])])["servers"]
     assert calls == [("on", 0), ("off", 0), ("off", 1), ("on", 1), ("on", 2), ("off", 2)]
     assert (row["off"], row["on"], row["change"]) == (10, 9, pytest.approx(-0.1))
 
 
-def test_no_server_warms_up_while_another_starts_and_one_that_fails_costs_only_its_pair(monkeypatch):
+def test_no_server_warms_up_while_another_starts_and_one_that_fails_costs_only_its_pair(
+    no_servers, monkeypatch
+):
     done = []
 
     def wait(pair, sides):
-        done.append(f"wait {pair.family}")
-        if pair.family == "m2":
+        done.append(f"wait {pair.model.family}")
+        if pair.model.family == "m2":
             raise CannotRun("it exited")
 
-    monkeypatch.setattr(Pair, "start", lambda pair, stack: {"off": "off", "on": "on"})
     monkeypatch.setattr(Pair, "wait", wait)
-    monkeypatch.setattr(workloads, "warm", lambda name, family: done.append(f"warm {family} {name}"))
-    monkeypatch.setattr(workloads, "WORKLOADS", [workloads.Workload("w", 2, lambda name, turn: 1)])
-    results = {"missing": {}, "servers": [], "traces": []}
-    serve(PAIRS[:2], results)
+    monkeypatch.setattr(workloads, "warm", lambda name, model: done.append(f"warm {model.family} {name}"))
+    results = served([pair.with_only([workloads.Workload("w", 2, lambda *_: 1)]) for pair in PAIRS[:2]])
     assert done == ["wait m3", "wait m2", "warm m3 off", "warm m3 on"]
-    assert results["missing"] == {"vLLM M2": "it exited"}
-    assert [row["server"] for row in results["servers"]] == ["vLLM M3"]
+    assert results["missing"] == {"vLLM M2, fp8_block TP4": "it exited"}
+    assert [row["server"] for row in results["servers"]] == ["vLLM M3, mxfp8 TP8"]
+
+
+@pytest.mark.parametrize(("free_gib", "together"), [(1000, 4), (50, 2), (10, 1)])
+def test_every_start_is_timed_with_as_many_servers_as_fit(free_gib, together, no_servers, monkeypatch):
+    running, counts = [], []
+
+    def start(pair, stack):
+        running.append(pair)
+        counts.append(len(running))
+        stack.callback(running.pop)
+        return {"off": 10 + len(counts), "on": 9 + len(counts)}
+
+    monkeypatch.setattr(Pair, "start", start)
+    once = workloads.Workload("w", 1, lambda time, turn: time)
+    rows = served([pair.with_only([once]) for pair in PAIRS[:2]], free_gib, starts=2)["servers"]
+    assert (len(counts), max(counts)) == (4, together)
+    assert [(row["starts"], row["rounds"], row["off"]) for row in rows] == [(2, 2, 12), (2, 2, 13)]
+    assert all(row["low"] < -0.2 < 0 < row["high"] for row in rows)
+
+
+def test_the_interval_includes_the_difference_between_starts():
+    """Each server has a bias of its own, twice the size of a round's noise."""
+    rng = random.Random(0)
+
+    def rounds():
+        bias = rng.gauss(0, 0.02)
+        return [rng.lognormvariate(bias, 0.01) for _ in range(8)]
+
+    runs = [[(rounds(), rounds()) for _ in range(2)] for _ in range(1000)]
+    assert 0.92 < statistics.mean(low < 0 < high for _, low, high in map(change_over_starts, runs)) < 0.98
+    assert statistics.mean(low < 0 < high for _, low, high in (paired_change(*run[0]) for run in runs)) < 0.5
+    assert change_over_starts(runs[0][:1]) == paired_change(*runs[0][0])
+
+
+@pytest.mark.parametrize(("free_gib", "name"), [(139, "1M"), (78, "512K")])
+def test_the_longest_prompt_is_the_one_for_which_two_servers_fit(free_gib, name):
+    chosen = [case for case in cases() if case.pair == PAIRS[-1]]
+    (pair,) = pairs_for(chosen, free_gib * 2**30)
+    assert [each.name for each in pair.workloads] == [f"TTFT, {name} cold", "TPOT, 4 requests on 128K"]
+    assert 2 * pair.model.gpu_bytes < free_gib * 2**30
+
+
+def test_agents_give_their_total_time_and_mean_ttft(no_servers, monkeypatch):
+    class Server:
+        def __init__(self, ttft):
+            self.ttft, self.prompts = ttft, []
+
+        def ask(self, prompts, tokens=1):
+            self.prompts += [tuple(prompts[0])] * (tokens > 1)
+            return Timing(self.ttft, 0)
+
+    sides = {"off": Server(40), "on": Server(30)}
+    monkeypatch.setattr(Pair, "start", lambda pair, stack: sides)
+    agents = [each._replace(rounds=2, rehearsed=False) for each in workloads.M2 if "agents" in each.name]
+    delays = []
+    monkeypatch.setattr(workloads.time, "sleep", delays.append)
+    rows = {row["what"]: row for row in served([PAIRS[0].with_only(agents)])["servers"]}
+    for name in ("16 staggered agents", "16 agents at once"):
+        assert rows[f"{name}, total time"]["off"] > 0
+        assert rows[f"{name}, mean TTFT"]["change"] == pytest.approx(-0.25)
+    assert (max(delays[:64]), max(delays[64:])) == (0.75, 0)
+    assert len(set(sides["on"].prompts)) == len(sides["on"].prompts) == 2 * 2 * 16 * 4  # None is cached.
+
+
+def test_servers_get_the_default_backends_and_the_table_names_what_replaced_them(
+    no_servers, monkeypatch, tmp_path_factory
+):
+    for pair in PAIRS:
+        flags = models.recipe_for(pair.model, tmp_path_factory.mktemp("work")).flags
+        assert not [name for name in flags if "backend" in name or "autotune" in name]
+    for name in [name for name in os.environ if name.startswith("SGLANG_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SGLANG_ENABLE_JIT_DEEPGEMM", "0")
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
+    pair = PAIRS[2].with_only([workloads.Workload(name, 2, lambda *_: 1) for name in "ab"])
+    rows = served([replace(pair, flags=("--attention-backend", "triton", "--api-key", "hunter22"))])[
+        "servers"
+    ]
+    note = "SGLANG_ENABLE_JIT_DEEPGEMM=0 --attention-backend triton --api-key ..."
+    assert table.servers(rows).endswith(f"|\n\n- SGLang M3, bf16 TP8 ran with `{note}`.")
+
+
+def test_engine_flags_are_only_for_servers(capsys):
+    assert main(["bench", "router", "--", "--attention-backend", "triton"]) == 2
+    assert "for the servers of the suite serve" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_shared_experts_are_repacked_once_into_one_copy(in_place):
+    def repack(layer):
+        if in_place:
+            layer.w13_weight.data.copy_(layer.w13_weight.roll(1))
+        else:
+            layer.w13_weight.data = layer.w13_weight.roll(1)
+
+    shared, layers = torch.arange(4.0), [torch.nn.Module() for _ in range(3)]
+    for layer in layers:
+        layer.w13_weight, layer.w2_weight = (torch.nn.Parameter(each, False) for each in (shared, shared + 0))
+        layer.quant_method = SimpleNamespace(process_weights_after_loading=repack)
+    rank._keep_sharing(layers)
+    for layer in layers:
+        layer.quant_method.process_weights_after_loading(layer)
+    assert [layer.w13_weight.tolist() for layer in layers] == [[3, 0, 1, 2]] * 3
+    assert len({layer.w13_weight.data_ptr() for layer in layers}) == 1

@@ -8,7 +8,7 @@ import importlib.util
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,13 +16,12 @@ from typing import Any
 import torch
 
 from ..errors import CannotRun, first_line
-from . import baselines, experts, labels, timing
+from . import baselines, experts, labels, serve, timing
 from .attention import AttentionProblem
 from .experts.problem import ExpertsProblem
 from .floors import measure_ceilings
 from .gate import COMPARED_TOKENS, GateProblem
 from .host import ADAPTERS
-from .serve import PAIRS, Pair, serve
 from .shapes import SUITES, Problem
 
 Results = dict[str, Any]
@@ -31,39 +30,50 @@ CASES: dict[str, Callable[[], Iterable[Any]]] = {
     **SUITES,
     "experts": experts.problems,
     "host": lambda: ADAPTERS,
-    "serve": lambda: PAIRS,
+    "serve": serve.cases,
 }
 
 
-def bench(
-    suites: Sequence[str], only: Sequence[str] = (), backends: Sequence[str] = (), turns: Path | None = None
-) -> Results:
-    """Run these suites, or just their shapes whose labels are in `only`. Progress goes to stderr.
+@dataclass(frozen=True)
+class Options:
+    only: Sequence[str] = ()
+    """Labels, or their starts. Without any, every shape runs."""
+    backends: Sequence[str] = experts.BACKENDS
+    """Those of `experts`."""
+    starts: int = serve.STARTS
+    """How often `serve` starts each server."""
+    engine_flags: tuple[str, ...] = ()
+    """For every server that `serve` starts."""
 
-    `backends` limits those of `experts`. Processes that name one file as `turns` warm the experts up side by
-    side, and are then timed one at a time.
+
+def bench(suites: Sequence[str], options: Options, turns: Path | None = None) -> Results:
+    """Progress goes to stderr.
+
+    Processes that name one file as `turns` warm the experts up side by side, and are timed one at a time.
     """
-    labels.check_known(only, [each.label for suite in suites for each in CASES[suite]()])
-    if unknown := set(backends) - set(experts.BACKENDS):
+    labels.check_known(options.only, [each.label for suite in suites for each in CASES[suite]()])
+    if unknown := set(options.backends) - set(experts.BACKENDS):
         raise CannotRun(f"no backend is named {min(unknown)!r}. They are: {', '.join(experts.BACKENDS)}")
+    if options.engine_flags and "serve" not in suites:
+        raise CannotRun("the flags after -- are for the servers of the suite serve, which was not asked for")
     if not torch.cuda.is_available():
         raise CannotRun("the benchmark needs a CUDA GPU, and none is visible")
-    backends = backends or experts.BACKENDS
     if turns is None:
-        return _measure(suites, only, backends)
+        return _measure(suites, options)
     with turns.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        for problems in _by_setup(only) if "experts" in suites else ():
-            experts.warm(problems, backends)
+        for problems in _by_setup(options.only) if "experts" in suites else ():
+            experts.warm(problems, options.backends)
         gc.collect()
         torch.cuda.empty_cache()
         print("waiting for the other processes", file=sys.stderr, flush=True)
         fcntl.flock(lock, fcntl.LOCK_EX)  # This gives up the shared lock first.
-        return _measure(suites, only, backends)
+        return _measure(suites, options)
 
 
-def _measure(suites: Sequence[str], only: Sequence[str], backends: Sequence[str]) -> Results:
-    cases = ((suite, each) for suite in suites if suite != "experts" for each in CASES[suite]())
+def _measure(suites: Sequence[str], options: Options) -> Results:
+    only, backends = options.only, options.backends
+    cases = ((suite, each) for suite in suites if suite in (*SUITES, "host") for each in CASES[suite]())
     chosen = [(suite, each) for suite, each in cases if labels.is_chosen(each.label, only)]
     loaded, missing = _load_baselines() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
     ceilings = measure_ceilings()
@@ -75,7 +85,6 @@ def _measure(suites: Sequence[str], only: Sequence[str], backends: Sequence[str]
         if importlib.util.find_spec((engine := problems[0].setup.engine).lower()) is None:
             missing[engine], wanted = NOT_INSTALLED, [each for each in backends if each == baselines.OURS]
         results["rows"] += experts.rows(problems, wanted, ceilings)
-    pairs: dict[str, list[Pair]] = {}
     total = len(chosen)
     while chosen:
         suite, each = chosen.pop(0)  # Popped, so that its tensors are freed afterwards.
@@ -86,15 +95,24 @@ def _measure(suites: Sequence[str], only: Sequence[str], backends: Sequence[str]
             results["rows"].append(row | _time(each, loaded))
         elif importlib.util.find_spec(each.engine) is None:
             missing[each.label] = NOT_INSTALLED
-        elif suite == "serve":
-            pairs.setdefault(each.engine, []).append(each)
         else:
             with _recording_failure(missing, f"{each.label} host"):
                 results["host"].extend(each.rows())
-    for of_one_engine in pairs.values():
-        torch.cuda.empty_cache()
-        serve(of_one_engine, results)
+    if "serve" in suites:
+        _serve(options, results)
     return results
+
+
+def _serve(options: Options, results: Results) -> None:
+    torch.cuda.empty_cache()
+    chosen = [case for case in serve.cases() if labels.is_chosen(case.label, options.only)]
+    (free_bytes, _), pairs = torch.cuda.mem_get_info(), []
+    for pair in serve.pairs_for(chosen, free_bytes):
+        if importlib.util.find_spec(pair.model.engine):
+            pairs.append(replace(pair, flags=options.engine_flags))
+        else:
+            results["missing"][pair.label] = NOT_INSTALLED
+    serve.serve(pairs, results, free_bytes, options.starts)
 
 
 def _by_setup(only: Sequence[str]) -> Iterator[list[ExpertsProblem]]:

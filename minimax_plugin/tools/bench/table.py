@@ -133,7 +133,10 @@ def accuracy(rows: list[Row]) -> list[str]:
 
 
 def servers(rows: list[Row]) -> str:
-    return markdown({HEADINGS["serve"]: label(row), "unit": row["unit"], **_change(row)} for row in rows)
+    """Below the table, it names whatever replaced an engine's defaults."""
+    table = markdown({HEADINGS["serve"]: label(row), "unit": row["unit"], **_change(row)} for row in rows)
+    notes = (f"- {row['server']} ran with `{row['overrides']}`." for row in rows if row.get("overrides"))
+    return f"{table}\n\n{chr(10).join(dict.fromkeys(notes))}".strip()
 
 
 def host(rows: list[Row]) -> str:
@@ -145,6 +148,8 @@ def _change(row: Row, off: str = "off", on: str = "on") -> dict[str, str]:
     """A row may have `others`: its changes in other runs."""
     cells = {off: figure(row["off"]), on: figure(row["on"]), "change": f"{row['change']:+.1%}"}
     cells["95% interval"] = f"{row['low']:+.1%} to {row['high']:+.1%}"
+    if "starts" in row:
+        cells["starts"] = str(row["starts"])
     if "others" in row:
         cells["other runs"] = ", ".join(f"{change:+.1%}" for change in row["others"])
     return cells

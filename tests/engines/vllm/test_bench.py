@@ -1,26 +1,46 @@
 """The benchmark's model in vLLM's real loader, and its mixed step through the real adapter."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 
 from minimax_plugin import BlockIds, Layout, reference
 from minimax_plugin.tools.bench.host import steps
 from minimax_plugin.tools.bench.serve import models, rank, weights
 
 from ...attention_inputs import assert_close
+from ..bench_servers import assert_tiny, narrow_server
 from .support import DEVICE, build, config_for
 
+NEED_A_GPU = (
+    "quantization.fp8.init_fp8_linear_kernel",
+    "quantization.modelopt.select_linear_kernel",
+    "quantization.fp8.Fp8MoEMethod.process_weights_after_loading",
+    "quantization.modelopt.ModelOptMxFp8FusedMoE.process_weights_after_loading",
+)
+"""They choose kernels, or repack the loaded weights for them."""
 
-@pytest.mark.parametrize("family", ["m2", "m3"])
-def test_layers_share_their_experts_and_get_the_steering_weights(family, tmp_path, monkeypatch):
-    monkeypatch.setitem(models.LAYERS, family, 2)
-    config = models.config_for(family)
-    config.get("text_config", config).update(hidden_size=256)
-    monkeypatch.setattr(models, "config_for", lambda _: config)
-    recipe = models.recipe_for("vllm", family, tmp_path)
-    for name, value in recipe.environment.items():
-        monkeypatch.setenv(name, value)
-    with rank.FILLS["vllm"].wrapped(lambda original, *args: original(*args)), rank.install():
+
+@pytest.mark.parametrize(
+    ("family", "weight_format"), [("m2", "bf16"), ("m3", "bf16"), ("m2", "fp8_block"), ("m3", "mxfp8")]
+)
+def test_layers_share_their_experts_and_get_the_steering_weights(
+    family, weight_format, tmp_path, monkeypatch
+):
+    config, recipe = narrow_server(models.Model("vllm", family, weight_format), tmp_path, monkeypatch)
+    with (
+        rank.FILLS["vllm"].wrapped(lambda original, *args: original(*args)),
+        rank.install(),
+        contextlib.ExitStack() as stack,
+    ):
+        for name in NEED_A_GPU if weight_format != "bf16" else ():
+            stack.enter_context(mock.patch(f"vllm.model_executor.layers.{name}"))
+        stack.enter_context(
+            mock.patch.object(FusedMoEExperts, "is_supported_config", return_value=(True, None))
+        )
         model = build(config_for(recipe.model, "--load-format", "dummy")).model
     first, second = (layer.block_sparse_moe for layer in model.layers)
     assert len({moe.experts.routed_experts.w13_weight.data_ptr() for moe in (first, second)}) == 1
@@ -28,9 +48,18 @@ def test_layers_share_their_experts_and_get_the_steering_weights(family, tmp_pat
     assert torch.equal(second.gate.weight.cpu(), steering["model.layers.1.block_sparse_moe.gate.weight"])
     assert (model.embed_tokens.weight[weights.WORDS, 0] == weights.COMMON).all()
     assert (model.embed_tokens.weight[weights.SIGNS, 0] == 0).all()
+    attention, index_query = model.layers[1].self_attn, "model.layers.1.self_attn.index_q_proj.weight"
     if family == "m3":
-        index_query = model.layers[1].self_attn.qkv_proj.weight[-256:-128].cpu()
-        assert torch.equal(index_query, steering["model.layers.1.self_attn.index_q_proj.weight"].bfloat16())
+        loaded = attention.qkv_proj.weight[-256:-128].cpu()
+        assert torch.equal(loaded.float(), steering[index_query].to(loaded.dtype).float())
+        assert attention._k_scale == attention._v_scale == 1
+    if weight_format == "mxfp8":
+        assert torch.equal(
+            attention.qkv_proj.weight_scale[-256:-128].cpu(), steering[f"{index_query}_scale_inv"]
+        )
+    if weight_format != "bf16":
+        assert_tiny(attention.o_proj, "weight")
+        assert_tiny(second.experts.routed_experts, "w13_weight", "w2_weight")
 
 
 def test_the_host_suite_runs_our_adapter(tiny, monkeypatch):

@@ -1,119 +1,103 @@
 """Real servers in pairs, plugin off and on. They start side by side, and are timed one at a time."""
 
 import contextlib
+import itertools
 import statistics
-import sys
-import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ....checkpoint.config import Family
-from ....engines.core.parts import held_back
-from ....engines.core.status import STATUS_VARIABLE, living_workers
-from ...client import NoReply
 from ...errors import CannotRun
-from ...intervals import paired_change
-from ...replies import BadReply
-from ...smoke.launch import launch
-from ...smoke.server import started
-from ...timing import in_turns
-from . import models, trace, workloads
-from .side import Side
+from ...intervals import change_over_starts
+from . import workloads
+from .models import Model
+from .pair import Pair, Rounds, Sides
+from .workloads import Workload
 
-SIDES = ("off", "on")
-Sides = dict[str, Side]
-
-
-@dataclass(frozen=True)
-class Pair:
-    label: str
-    engine: str
-    family: Family
-
-    def start(self, stack: contextlib.ExitStack) -> Sides:
-        sides = {}
-        for name in SIDES:
-            work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="minimax-bench-")))
-            recipe = models.recipe_for(self.engine, self.family, work)
-            plan = launch(recipe, plugin=name == "on")
-            command = [sys.executable, "-m", f"{__name__}.rank", *plan.arguments]
-            environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
-            server = stack.enter_context(started(command, plan.port, work / "log", environment))
-            sides[name] = Side(recipe, server, work)
-        return sides
-
-    def wait(self, sides: Sides) -> None:
-        for name, side in sides.items():
-            side.server.wait_until_ready(side.recipe.ready_seconds)
-            parts = [row for worker in living_workers(side.work / "status") for row in worker["parts"]]
-            fallbacks = (row["part"] for row in parts if row["runs"] == "engine")
-            expected = all(held_back(part, self.engine, self.family) for part in fallbacks)
-            if name == "on" and not (parts and expected):
-                raise side.server.failure("the plugin does not run every default part")
-
-    def warm(self, sides: Sides) -> None:
-        """One server at a time, because an engine that tunes its kernels on a busy GPU may keep slow ones."""
-        for side in sides.values():
-            with _answering(side):
-                workloads.warm(side, self.family)
-
-    def rows(self, sides: Sides) -> Iterator[dict[str, Any]]:
-        for workload in (each for each in workloads.WORKLOADS if self.family in each.families):
-            print(f"  {self.label}, {workload.name}", file=sys.stderr, flush=True)
-            off, on = in_turns(partial(_run, workload, sides), SIDES, workload.rounds, workload.rehearsed)
-            row = {"server": self.label, "what": workload.name, "unit": "ms"}
-            medians = {"off": statistics.median(off), "on": statistics.median(on)}
-            yield {**row, **medians, **paired_change(off, on)._asdict(), "rounds": workload.rounds}
-
-    def traces(self, sides: Sides) -> Iterator[dict[str, Any]]:
-        """After the timings, since a profiler can leave a process slower."""
-        for workload in (each for each in workloads.WORKLOADS if each.traced):
-            row: dict[str, Any] = {"server": self.label, "what": workload.name}
-            for name, side in sides.items():
-                with _answering(side):
-                    workload.run(side, -1)
-                    work = partial(workload.run, side, -2)
-                    row[name] = trace.gpu_time(side.server, side.recipe, side.work / "traces", work)
-            yield row
-
-
-def _run(workload: workloads.Workload, sides: Sides, name: str, turn: int) -> float:
-    with _answering(sides[name]):
-        return workload.run(sides[name], turn)
-
-
-@contextlib.contextmanager
-def _answering(side: Side) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, NoReply, BadReply) as error:
-        raise side.server.failure(f"a request failed ({error})") from None
-
-
+STARTS = 2
+VLLM_M3, SGLANG_M3 = Model("vllm", "m3", "mxfp8"), Model("sglang", "m3", "bf16")
 PAIRS = (
-    Pair("vLLM M3", "vllm", "m3"),
-    Pair("vLLM M2", "vllm", "m2"),
-    Pair("SGLang M3", "sglang", "m3"),
-    Pair("SGLang M2", "sglang", "m2"),
+    Pair(VLLM_M3, workloads.M3),
+    Pair(Model("vllm", "m2", "fp8_block"), workloads.M2),
+    Pair(SGLANG_M3, workloads.M3),
+    Pair(Model("sglang", "m2", "fp8_block"), workloads.M2),
+    Pair(replace(VLLM_M3, drafts=True), workloads.DRAFTED, "with drafts and an fp8 cache"),
+    Pair(VLLM_M3, workloads.LONGEST, "with a long context"),
+    Pair(SGLANG_M3, workloads.LONGEST, "with a long context"),
 )
 
 
-def serve(pairs: list[Pair], results: dict[str, Any]) -> None:
-    """One engine's pairs share the GPU. A pair that fails is named in `missing`, and the rest go on."""
+class Case(NamedTuple):
+    pair: Pair
+    workload: Workload
+
+    @property
+    def label(self) -> str:
+        return f"{self.pair.label}, {self.workload.name}"
+
+
+def cases() -> Iterator[Case]:
+    return (Case(pair, workload) for pair in PAIRS for workload in pair.workloads)
+
+
+def pairs_for(chosen: Sequence[Case], free_bytes: int) -> Iterator[Pair]:
+    """If both of the longest cold prompts are chosen, the 1M one runs where two such servers fit."""
+    for pair in dict.fromkeys(case.pair for case in chosen):
+        own = [case.workload for case in chosen if case.pair == pair]
+        if {workloads.COLD_1M, workloads.COLD_512K} <= set(own):
+            fits = 2 * pair.with_only(own).model.gpu_bytes <= free_bytes
+            own.remove(workloads.COLD_512K if fits else workloads.COLD_1M)
+        yield pair.with_only(own)
+
+
+def serve(pairs: Sequence[Pair], results: dict[str, Any], free_bytes: int, starts: int = STARTS) -> None:
+    """A pair that fails is named in `missing`, and the rest go on."""
+    times: dict[Pair, dict[str, list[Rounds]]] = {pair: defaultdict(list) for pair in pairs}
 
     def measure(pair: Pair, sides: Sides) -> None:
-        results["servers"].extend(pair.rows(sides))
-        results["traces"].extend(pair.traces(sides))
+        is_first_start = not times[pair]
+        for what, rounds in pair.times(sides, min_rounds=2 if starts == 1 else 1):  # An interval needs two.
+            times[pair][what].append(rounds)
+        if is_first_start:
+            results["traces"].extend(pair.traces(sides))
 
-    with contextlib.ExitStack() as stack:
-        servers = {pair: pair.start(stack) for pair in pairs}
-        for stage in (Pair.wait, Pair.warm, measure):
-            for pair, sides in servers.items():
+    for group in _groups([*pairs] * starts, free_bytes):
+        with contextlib.ExitStack() as stack:
+            servers = []
+            for pair in (each for each in group if each.label not in results["missing"]):
+                own = stack.enter_context(contextlib.ExitStack())
+                servers.append((pair, pair.start(own), own))
+            for stage, (pair, sides, own) in itertools.product((Pair.wait, Pair.warm, measure), servers):
                 try:
                     if pair.label not in results["missing"]:
                         stage(pair, sides)
                 except (CannotRun, OSError) as error:
                     results["missing"][pair.label] = str(error)
+                if pair.label in results["missing"]:
+                    own.close()  # A server that still loads would disturb the others' timing.
+    for pair, figures in times.items():
+        enough = {what: each for what, each in figures.items() if len(each) > 1 or len(each[0][0]) > 1}
+        results["servers"] += [row(pair, what, each) for what, each in enough.items()]
+
+
+def row(pair: Pair, what: str, starts: list[Rounds]) -> dict[str, Any]:
+    off, on = ([time for start in starts for time in start[side]] for side in (0, 1))
+    return (
+        {"server": pair.label, "what": what, "unit": "ms"}
+        | {"off": statistics.median(off), "on": statistics.median(on), **change_over_starts(starts)._asdict()}
+        | {"rounds": len(off), "starts": len(starts), "overrides": pair.overrides()}
+    )
+
+
+def _groups(pairs: Sequence[Pair], free_bytes: int) -> list[list[Pair]]:
+    """Each pair joins the first group that leaves it room on the GPU."""
+    groups: list[list[Pair]] = []
+    for pair in pairs:
+        for group in groups:
+            if sum(2 * each.model.gpu_bytes for each in (*group, pair)) <= free_bytes:
+                group.append(pair)
+                break
+        else:
+            groups.append([pair])
+    return groups

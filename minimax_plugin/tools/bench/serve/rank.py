@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from ....engines.core.patching import Target
 from .models import ENGINE_VARIABLE, MODEL_VARIABLE
-from .weights import steering
+from .weights import shrink_quantized, steering
 
 COMMANDS = {"vllm": "vllm.entrypoints.cli.main", "sglang": "sglang.cli.main"}
 FILLS = {
@@ -41,7 +42,32 @@ def install() -> Any:
 def _fill(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     model: Any = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module))
+    shrink_quantized(model)
     model.load_weights(steering(json.loads(Path(os.environ[MODEL_VARIABLE], "config.json").read_text())))
+    _keep_sharing([each for each in model.modules() if hasattr(each, EXPERT_WEIGHTS[0])])
+
+
+def _keep_sharing(layers: list[Any]) -> None:
+    """A backend may repack each layer's experts, in place or into new memory.
+
+    So each layer starts from the loaded values, and ends with the first layer's repacked tensors.
+    """
+    loaded = {name: getattr(layers[0], name).data.clone() for name in EXPERT_WEIGHTS}
+    repacked: dict[str, torch.Tensor] = {}
+
+    def process(original: Callable[[Any], None], layer: Any) -> None:
+        layer.quant_method.process_weights_after_loading = (
+            original  # After the last layer, `loaded` is freed.
+        )
+        for name, values in loaded.items():
+            getattr(layer, name).data.copy_(values)
+        original(layer)
+        for name in EXPERT_WEIGHTS:
+            weight = getattr(layer, name)
+            weight.data = repacked.setdefault(name, weight.data)
+
+    for method in (layer.quant_method for layer in layers):
+        method.process_weights_after_loading = partial(process, method.process_weights_after_loading)
 
 
 if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.

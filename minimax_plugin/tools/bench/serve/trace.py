@@ -17,7 +17,7 @@ KINDS = {
     "router": r"^_route|^_gate|topkGating|topk_?sigmoid|fused_gate|_router_|routergemm|::route_|bf16x3",
     "indexer": r"^_block_s|index.*(score|topk)|topk.*(index|idx)|with_block_score|decode_score|decode_topk",
     "attention": r"^_attend|sparse|attn|attention|flash(?!infer)|^_fwd",
-    "experts": r"fused_moe_kernel",
+    "experts": r"^_experts_|fused_moe_kernel|^(void )?humming$|moe_align|count_and_sort|moe_sum|act_and_mul",
     "rest": r"",
 }
 """A kernel counts under the first pattern that its name matches."""
