@@ -25,12 +25,12 @@ class GroupedConfig(NamedTuple):
 
 # For the up kernel and the down kernel, by format and whether the layout is Humming's.
 GEMV_CONFIGS = {
-    ("plain", False): (GemvConfig(2, 4, 3), GemvConfig(4, 2, 4)),
-    ("fp8_block", False): (GemvConfig(2, 2, 3), GemvConfig(4, 2, 3)),
+    ("plain", False): (GemvConfig(1, 8, 3), GemvConfig(8, 2, 3)),
+    ("fp8_block", False): (GemvConfig(4, 2, 3), GemvConfig(4, 2, 3)),
     ("mxfp8", False): (GemvConfig(2, 4, 3), GemvConfig(4, 1, 3)),
     ("nvfp4", False): (GemvConfig(2, 2, 3), GemvConfig(4, 1, 3)),
-    ("mxfp8", True): (GemvConfig(8, 8, 3), GemvConfig(8, 4, 3)),
-    ("nvfp4", True): (GemvConfig(8, 8, 3), GemvConfig(8, 4, 6)),
+    ("mxfp8", True): (GemvConfig(8, 8, 1), GemvConfig(8, 2, 3)),
+    ("nvfp4", True): (GemvConfig(8, 8, 2), GemvConfig(8, 2, 6)),
 }
 INTERPRETER_ROWS = 32
 """The interpreter's time goes by the number of programs."""
@@ -38,7 +38,7 @@ TP_WIDTH = 768
 """The widest experts under tensor parallelism. Wider ones are whole, and most slots are other ranks'."""
 
 
-def gemv_configs(w13: Matrix, w2: Matrix, slots: int, tokens: int) -> tuple[GemvConfig, GemvConfig]:
+def gemv_configs(w13: Matrix, w2: Matrix, slots: int) -> tuple[GemvConfig, GemvConfig]:
     up, down = GEMV_CONFIGS[w13.format, w13.layout == "humming"]
     return _fitted(up, w13, chunks_per_row(w13)), _fitted(down, w2, slots * chunks_per_row(w2))
 

@@ -133,9 +133,13 @@ def _experts_gemv_down(
     for first in range(0, tl.maximum(live_chunks, 1), DEPTH * THREADS):
         tiles, places = (), ()
         for step in tl.static_range(DEPTH):
-            index = first + step * THREADS + tl.arange(0, THREADS)
-            chunk, live = index % CHUNKS, index < live_chunks
-            slot = (slot_list >> (4 * (index // CHUNKS) & 63).to(tl.int64)).to(tl.int32) & 15
+            start, thread = first + step * THREADS, tl.arange(0, THREADS)
+            if CHUNKS % THREADS == 0:  # The tile lies in one slot, so most of its addresses are scalars.
+                place, chunk = start // CHUNKS, start % CHUNKS + thread
+            else:
+                place, chunk = (start + thread) // CHUNKS, (start + thread) % CHUNKS
+            live = thread < live_chunks - start
+            slot = (slot_list >> (4 * place & 63).to(tl.int64)).to(tl.int32) & 15
             expert = local_experts(tl.load(ids_ptr + slot), expert_map_ptr, W2.experts, MAP_LENGTH)
             tiles += (load_tile(weights, expert, first_row, chunk, live, ROWS, W2),)
             places += ((activations_ptr + slot * W2.columns, chunk, live),)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .matrix import Matrix, decode_scales, scale_ptrs, unpack, unpack_16_bits, unpack_e4m3
+from .matrix import Matrix, decode_scales, scale_ptrs, unpack, unpack_16_bits, unpack_e2m1, unpack_e4m3
 
 HUMMING_ROWS = tl.constexpr(8)
 
@@ -130,8 +130,10 @@ def accumulate(
 ) -> tl.tensor:
     """Add each thread's products to `acc`, which is `[ROWS, THREADS]`. `DTYPE` is a plain matrix's."""
     words, scales = tile
-    if W.layout == "humming":
-        return acc + tl.trans(_humming_sums(words, x, W) * _humming_scales(scales[0], W))
+    if W.layout == "humming" and W.format == "nvfp4":
+        return acc + tl.trans(_humming_nvfp4(words, scales[0], x, W))
+    elif W.layout == "humming":
+        return acc + tl.trans(_humming_mxfp8(words, scales[0], x, W))
     else:
         values, vector = (), _unbind(words[0])
         for index in tl.static_range(4):
@@ -150,36 +152,50 @@ def accumulate(
 
 
 @triton.jit
-def _humming_sums(words: tl.tuple, x: tl.tuple, W: tl.constexpr) -> tl.tensor:
-    """`[THREADS, 8]`, with the sum of the four products of each row."""
-    first = unpack(words[0], None, W)
-    if W.format == "nvfp4":  # A word holds two rows.
-        even = _fragment_sum(first[0], first[4], first[1], first[5], x)
-        odd = _fragment_sum(first[2], first[6], first[3], first[7], x)
-        sums = tl.join(even, odd)
-    else:  # A word holds one row.
-        second = unpack(words[1], None, W)
-        low = _fragment_sum(first[0], first[2], first[1], first[3], x)
-        high = _fragment_sum(second[0], second[2], second[1], second[3], x)
-        sums = tl.permute(tl.join(low, high), (0, 2, 1))
-    return tl.reshape(sums, (sums.shape[0], HUMMING_ROWS))
+def _humming_mxfp8(words: tl.tuple, scales: tl.tensor, x: tl.tuple, W: tl.constexpr) -> tl.tensor:
+    """`[THREADS, 8]`, with each row's scaled sum. A word holds one row."""
+    first, second = unpack(words[0], None, W), unpack(words[1], None, W)
+    x = (x[0][:, None], x[1][:, None], x[2][:, None], x[3][:, None])
+    low = first[0] * x[0] + first[2] * x[1] + first[1] * x[2] + first[3] * x[3]
+    high = second[0] * x[0] + second[2] * x[1] + second[1] * x[2] + second[3] * x[3]
+    sums = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], HUMMING_ROWS))
+    both = _words_of(scales)
+    return sums * decode_scales(_by_row((both & 255, both >> 8 & 255, both >> 16 & 255, both >> 24 & 255)), W)
 
 
 @triton.jit
-def _fragment_sum(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, x: tl.tuple) -> tl.tensor:
-    return a * x[0][:, None] + b * x[1][:, None] + c * x[2][:, None] + d * x[3][:, None]
+def _humming_nvfp4(words: tl.tuple, scales: tl.tensor, x: tl.tuple, W: tl.constexpr) -> tl.tensor:
+    """The same, where a word holds two rows.
+
+    In fp32 the arithmetic would take longer than the loads. So a row's four products are summed and scaled in
+    fp16, two rows to an instruction, which errs by about 2**-11. First a power of two brings the largest of
+    the four activations to between 128 and 256. Then nothing overflows, and nothing that matters underflows.
+    """
+    peak = tl.maximum(tl.maximum(tl.abs(x[0]), tl.abs(x[1])), tl.maximum(tl.abs(x[2]), tl.abs(x[3])))
+    exponent = tl.maximum((peak.to(tl.int32, bitcast=True) & 0x7F800000) - (7 << 23), 1 << 23)
+    inverse, halves = ((254 << 23) - exponent).to(tl.float32, bitcast=True), ()
+    for index in tl.static_range(4):
+        halves += ((x[index] * inverse).to(tl.float16)[:, None, None],)
+    values = unpack_e2m1(words[0], W.has_cvt)
+    sums = tl.join(values[0], values[2]) * halves[0]
+    sums += tl.join(values[4], values[6]) * halves[1]
+    sums += tl.join(values[1], values[3]) * halves[2]
+    sums += tl.join(values[5], values[7]) * halves[3]
+    sums = tl.reshape(sums, (peak.shape[0], HUMMING_ROWS)) * _by_row(unpack_e4m3(_words_of(scales), W.has_cvt))
+    return sums.to(tl.float32) * exponent.to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit
-def _humming_scales(packed: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """`[THREADS, 8]`, from the eight bytes of an int64."""
-    words = tl.join(packed.to(tl.int32), (packed >> 32).to(tl.int32))
-    if W.format == "nvfp4":
-        a, b, c, d = unpack_e4m3(words, W.has_cvt)
-    else:
-        a, b = decode_scales(words & 255, W), decode_scales(words >> 8 & 255, W)
-        c, d = decode_scales(words >> 16 & 255, W), decode_scales(words >> 24 & 255, W)
-    return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (packed.shape[0], HUMMING_ROWS))
+def _words_of(scales: tl.tensor) -> tl.tensor:
+    """`[THREADS, 2]`, from the int64 that holds a thread's eight scales."""
+    return tl.join(scales.to(tl.int32), (scales >> 32).to(tl.int32))
+
+
+@triton.jit
+def _by_row(each_byte: tl.tuple) -> tl.tensor:
+    """`[THREADS, 8]`, from a value for each of the four bytes of those two words."""
+    joined = tl.join(tl.join(each_byte[0], each_byte[2]), tl.join(each_byte[1], each_byte[3]))
+    return tl.reshape(joined, (joined.shape[0], HUMMING_ROWS))
 
 
 @triton.jit

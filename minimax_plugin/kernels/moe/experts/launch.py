@@ -51,7 +51,7 @@ def plan(settings: Experts, tensors: Values, shape: Shape, scratch_limit: int) -
     (offsets, scratch_bytes), launches = layout(piece), []
     for first in range(0, tokens, piece):
         count = min(piece, tokens - first)
-        launches += call.grouped(first, count, offsets) if grouped else call.gemv(first, count, tokens)
+        launches += call.grouped(first, count, offsets) if grouped else call.gemv(first, count)
     work = launches if gpu.has_fp8 else partial(_launch_on_bytes, launches)
     return Program(work, {"scratch": ((scratch_bytes,), torch.uint8)})
 
@@ -123,9 +123,9 @@ class _Call:
         options = {"enable_fp_fusion": True, **self.gpu.pdl_options}
         return Launch(kernel, grid, self.device, per_call.split(), **options, **fixed)
 
-    def gemv(self, first: int, tokens: int, batch: int) -> list[Launch]:
+    def gemv(self, first: int, tokens: int) -> list[Launch]:
         shape, slot_programs = self.shape, configs.slot_programs(self.w2, self.shape.slots)
-        up, down = configs.gemv_configs(self.w13, self.w2, shape.slots, batch)
+        up, down = configs.gemv_configs(self.w13, self.w2, shape.slots)
 
         def shared(matrix: Matrix, config: configs.GemvConfig) -> dict[str, Any]:
             return {

@@ -17,9 +17,12 @@ E2M1_FACTOR = tl.constexpr(64.0)
 _CONVERT_E4M3 = tl.constexpr(
     """{
     .reg .b16 first, second;
-    mov.b32 {first, second}, $2;
-    cvt.rn.f16x2.e4m3x2 $0, first;
-    cvt.rn.f16x2.e4m3x2 $1, second;
+    .reg .b32 pair;
+    mov.b32 {first, second}, $4;
+    cvt.rn.f16x2.e4m3x2 pair, first;
+    mov.b32 {$0, $1}, pair;
+    cvt.rn.f16x2.e4m3x2 pair, second;
+    mov.b32 {$2, $3}, pair;
     }"""
 )
 
@@ -82,7 +85,7 @@ def decode_scales(stored: tl.tensor, W: tl.constexpr) -> tl.tensor:
     if W.format == "mxfp8":
         return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif W.format == "nvfp4":
-        return unpack_e4m3(stored.to(tl.int32), W.has_cvt)[0]
+        return unpack_e4m3(stored.to(tl.int32), W.has_cvt)[0].to(tl.float32)
     else:
         return stored
 
@@ -93,13 +96,9 @@ def unpack(words: tl.tensor, DTYPE: tl.constexpr, W: tl.constexpr) -> tl.tuple:
     if W.format == "plain":
         return unpack_16_bits(words, DTYPE)
     elif W.format == "nvfp4":
-        # Each e2m1 moves into a byte whose e4m3 value is a 64th of it, subnormals included.
-        bits = words.to(tl.uint32, bitcast=True)
-        even = unpack_e4m3((bits << 4 & 0x80808080) | (bits << 2 & 0x1C1C1C1C), W.has_cvt)
-        odd = unpack_e4m3((bits & 0x80808080) | (bits >> 2 & 0x1C1C1C1C), W.has_cvt)
-        return even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]
+        return _to_fp32(unpack_e2m1(words, W.has_cvt))
     else:
-        return unpack_e4m3(words, W.has_cvt)
+        return _to_fp32(unpack_e4m3(words, W.has_cvt))
 
 
 @triton.jit
@@ -107,17 +106,26 @@ def unpack_16_bits(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     if DTYPE == tl.bfloat16:
         return (words << 16).to(tl.float32, bitcast=True), (words >> 16 << 16).to(tl.float32, bitcast=True)
     else:
-        low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
-        return low.to(DTYPE, bitcast=True).to(tl.float32), high.to(DTYPE, bitcast=True).to(tl.float32)
+        return _to_fp32(_halves(words))
+
+
+@triton.jit
+def unpack_e2m1(words: tl.tensor, HAS_CVT: tl.constexpr) -> tl.tuple:
+    """In fp16. Each e2m1 moves into a byte whose e4m3 value is a 64th of it, subnormals included."""
+    bits = words.to(tl.uint32, bitcast=True)
+    even = unpack_e4m3((bits << 4 & 0x80808080) | (bits << 2 & 0x1C1C1C1C), HAS_CVT)
+    odd = unpack_e4m3((bits & 0x80808080) | (bits >> 2 & 0x1C1C1C1C), HAS_CVT)
+    return even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]
 
 
 @triton.jit
 def unpack_e4m3(words: tl.tensor, HAS_CVT: tl.constexpr) -> tl.tuple:
+    """In fp16."""
     if HAS_CVT:
-        low, high = tl.inline_asm_elementwise(
-            _CONVERT_E4M3, "=r,=r,r", [words], (tl.int32, tl.int32), is_pure=True, pack=1
+        a, b, c, d = tl.inline_asm_elementwise(
+            _CONVERT_E4M3, "=h,=h,=h,=h,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), is_pure=True, pack=1
         )
-        return unpack_16_bits(low, tl.float16) + unpack_16_bits(high, tl.float16)
+        return a, b, c, d
     else:
         bits = words.to(tl.uint32, bitcast=True)
         even, odd = _odd_bytes_as_e4m3(bits << 8), _odd_bytes_as_e4m3(bits)
@@ -128,7 +136,19 @@ def unpack_e4m3(words: tl.tensor, HAS_CVT: tl.constexpr) -> tl.tuple:
 def _odd_bytes_as_e4m3(bits: tl.tensor) -> tl.tuple:
     """Shifted by one bit, an e4m3 is an fp16 of a 256th of its value. Only its NaN carries into bit 14."""
     magnitudes = (bits & 0x7F007F00) >> 1
-    low, high = unpack_16_bits(
-        (bits & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000), tl.float16
-    )
+    low, high = _halves((bits & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000))
     return low * 256.0, high * 256.0
+
+
+@triton.jit
+def _halves(words: tl.tensor) -> tl.tuple:
+    low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
+    return low.to(tl.float16, bitcast=True), high.to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _to_fp32(values: tl.tuple) -> tl.tuple:
+    wide = ()
+    for index in tl.static_range(len(values)):
+        wide += (values[index].to(tl.float32),)
+    return wide
