@@ -15,6 +15,7 @@ KERNELS = {
     "attention": "_attend",
     "topk": "_topk",
     "swiglu": "_swiglu",
+    "experts": "_experts",
 }
 """How the names of each part's kernels begin."""
 

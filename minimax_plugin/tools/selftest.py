@@ -67,6 +67,7 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
     from ..common.limits import BLOCK_SIZE, HEAD_DIM, SCORING_FUNCS
     from ..common.settings import Routing, Selection
     from ..ops import selftest
+    from ..swiglu import SwigluParams
 
     on_gpu, bf16, fp16 = device.type == "cuda", torch.bfloat16, torch.float16
     has_fp8 = not on_gpu or torch.cuda.get_device_capability(device) >= (8, 9)
@@ -89,6 +90,13 @@ def _tests(device: "torch.device") -> Iterator[tuple[str, "SelfTest"]]:
 
     yield "swiglu", selftest.SwigluOai(device, bf16, interleaved=False)
     yield "swiglu", selftest.SwigluOai(device, torch.float32, interleaved=True)
+
+    oai = SwigluParams(1.702, 1, 2)  # A low clamp, so that the test's inputs reach it.
+    yield "experts", selftest.FusedExperts(device, "fp8_block", "gate_up", bf16)
+    yield "experts", selftest.FusedExperts(device, "plain", "interleaved_32", bf16, oai)
+    for weight_format in ("mxfp8", "nvfp4"):
+        yield "experts", selftest.FusedExperts(device, weight_format, "humming", bf16, oai)
+        yield "experts", selftest.FusedExperts(device, weight_format, "gate_up", fp16, oai)
 
     for heads, query, cache, options in (
         (1, bf16, bf16, {}),

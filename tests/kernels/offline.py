@@ -10,12 +10,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from minimax_plugin import SwigluParams, gate_route, route, swiglu_oai, topk
+from minimax_plugin import SwigluParams, fused_experts, gate_route, route, swiglu_oai, topk
 from minimax_plugin.common.limits import SCORING_FUNCS
 from minimax_plugin.ops import selftest
 from minimax_plugin.ops.topk import warm_topk
 
 from ..attention_inputs import make_attention
+from ..expert_inputs import M3, make_call
 from ..inputs import FP8, make_batch
 
 OPERATIONS = (
@@ -68,6 +69,7 @@ def serve(tokens, length):
     )
     one.ids()
     attend(tokens, length)
+    fused_experts(**make_call("cpu", tokens, "fp8_block", hidden=512, width=256))
 
 
 def attend(tokens, length, **dtypes):
@@ -92,6 +94,8 @@ def other_variants(capability):
             make_batch([(tokens, 3000)], "cpu", dtype=dtype, key_dtype=FP8).ids()
     for tokens in (1, 600):
         gate_route(torch.zeros(tokens, 256).bfloat16(), torch.zeros(32, 256), 2)
+    for tokens, *kind in ((1, "mxfp8", "humming"), (1, "nvfp4", "humming"), (9, "nvfp4"), (9, "plain")):
+        fused_experts(**make_call("cpu", tokens, *kind, hidden=512, width=256), swiglu=M3)
     for tokens in (1, 800):
         attend(tokens, 9000, cache=FP8 if capability >= 89 else None)
 

@@ -38,9 +38,14 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
         "_attend_q_major",
         "_attend_kv_major",
         "_attend_merge",
+        "_experts_gemv_up",
+        "_experts_gemv_down",
+        "_experts_grouped_up",
+        "_experts_grouped_down",
     } <= names
     for_hopper = {"_block_scores_sm90", "_attend_plan_tiles", "_attend_q_major_sm90", "_gate_gemm_sm90"}
     for_hopper |= {"_attend_split_kv_sm90", "_attend_merge_splits"}
+    for_hopper |= {"_experts_grouped_up_sm90", "_experts_grouped_down_sm90"}
     assert names & {*for_hopper, "_gate_gemm"} == (for_hopper if capability == 90 else {"_gate_gemm"})
     assert max(kernel["shared"] for kernel in report["kernels"]) <= shared_kib * 1024
     # A stray layout in the descent shows as conversions through shared memory.

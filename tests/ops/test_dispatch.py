@@ -6,9 +6,19 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minimax_plugin import Layout, SwigluParams, gate_route, route, select_blocks, swiglu_oai, topk
+from minimax_plugin import (
+    Layout,
+    SwigluParams,
+    fused_experts,
+    gate_route,
+    route,
+    select_blocks,
+    swiglu_oai,
+    topk,
+)
 
 from ..attention_inputs import make_attention
+from ..expert_inputs import make_call
 from ..inputs import make_batch, seeded
 
 PARAMS = SwigluParams(1.702, 1, 7)
@@ -111,7 +121,8 @@ def test_each_custom_op_passes_opcheck(device):
         everything(*inputs)
         make_attention([(3, 300)], device).result()
         gate_route(inputs[0].bfloat16(), inputs[0], 2, logits=inputs[0].new_empty(3, 3))
-    assert len(calls) == 6
+        fused_experts(**make_call(device, 2), swiglu=PARAMS)
+    assert len(calls) == 7
     for op, args in calls.items():
         # Garbage would not compare equal to itself.
         args = [arg.nan_to_num() if torch.is_tensor(arg) else arg for arg in args]

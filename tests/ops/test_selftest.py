@@ -28,6 +28,7 @@ def small(part, device):
         "swiglu": selftest.SwigluOai(pages.device, torch.float32, False),
         "indexer": selftest.SelectBlocks(pages.device, Selection(2, 0, 1), 1, 128, BF16, BF16, 8192),
         "attention": selftest.SparseAttention.like(pages, pages, 2, 2, BF16),
+        "experts": selftest.FusedExperts(pages.device, "plain", "gate_up", BF16),
         "topk": selftest.TopK(pages.device, 16, BF16),
     }[part]
 

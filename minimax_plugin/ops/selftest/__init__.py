@@ -5,6 +5,7 @@ its own inputs, and runs the reference on the CPU.
 """
 
 from .base import Outcome, SelfTest
+from .fused_experts import FusedExperts
 from .gate_route import GateRoute
 from .route import Route
 from .select_blocks import SelectBlocks
@@ -13,6 +14,7 @@ from .swiglu_oai import SwigluOai
 from .topk import TopK
 
 __all__ = [
+    "FusedExperts",
     "GateRoute",
     "Outcome",
     "Route",

@@ -181,7 +181,9 @@ def _humming_nvfp4(words: tl.tuple, scales: tl.tensor, x: tl.tuple, W: tl.conste
     sums += tl.join(values[4], values[6]) * halves[1]
     sums += tl.join(values[1], values[3]) * halves[2]
     sums += tl.join(values[5], values[7]) * halves[3]
-    sums = tl.reshape(sums, (peak.shape[0], HUMMING_ROWS)) * _by_row(unpack_e4m3(_words_of(scales), W.has_cvt))
+    sums = tl.reshape(sums, (peak.shape[0], HUMMING_ROWS)) * _by_row(
+        unpack_e4m3(_words_of(scales), W.has_cvt)
+    )
     return sums.to(tl.float32) * exponent.to(tl.float32, bitcast=True)[:, None]
 
 

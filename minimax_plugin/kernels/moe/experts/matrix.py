@@ -123,7 +123,12 @@ def unpack_e4m3(words: tl.tensor, HAS_CVT: tl.constexpr) -> tl.tuple:
     """In fp16."""
     if HAS_CVT:
         a, b, c, d = tl.inline_asm_elementwise(
-            _CONVERT_E4M3, "=h,=h,=h,=h,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), is_pure=True, pack=1
+            _CONVERT_E4M3,
+            "=h,=h,=h,=h,r",
+            [words],
+            (tl.float16, tl.float16, tl.float16, tl.float16),
+            is_pure=True,
+            pack=1,
         )
         return a, b, c, d
     else:
