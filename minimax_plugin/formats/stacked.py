@@ -72,7 +72,7 @@ def quantize(
         ],
         "w2": _quantize_stack(down, weight_format),
     }
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, (values, scales, *_) in stored.items():
         if layout == "humming":
             values, scales = humming.pack(values, FORMATS[weight_format].bits), humming.pack_scales(scales)

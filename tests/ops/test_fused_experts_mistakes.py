@@ -1,4 +1,4 @@
-"""A caller's mistake gets an error that names it. Where only the GPU can see it, the token's result is NaN."""
+"""A caller's mistake gets an error that names it. Where only the GPU can see it, the token becomes NaN."""
 
 import pytest
 import torch

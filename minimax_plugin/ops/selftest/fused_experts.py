@@ -1,4 +1,4 @@
-"""The experts' self-test, on small weights of its own. In an engine, the part tests the loaded ones instead."""
+"""The experts' self-test, on small weights of its own. An engine's part tests the loaded ones instead."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -58,5 +58,5 @@ def grouped_config(gpu: Gpu, rows: int, columns: int, quantized: bool) -> Groupe
     """`rows` and `columns` are those of one product's weights, and multiples of 32."""
     stages = 3 if gpu.shared_bytes >= 2**17 else 2
     if quantized:
-        return GroupedConfig(MIN_BLOCK_M, QUANT_GROUP.value, QUANT_GROUP.value, 4, stages)
+        return GroupedConfig(MIN_BLOCK_M, QUANT_GROUP.value, QUANT_GROUP.value, 8, stages)
     return GroupedConfig(MIN_BLOCK_M, 32 if rows % 64 else 64, 32 if columns % 64 else 64, 4, stages + 1)

@@ -74,7 +74,7 @@ def _experts_gemv_up(
             up_scale = global_scale(w13_global_scale_ptr, expert, 1, W13)
             gate, up = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
             for first in range(0, CHUNKS, DEPTH * THREADS):
-                loaded = ()
+                loaded: tl.tuple = ()
                 for step in tl.static_range(DEPTH):
                     chunk = first + step * THREADS + tl.arange(0, THREADS)
                     live = chunk < CHUNKS if CHUNKS % (DEPTH * THREADS) else None
@@ -131,7 +131,8 @@ def _experts_gemv_down(
 
     acc = tl.zeros((ROWS, THREADS), tl.float32)
     for first in range(0, tl.maximum(live_chunks, 1), DEPTH * THREADS):
-        tiles, places = (), ()
+        tiles: tl.tuple = ()
+        places: tl.tuple = ()
         for step in tl.static_range(DEPTH):
             start, thread = first + step * THREADS, tl.arange(0, THREADS)
             if CHUNKS % THREADS == 0:  # The tile lies in one slot, so most of its addresses are scalars.
@@ -144,7 +145,7 @@ def _experts_gemv_down(
             tiles += (load_tile(weights, expert, first_row, chunk, live, ROWS, W2),)
             places += ((activations_ptr + slot * W2.columns, chunk, live),)
         wait_for_inputs(USE_PDL)
-        inputs = ()
+        inputs: tl.tuple = ()
         for step in tl.static_range(DEPTH):
             inputs += (load_inputs(places[step][0], places[step][1], places[step][2], W2),)
         if _after_loads(first_token):

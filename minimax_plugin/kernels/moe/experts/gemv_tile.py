@@ -72,7 +72,9 @@ def load_tile(
 ) -> tl.tuple:
     """The words and the scales, as they are stored. `expert` is one for all threads, or one for each."""
     words_ptr = weights.values_ptr.to(tl.pointer_type(tl.int32)) + expert.to(tl.int64) * W.stride_expert
-    vector, words, scales = tl.arange(0, 4), (), ()
+    vector = tl.arange(0, 4)
+    words: tl.tuple = ()
+    scales: tl.tuple = ()
     if W.layout == "humming":
         LANE_WORDS: tl.constexpr = 32 // W.values_per_word
         lanes_before = first_row // 64 * 32 + first_row % 8 * 4
@@ -110,7 +112,8 @@ def load_inputs(ptr: tl.tensor, chunk: tl.tensor, live: tl.tensor, W: tl.constex
         return _load(words_ptr, live, False), _load(words_ptr + 4, live, False)
     else:
         WORDS: tl.constexpr = 2 * W.values_per_word
-        words, words_ptr = (), words_ptr + chunk * WORDS
+        words_ptr = words_ptr + chunk * WORDS
+        words: tl.tuple = ()
         for first in tl.static_range(0, WORDS, 4):
             words += _unbind(_load(words_ptr[:, None] + first + tl.arange(0, 4), live, True))
         return words
@@ -118,7 +121,7 @@ def load_inputs(ptr: tl.tensor, chunk: tl.tensor, live: tl.tensor, W: tl.constex
 
 @triton.jit
 def unpack_inputs(words: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
-    values = ()
+    values: tl.tuple = ()
     for index in tl.static_range(len(words)):
         values += unpack_16_bits(words[index], DTYPE)
     return values
@@ -135,7 +138,8 @@ def accumulate(
     elif W.layout == "humming":
         return acc + tl.trans(_humming_mxfp8(words, scales[0], x, W))
     else:
-        values, vector = (), _unbind(words[0])
+        vector = _unbind(words[0])
+        values: tl.tuple = ()
         for index in tl.static_range(4):
             values += unpack(vector[index], DTYPE, W)
         if W.format == "plain":
@@ -173,7 +177,8 @@ def _humming_nvfp4(words: tl.tuple, scales: tl.tensor, x: tl.tuple, W: tl.conste
     """
     peak = tl.maximum(tl.maximum(tl.abs(x[0]), tl.abs(x[1])), tl.maximum(tl.abs(x[2]), tl.abs(x[3])))
     exponent = tl.maximum((peak.to(tl.int32, bitcast=True) & 0x7F800000) - (7 << 23), 1 << 23)
-    inverse, halves = ((254 << 23) - exponent).to(tl.float32, bitcast=True), ()
+    inverse = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
+    halves: tl.tuple = ()
     for index in tl.static_range(4):
         halves += ((x[index] * inverse).to(tl.float16)[:, None, None],)
     values = unpack_e2m1(words[0], W.has_cvt)

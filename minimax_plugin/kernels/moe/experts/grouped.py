@@ -28,9 +28,11 @@ def _interleave(values: tl.tuple) -> tl.tensor:
     if len(values) == 1:
         return values[0]
     else:
-        even, odd = (), ()
+        even: tl.tuple = ()
+        odd: tl.tuple = ()
         for index in tl.static_range(0, len(values), 2):
-            even, odd = even + (values[index],), odd + (values[index + 1],)  # noqa: RUF005
+            even += (values[index],)
+            odd += (values[index + 1],)
         return tl.interleave(_interleave(even), _interleave(odd))
 
 
@@ -57,7 +59,8 @@ def _load_weights(
         if W.format != "fp8_block":
             scales_ptr = scales_ptr.to(tl.pointer_type(tl.uint8))
         stored = tl.load(scale_ptrs(scales_ptr, expert, row[:, None], word[None, :] * W.values_per_word, W))
-        scales, scaled = decode_scales(stored, W), ()
+        scales = decode_scales(stored, W)
+        scaled: tl.tuple = ()
         for index in tl.static_range(len(values)):
             scaled += (narrow(values[index] * scales, DTYPE),)
         return _interleave(scaled)
@@ -85,7 +88,8 @@ def _multiply(
     accs = (tl.zeros((input_row.shape[0], rows[0].shape[0]), tl.float32),) * len(rows)
     input_ptrs = inputs.values_ptr + input_row[:, None].to(tl.int64) * W.columns + tl.arange(0, BLOCK_K)
     for first in range(0, W.columns, BLOCK_K):
-        x, updated = tl.load(input_ptrs + first), ()
+        x = tl.load(input_ptrs + first)
+        updated: tl.tuple = ()
         if DTYPE == tl.float8e4nv:
             x_scale = tl.load(
                 inputs.scales_ptr + input_row * (W.columns // QUANT_GROUP) + first // QUANT_GROUP

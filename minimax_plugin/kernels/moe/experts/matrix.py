@@ -153,7 +153,7 @@ def _halves(words: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _to_fp32(values: tl.tuple) -> tl.tuple:
-    wide = ()
+    wide: tl.tuple = ()
     for index in tl.static_range(len(values)):
         wide += (values[index].to(tl.float32),)
     return wide

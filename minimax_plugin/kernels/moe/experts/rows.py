@@ -61,7 +61,8 @@ def _experts_sum(
     results_ptr = region(scratch_ptr, offsets.results, DTYPE) + column
     rows_ptr = region(scratch_ptr, offsets.sorted_rows, tl.int32) + token * SLOTS
     wait_for_inputs(USE_PDL)
-    rows, results = (), ()
+    rows: tl.tuple = ()
+    results: tl.tuple = ()
     for slot in tl.static_range(SLOTS):
         rows += (tl.load(rows_ptr + slot),)
     for slot in tl.static_range(SLOTS):
