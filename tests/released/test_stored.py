@@ -9,7 +9,7 @@ import pytest
 
 from minimax_plugin.engines.core.status import living_workers
 from minimax_plugin.engines.transformers import apply
-from minimax_plugin.tools.bench import stored
+from minimax_plugin.tools.bench import stored, table
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.smoke.recipe import load_recipe
 
@@ -57,6 +57,14 @@ def test_a_new_status_file_has_every_released_key_and_the_gauge(tiny, tmp_path, 
 def test_a_stored_benchmark_result():
     for run, released in zip(stored.read(HERE / "bench-1.json"), sample("bench-1.json")["runs"], strict=True):
         assert run.items() >= released.items()
+
+
+def test_a_run_is_compared_with_a_stored_benchmark_result():
+    runs = stored.read(HERE / "bench-1.json")
+    for run in runs:
+        compared = stored.compare(run, [run, *runs])
+        assert all(row["stored"] == row["now"] for row in compared)
+        assert not compared or "+0.0%" in table.render({**run, "missing": {}, "compared": compared})
 
 
 def test_a_stored_recipe():

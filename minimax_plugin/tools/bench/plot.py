@@ -17,6 +17,7 @@ STYLES = {
     "vLLM": ("#0072b2", "o"),
     "vLLM at 1M": ("#56b4e9", "P"),
     "vLLM per token": ("#56b4e9", "X"),
+    "vLLM prefill": ("#56b4e9", "^"),
     "SGLang": ("#d55e00", "s"),
     "FlashInfer": ("#009e73", "D"),
 }

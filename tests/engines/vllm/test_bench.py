@@ -106,3 +106,31 @@ def test_the_router_baseline_is_the_kernel_that_vllms_router_calls(model, monkey
     vllm.calls(problem)[""][0]()
     served, timed = called
     assert timed == served
+
+
+@pytest.mark.parametrize(("rows", "variant"), [(64, ""), (65, ""), (65, " prefill")])
+def test_the_topk_baseline_is_the_kernel_that_vllms_selector_calls(rows, variant, monkeypatch):
+    from vllm import _custom_ops
+    from vllm.model_executor.layers import indexer_topk
+
+    from minimax_plugin.tools.bench import problems
+    from minimax_plugin.tools.bench.baselines import vllm
+
+    called, problem = [], problems.TopkProblem(rows, 1024, 512)
+    problem.scores = torch.zeros(rows, 1024)
+    kernels = {"cooperative_topk": torch.ops._C, "persistent_topk": torch.ops._C}
+    for name, owner in (kernels | {"top_k_per_row_prefill": _custom_ops}).items():
+        monkeypatch.setattr(owner, name, lambda *_, name=name, **__: called.append(name), raising=False)
+    monkeypatch.setattr(
+        indexer_topk, "current_workspace_manager", lambda: mock.Mock(get_simultaneous=lambda _: [0])
+    )
+    selector = indexer_topk.SparseIndexerTopk("auto")
+    selector._is_cuda = selector._cooperative_capable = True
+    ends, ids = torch.full((rows,), 1024, dtype=torch.int32), torch.empty(rows, 512, dtype=torch.int32)
+    if variant:
+        selector.forward_prefill(problem.scores, ends * 0, ends, ids, 512)
+    else:
+        selector.forward(problem.scores, ends, 1, ids, 512, 1024)
+    vllm.calls(problem)[variant][0]()
+    served, timed = called
+    assert timed == served

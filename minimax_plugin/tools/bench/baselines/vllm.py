@@ -25,9 +25,7 @@ def calls(p: Problem) -> dict[str, Calls]:
     if isinstance(p, RouterProblem):
         return {"": [partial(_route, p, p.logits)]}
     if isinstance(p, TopkProblem):
-        starts = torch.zeros(p.rows, dtype=torch.int32, device="cuda")
-        workspace = torch.zeros(TOPK_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-        return {"": [partial(_topk, p, starts, starts + p.columns, workspace)]}
+        return _topk(p)
     if isinstance(p, AttentionProblem):
         return _attention(p)
     retune(index_topk)
@@ -51,15 +49,25 @@ def _route(p: RouterProblem, logits: torch.Tensor) -> Choice:
     return fused_topk_bias(logits, logits, "sigmoid", p.bias, p.top_k, True, routed_scaling_factor=p.scale)
 
 
-def _topk(p: TopkProblem, starts: torch.Tensor, ends: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
-    ids = ends.new_empty(p.rows, p.k)
-    if p.k == TOP_BLOCKS:
+def _topk(p: TopkProblem) -> dict[str, Calls]:
+    """For large k, vLLM has one kernel for decode and another for prefill. Many rows may be either."""
+    starts = p.scores.new_zeros(p.rows, dtype=torch.int32)
+    ends, workspace = starts + p.columns, starts.new_zeros(TOPK_WORKSPACE_BYTES, dtype=torch.uint8)
+    few = p.rows <= MAX_COOPERATIVE_ROWS
+
+    def decode() -> torch.Tensor:
+        kernel = torch.ops._C.cooperative_topk if few else torch.ops._C.persistent_topk
+        kernel(p.scores, ends, ids := ends.new_empty(p.rows, p.k), workspace, p.k, p.columns)
+        return ids
+
+    def prefill() -> torch.Tensor:
+        ids = ends.new_empty(p.rows, p.k)
         ops.top_k_per_row_prefill(p.scores, starts, ends, ids, p.rows, *p.scores.stride(), p.k)
-    elif p.rows <= MAX_COOPERATIVE_ROWS:
-        torch.ops._C.cooperative_topk(p.scores, ends, ids, workspace, p.k, p.columns)
-    else:
-        torch.ops._C.persistent_topk(p.scores, ends, ids, workspace, p.k, p.columns)
-    return ids
+        return ids
+
+    if p.k == TOP_BLOCKS:
+        return {"": [prefill]}
+    return {"": [decode]} if few else {"": [decode], " prefill": [prefill]}
 
 
 def _prefill(p: IndexerProblem, cached: torch.Tensor) -> torch.Tensor:
