@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 
 from minimax_plugin import SwigluParams, reference
 from minimax_plugin.tools.bench.experts import ours, vllm
+from minimax_plugin.tools.bench.experts.problem import ExpertsProblem
 
 from ...bench_experts import narrow, rows
 from .support import DEVICE, MOE
@@ -81,3 +82,20 @@ def test_the_layer_is_called_with_the_models_activation(monkeypatch):
     for row in rows(narrow("vLLM M3, bf16 TP8"), ["triton"], DEVICE, monkeypatch):
         assert (row["failures"], row["kernels"]) == ({}, {"triton": "TritonExperts"})
         assert row["errors"]["triton"] < 0.005
+
+
+def test_flashinfer_is_tuned_for_a_servers_size_or_named_as_untuned(monkeypatch):
+    from flashinfer import autotuner
+
+    setup, seen = narrow("vLLM M3, bf16 TP8"), []
+    layer, problem = (
+        vllm.Experts(setup, "default", setup.weights(DEVICE)),
+        ExpertsProblem(setup, 300, False, DEVICE),
+    )
+    monkeypatch.setattr(layer, "_run", lambda *_: seen.append(autotuner.AutoTuner.get().is_tuning_mode))
+    with mock.patch("flashinfer.autotuner.autotune", wraps=autotuner.autotune) as autotune:
+        layer.tune(problem)
+        layer.tune(problem)
+    assert seen == [True, True]
+    autotune.assert_called_with(tuning_buckets=(512,))
+    assert layer.kernel == "FlashInferCuteDSLSm90Experts, untuned"

@@ -1,5 +1,6 @@
 """The experts of each set-up: ours, the engine's default backend, and its other backends."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -56,11 +57,12 @@ def rows(chosen: Sequence[ExpertsProblem], backends: Sequence[str], ceilings: Ce
             continue
         for problem in its_problems:
             row = found[problem.label]
-            row["kernels"][backend] = layer.kernel
             try:
                 row["errors"][backend], row["microseconds"][backend] = _time(layer, problem, weights)
             except Exception as error:
                 row["failures"][backend] = first_line(error)
+            row["kernels"][backend] = layer.kernel
+        del layer
     return list(found.values())
 
 
@@ -74,6 +76,7 @@ def warm(chosen: Sequence[ExpertsProblem], backends: Sequence[str]) -> None:
                 layer.tune(max(its_problems, key=lambda problem: problem.tokens))
                 for problem in its_problems:
                     layer.calls(problem)[0]()
+            del layer
         except Exception as error:  # `rows` will meet it again, and record it.
             print(f"  {backend} failed: {first_line(error)}", file=sys.stderr, flush=True)
 
@@ -93,7 +96,10 @@ def _plan(
 
 def _build(setup: Setup, backend: str, weights: Tensors) -> Layer:
     module = importlib.import_module(f"{__name__}.{OURS if backend == OURS else setup.engine.lower()}")
-    return module.Experts(setup, backend, weights)
+    gc.collect()  # The engines' layers refer to themselves.
+    layer: Layer = module.Experts(setup, backend, weights)
+    torch.cuda.empty_cache()  # Other processes may be warming up.
+    return layer
 
 
 @torch.no_grad()

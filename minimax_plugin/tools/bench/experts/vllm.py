@@ -20,6 +20,7 @@ from .layer import DEFAULT, Layer, load, quant_config
 from .problem import ExpertsProblem, Setup
 
 MAX_TOKENS = 8192
+UNTUNED = ", untuned"
 
 
 class Experts(Layer):
@@ -40,18 +41,21 @@ class Experts(Layer):
             from flashinfer.autotuner import AutoTuner
 
             AutoTuner.get().clear_cache()  # A warm-up may have tuned on a busy GPU.
+            AutoTuner.get().reset_statistics()
 
     def calls(self, problem: ExpertsProblem) -> Calls:
         return [partial(self._run, *batch) for batch in problem.batches]
 
     def tune(self, problem: ExpertsProblem) -> None:
         if self.kernel.startswith("FlashInfer"):
-            from flashinfer.autotuner import autotune
+            from flashinfer.autotuner import AutoTuner, autotune
             from flashinfer.fused_moe.utils import get_hybrid_num_tokens_buckets
 
             size = min(each for each in get_hybrid_num_tokens_buckets(MAX_TOKENS) if each >= problem.tokens)
             with autotune(tuning_buckets=(size,)):
                 self._run(*problem.batches[0])
+            if not AutoTuner.get().stats.tuned_op_successful_configs:  # FlashInfer only logs that.
+                self.kernel = self.kernel.removesuffix(UNTUNED) + UNTUNED
 
     def _run(self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         config = self.config
