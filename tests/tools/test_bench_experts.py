@@ -156,6 +156,26 @@ def test_the_results_of_several_processes_join_the_stored_one(reference_device, 
     assert after.items() <= before.items()
 
 
+def test_a_merged_column_comes_whole_from_the_first_run_that_timed_it():
+    def run(times, kernels, failures):
+        row = {
+            "suite": "experts",
+            "shape": M2,
+            "microseconds": times,
+            "kernels": kernels,
+            "failures": failures,
+        }
+        return {"card": "A card", "versions": {}, "rows": [row]}
+
+    first = run({"ours": 1}, {"ours": "a", "default": "a"}, {"default": "no"})
+    second = run({"default": 2}, {"ours": "b", "default": "b"}, {"ours": "no", "marlin": "no"})
+    (merged,) = stored.merge([first, second])
+    assert (
+        merged["rows"]
+        == run({"ours": 1, "default": 2}, {"ours": "a", "default": "b"}, {"marlin": "no"})["rows"]
+    )
+
+
 @pytest.mark.gpu
 def test_json(capfd):
     assert main(["bench", "experts", "--only", f"{M2_EP}, 1, uniform", "--backend", "ours", "--json"]) == 0

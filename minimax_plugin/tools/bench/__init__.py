@@ -67,7 +67,8 @@ def bench(suites: Sequence[str], options: Options, turns: Path | None = None) ->
         gc.collect()
         torch.cuda.empty_cache()
         print("waiting for the other processes", file=sys.stderr, flush=True)
-        fcntl.flock(lock, fcntl.LOCK_EX)  # This gives up the shared lock first.
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         return _measure(suites, options)
 
 

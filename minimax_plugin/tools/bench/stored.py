@@ -56,7 +56,7 @@ def read(file: Path) -> list[Run]:
 def merge(runs: list[Run]) -> list[Run]:
     """Join the runs that had the same card and versions, as processes that took turns on one GPU do.
 
-    A shape that several of them timed gets all their columns, each from the first run that has it.
+    A shape that several of them timed gets all their columns, each from the first run that timed it.
     """
     joined: dict[str, Run] = {}
     for run in runs:
@@ -66,10 +66,19 @@ def merge(runs: list[Run]) -> list[Run]:
         for key in TABLES:
             for row in run.get(key, ()):
                 if key == "rows" and (same := known.get(shape_of(row))):
-                    same |= {name: each | same[name] for name, each in row.items() if isinstance(each, dict)}
+                    _join(same, row)
                 else:
                     first[key].append(dict(row))
     return list(joined.values())
+
+
+def _join(first: dict[str, Any], later: dict[str, Any]) -> None:
+    """A column's error, kernel and failure go with its time."""
+    mine, theirs = first["microseconds"].keys(), later["microseconds"].keys()
+    for key, columns in later.items():
+        if isinstance(columns, dict):
+            kept = {name: each for name, each in first[key].items() if name in mine or name not in theirs}
+            first[key] = kept | {name: each for name, each in columns.items() if name not in {*mine, *kept}}
 
 
 def shape_of(row: dict[str, Any]) -> str:
