@@ -4,7 +4,6 @@ import inspect
 from types import SimpleNamespace
 from unittest import mock
 
-import pytest
 import torch
 from sglang.srt import runtime_context
 
@@ -18,7 +17,6 @@ from ..bench_servers import assert_tiny, narrow_server
 from .test_experts import RANKS, backends
 
 
-@pytest.mark.window
 def test_m2_in_fp8_shares_its_experts_and_gets_the_steering_weights(tmp_path, monkeypatch):
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig

@@ -5,6 +5,7 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod as Unquantized
 
 from minimax_plugin import SwigluParams, reference
+from minimax_plugin.engines.sglang.compat import SGLANG
 
 from ...bench_experts import narrow, rows
 
@@ -18,6 +19,7 @@ def in_torch(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale=Non
 
 
 @pytest.mark.window
+@pytest.mark.skipif(SGLANG.before("0.5.23"), reason="the benchmark is for the newest releases")
 @pytest.mark.parametrize("label", ["M2, fp8_block TP4", "M2, fp8_block EP8", "M3, bf16 TP8"])
 def test_the_default_backend_gives_the_references_result(label, kernel_device, monkeypatch):
     if kernel_device == "cpu":
