@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from minimax_plugin.engines.core import options
+from minimax_plugin.engines.core import expert_sizes, options
 from minimax_plugin.ops.selftest import SelfTest
+from minimax_plugin.runtime.op import runs_kernels
 
 RUNS_KERNELS = SelfTest.runs_kernels
+EXPERTS_RUN_KERNELS = "minimax_plugin.ops.fused_experts.runs_kernels"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -16,6 +18,28 @@ def no_slow_self_tests():
         for name in (options.DISABLE_VARIABLE, options.TIMEOUT_VARIABLE, "PROMETHEUS_MULTIPROC_DIR"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_slow_experts():
+    """The probe calls them dozens of times in each layer, so here they are their reference."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr(EXPERTS_RUN_KERNELS, lambda tensor: False)
+        yield
+
+
+@pytest.fixture
+def expert_kernels(monkeypatch, self_tests):
+    monkeypatch.setattr(EXPERTS_RUN_KERNELS, runs_kernels)
+
+
+@pytest.fixture
+def early_large_batches(monkeypatch):
+    """A large batch starts at 64 tokens, since thousands take long without a GPU."""
+    for kind, both in expert_sizes.TAKEN_OVER.items():
+        sizes = tuple(expert_sizes.Sizes(4, 64 if kind[0] == "fp8_block" else None) for _ in both)
+        monkeypatch.setitem(expert_sizes.TAKEN_OVER, kind, sizes)
 
 
 @pytest.fixture

@@ -94,10 +94,10 @@ class Stored:
                 parameter.weight_loader(parameter, tensor, f"experts.{full_name}", matrix, expert)
 
     def compute(self, tokens, topk_weights, topk_ids, act):
-        """Stands in for a CUDA kernel, on tokens that all choose alike."""
+        """Stands in for a CUDA kernel. It reads the checkpoint, not the engine's weights."""
         output = torch.zeros_like(tokens, dtype=torch.float32)
-        for weight, number in zip(topk_weights[0].tolist(), topk_ids[0].tolist(), strict=True):
-            if weight:
-                gate, up, down = (each.to(tokens.device) for each in self.expert(number)[:3])
-                output += weight * act(tokens.float() @ gate.T, tokens.float() @ up.T) @ down.T
+        for number in topk_ids[(topk_ids >= 0) & (topk_weights != 0)].unique().tolist():
+            gate, up, down = (each.to(tokens.device) for each in self.expert(number)[:3])
+            weight = (topk_weights * (topk_ids == number)).sum(1, keepdim=True)
+            output += weight * act(tokens.float() @ gate.T, tokens.float() @ up.T) @ down.T
         return output.to(tokens.dtype)

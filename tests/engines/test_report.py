@@ -28,6 +28,7 @@ def test_the_table_is_a_warning_when_a_part_falls_back(caplog):
         "  indexer    engine   3       too wide",
         "  attention  nothing  -       this worker holds no such layer",
         "  gate       engine   -       for M3, ours is slower in some batches; name the part to run it",
+        "  experts    nothing  -       this worker holds no such layer",
     ]
 
 

@@ -9,7 +9,7 @@ from minimax_plugin.engines.core.parts import PARTS
 @pytest.mark.parametrize(
     ("text", "parts", "named"),
     [
-        ("minimax", ("router", "swiglu", "indexer", "attention", "gate"), False),
+        ("minimax", ("router", "swiglu", "indexer", "attention", "gate", "experts"), False),
         (" MiniMax: swiglu, router,router", ("router", "swiglu"), True),
         ("minimax:topk", ("topk",), True),
     ],
@@ -25,8 +25,11 @@ def test_parse(text, parts, named):
     [
         ("", "the only one is 'minimax'"),
         ("router", "the only one is 'minimax'"),
-        ("minimax:", "router, swiglu, indexer, attention, gate, topk"),
-        ("minimax:router,norm", "unknown part 'norm' .* router, swiglu, indexer, attention, gate, topk"),
+        ("minimax:", "router, swiglu, indexer, attention, gate, experts, topk"),
+        (
+            "minimax:router,norm",
+            "unknown part 'norm' .* router, swiglu, indexer, attention, gate, experts, topk",
+        ),
     ],
 )
 def test_unknown_names_list_the_right_ones(text, words):
@@ -56,8 +59,8 @@ def test_the_scratch_limit(monkeypatch):
     [
         ("", ()),
         ("0", ()),
-        ("1", ("router", "indexer", "attention", "gate", "topk")),
-        (" All", ("router", "indexer", "attention", "gate", "topk")),
+        ("1", ("router", "indexer", "attention", "gate", "experts", "topk")),
+        (" All", ("router", "indexer", "attention", "gate", "experts", "topk")),
         ("all, swiglu", tuple(PARTS)),
         ("indexer, router", ("router", "indexer")),
     ],

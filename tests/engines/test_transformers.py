@@ -1,10 +1,12 @@
 """The adapter in transformers' real models. Fewer chosen blocks let a short prompt test the indexer."""
 
+import logging
 from unittest import mock
 
 import pytest
 import torch
 
+from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.transformers import apply, attention, indexer, targets
 
 from ..inputs import seeded
@@ -114,3 +116,13 @@ def test_the_gate_gives_the_models_logits_in_fp32(load, family):
     logits, _, ids = router(hidden, torch.zeros(len(router.weight)))
     torch.testing.assert_close(logits, hidden[0].float() @ router.weight.float().T)
     assert torch.equal(ids, logits.topk(router.top_k).indices)
+
+
+def test_it_has_no_experts_part_and_says_so_without_a_warning(load):
+    with mock.patch("minimax_plugin.engines.transformers.logger") as logger:
+        apply(load("m2", torch.bfloat16))
+    level, _, table = logger.log.call_args.args
+    assert level == logging.INFO
+    assert "experts engine - the transformers adapter has no such part" in " ".join(table.split())
+    with pytest.raises(PluginError, match=r"cannot install experts.* has no such part"):
+        apply(load("m2"), "minimax:experts")

@@ -108,7 +108,7 @@ def from_arguments(args: argparse.Namespace) -> Choice | None:
 
 
 def scratch_limit(default: int = SCRATCH_BYTES) -> int:
-    """The limit, in bytes, on the indexer's scores and on the attention's partial results."""
+    """The limit, in bytes, on the indexer's scores, and on partial results of the attention or experts."""
     text = os.environ.get(SCRATCH_VARIABLE)
     return as_int(SCRATCH_VARIABLE, text, 1, 4096) * 2**20 if text else default
 

@@ -28,6 +28,8 @@ class Part(NamedTuple):
     """Where it is slower than the engine for some batch sizes. There it runs only if it is named."""
     absent: str = "none"
     """Completes "M2 has ..." for a MiniMax model that it does not apply to."""
+    not_in: tuple[str, ...] = ()
+    """The engines whose adapter does not have it, on purpose."""
 
 
 PARTS = {
@@ -36,6 +38,7 @@ PARTS = {
     "indexer": Part(("m3",), _sparse_layers),
     "attention": Part(("m3",), _sparse_layers),
     "gate": Part(("m2", "m3"), _moe_layers, slower=lambda engine, family: family == "m3" or engine == "vllm"),
+    "experts": Part(("m2", "m3"), _moe_layers, not_in=("transformers",)),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
 SPEED_PARTS = tuple(name for name in PARTS if name != "swiglu")
@@ -50,6 +53,11 @@ def local_parts(stage: range, config: Config) -> list[str]:
     except ValueError:
         return list(PARTS)
     return [name for name, part in PARTS.items() if any(layer in stage for layer in part.layers(model))]
+
+
+def lacking(name: str, engine: str) -> str | None:
+    """Says so if an engine's adapter does not have this part."""
+    return f"the {engine} adapter has no such part" if engine in PARTS[name].not_in else None
 
 
 def held_back(name: str, engine: str, family: Family | None) -> str | None:

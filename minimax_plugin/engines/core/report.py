@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...checkpoint.config import Family
 from . import options
-from .parts import DEFAULT_PARTS, PARTS, PROBE, SPEED_PARTS, held_back, inapplicable
+from .parts import DEFAULT_PARTS, PARTS, PROBE, SPEED_PARTS, held_back, inapplicable, lacking
 from .patching import Engine, Missing, PluginError
 from .table import Row, ranges, render
 
@@ -30,10 +30,12 @@ class Report:
         self.required = [] if target else [part for part in choice.named if part not in self.disabled]
         """Named in the flag, so that a fallback stops the start."""
         for part in self.required:
-            if reason := inapplicable(part, family):
+            if reason := inapplicable(part, family) or lacking(part, engine.distribution):
                 raise self.refusal(part, reason)
         self.asked = choice.named or [
-            p for p in DEFAULT_PARTS if not held_back(p, engine.distribution, family)
+            part
+            for part in DEFAULT_PARTS
+            if not (held_back(part, engine.distribution, family) or lacking(part, engine.distribution))
         ]
         """What the flag selects. The table is a warning if the engine runs one of these."""
         self.wanted = [part for part in choice.parts if not self._off_reason(part)]
@@ -49,7 +51,7 @@ class Report:
 
     def _off_reason(self, part: str) -> str | None:
         """Why the plugin does not even try to install a part."""
-        if reason := inapplicable(part, self.family):
+        if reason := inapplicable(part, self.family) or lacking(part, self.engine.distribution):
             return reason
         if part not in self.choice.parts:
             return "not asked for"

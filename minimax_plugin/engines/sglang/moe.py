@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ..core import gating
+from ..core.expert_sizes import Sizes
 from ..core.install import BaseInstaller, Replacement
 from ..core.patching import layer_of
-from . import targets
+from . import methods, targets
 from .compat import SGLANG
 
 ROUTING_STATE = "minimax_plugin_routing"
@@ -47,6 +48,14 @@ class MoeLayer:
 
     def replace_routing_function(self, function: Callable[..., Any]) -> None:
         self.topk_config.custom_routing_function = function
+
+    def replace_experts(self, fused_function: Callable[..., Any]) -> None:
+        self.block.experts.quant_method.runner.fused_func = fused_function
+
+    def taken_over(self) -> Sizes | None:
+        """The batch sizes at which our kernels run this layer's experts."""
+        runner = methods.runner_of(methods.experts_of(self.block)[0])
+        return getattr(getattr(runner, "fused_func", None), "sizes", None)
 
     def defer_gate(self, family: str | None) -> None:
         """Skip the gate's GEMM, and have the hook of `replace_routing_kernel` fill in the logits."""

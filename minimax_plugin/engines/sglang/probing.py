@@ -64,7 +64,10 @@ def describe(
         fault = workarounds.fault(experts, params, under_lora, repaired=samples is not None)
         if fault is None:
             if samples is not None:
-                yield guard.Layer(number, backend, params, other, _kernel(runner, block, experts, samples))
+                described = guard.Layer(
+                    number, backend, params, other, _kernel(runner, block, experts, samples)
+                )
+                yield from guard.each_backend(described, layer.taken_over())
             continue
         known = Finding("wrong", fault.what)
         found: guard.Kernel | Finding = known
@@ -84,14 +87,14 @@ def _kernel(
         return guard.unprobed("the kernel exchanges tokens with other ranks")
     if type(experts.quant_method).__name__ in MOVE_WEIGHTS or getattr(experts, "_dwdp_bound", False):
         return guard.unprobed("the weights are offloaded")
-    if getattr(runner, "startup_weight_load", None) is not None:
+    if loads_weights_later(runner):
         return guard.unprobed("the weights load while the server starts")
     dispatches = all_to_all != "none" or GATHERS.get()()
     routes_itself = SGLANG.read(block, "topk.topk_config.output_format") == targets.BYPASSED_FORMAT.get()
 
     def run(tokens: torch.Tensor, choice: guard.ProbeRouting) -> torch.Tensor:
         logits = choice.logits[:, : experts.num_experts - experts.num_fused_shared_experts].contiguous()
-        with _on_one_rank(experts, large=len(tokens) > probe.SMALL_BATCH):
+        with on_one_rank(experts, large=len(tokens) > probe.SMALL_BATCH):
             standard = targets.STANDARD_ROUTING.get()
             chosen = (
                 block.topk(tokens, logits) if routes_itself else standard(choice.weights, choice.ids, logits)
@@ -109,17 +112,25 @@ def _kernel(
         SGLANG.read(experts, "num_experts"),
         SGLANG.read(experts, "top_k"),
         local_ids(experts),
-        _max_tokens(),
+        max_tokens(),
     )
-    load_format = getattr(getattr(runner, "load_config", None), "load_format", None)
-    dummy = getattr(load_format, "value", load_format) == "dummy"  # Their scales may be anything.
-    exact_route = not (routes_itself or dispatches or dummy)
+    exact_route = not (routes_itself or dispatches or has_dummy_weights(runner))
     sample = samples.get(experts, guard.Sample())
     return guard.kernel(experts, run, shape, torch.device(runner.device), sample, exact_route=exact_route)
 
 
+def has_dummy_weights(runner: Any) -> bool:
+    """Their scales may be anything."""
+    load_format = getattr(getattr(runner, "load_config", None), "load_format", None)
+    return bool(getattr(load_format, "value", load_format) == "dummy")
+
+
+def loads_weights_later(runner: Any) -> bool:
+    return getattr(runner, "startup_weight_load", None) is not None
+
+
 @contextlib.contextmanager
-def _on_one_rank(experts: Any, large: bool) -> Iterator[None]:
+def on_one_rank(experts: Any, large: bool) -> Iterator[None]:
     """Within this, nothing waits for another rank. Allocating symmetric memory would."""
     on_deep_gemm = methods.runner_name(experts) == sglang_paths.DEEP_GEMM
     with (
@@ -130,7 +141,7 @@ def _on_one_rank(experts: Any, large: bool) -> Iterator[None]:
         yield
 
 
-def _max_tokens() -> int:
+def max_tokens() -> int:
     """The largest batch that this server sizes its buffers for. A chunk size below 1 means no chunks."""
     limits = (SGLANG.read(SCHEDULE.get()(), name) for name in ("max_prefill_tokens", "chunked_prefill_size"))
     return int(min(limit for limit in limits if limit and limit > 0))

@@ -96,6 +96,38 @@ SWIGLU = (
     *(STANDARD_ROUTING, BYPASSED_FORMAT, SYMMETRIC),
 )
 
+_STANDARD = f"{_MOE}.token_dispatcher.standard"
+DISPATCH_OUTPUT = Target(
+    f"{_STANDARD}:StandardDispatchOutput",
+    "hidden_states hidden_states_scale topk_output hidden_states_pre_quant",
+    may_take="",
+)
+COMBINE_INPUT = Target(f"{_STANDARD}:StandardCombineInput", "hidden_states")
+USE_SYMMETRIC = Target(
+    "sglang.srt.distributed.device_communicators.pynccl_allocator:use_symmetric_memory", "disabled"
+)
+SAME_SIZE_ON_ALL_RANKS = Target("sglang.srt.layers.dp_attention:is_allocation_symmetric")
+PARALLEL = Target("sglang.srt.runtime_context:get_parallel")
+FUSED_EXPERTS = (
+    Target(f"{EXPERTS.path}.run_moe_core", "dispatch_output"),
+    Target(
+        f"{_MOE}.moe_runner.triton:fused_experts_none_to_triton",
+        "dispatch_output quant_info runner_config",
+        may_take="",
+    ),
+    Target(
+        f"{_MOE}.moe_runner.triton:TritonMoeQuantInfo",
+        "w13_weight w2_weight w13_scale w2_scale b13 b2 block_shape",
+    ),
+    Target(
+        f"{_MOE}.moe_runner.base:MoeRunnerConfig",
+        "hidden_size top_k params_dtype routed_scaling_factor apply_router_weight_on_input "
+        "gate_up_interleaved",
+    ),
+    *(DISPATCH_OUTPUT, COMBINE_INPUT, STANDARD_ROUTING),
+    *(SYMMETRIC, USE_SYMMETRIC, SAME_SIZE_ON_ALL_RANKS, PARALLEL),
+)
+
 DSA = "sglang.srt.layers.attention.dsa"
 TOKEN_INDEXER = Target(f"{DSA}.dsa_indexer:Indexer")
 TOKEN_INDEXERS = ("Indexer", "Fp4Indexer")

@@ -7,20 +7,22 @@ runs each layer's kernel on the same tokens. It puts the verdict in the table, a
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ...formats import UnknownFormat
 from ...swiglu import SwigluParams
-from ..core.options import OVERRIDE_VARIABLE
+from ..core.expert_sizes import Sizes
+from ..core.options import DISABLE_VARIABLE, OVERRIDE_VARIABLE
 from ..core.patching import Missing, PluginError
 from ..core.report import Report
 from . import loaded_weights, probe, weight_free
 from .probe import Finding
 
 CHOSEN_LOGIT = 20.0
+OUR_BACKEND = "minimax_plugin's kernels"
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Kernel:
     exact_route: bool = True
     """See `probe.judge`."""
     large_batch: int = probe.LARGE_BATCH
+    small_batch: int = probe.SMALL_BATCH
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,21 @@ def kernel(
     return Kernel(routed, shape.hidden, shape.dtype, device, sample, static_scales, exact_route, large_batch)
 
 
+def each_backend(layer: Layer, ours: Sizes | None) -> list[Layer]:
+    """The layer on the engine's kernel, and on ours if the `experts` part takes these sizes over.
+
+    Both are reached through the layer itself, so each gets batches that it serves.
+    """
+    if ours is None or isinstance(layer.experts, Finding):
+        return [layer]
+    kernel, large = layer.experts, ours.large or 0
+    stock = replace(kernel, large_batch=min(kernel.large_batch, large - 1)) if large else kernel
+    sample = replace(kernel.sample, seconds=0)  # It was read once, for both.
+    plugin = replace(kernel, small_batch=ours.small or large, large_batch=large, sample=sample)
+    advice = f"Add experts to {DISABLE_VARIABLE}."
+    return [replace(layer, experts=stock), Layer(layer.number, OUR_BACKEND, layer.params, advice, plugin)]
+
+
 def _holds_input_scales(layer: torch.nn.Module) -> bool:
     named = {**vars(layer), **dict(layer.named_buffers()), **dict(layer.named_parameters())}
     return any("input" in name and "scale" in name and torch.is_tensor(each) for name, each in named.items())
@@ -192,8 +210,8 @@ def examine(layers: Iterable[Layer], report: Report, override: bool, logger: log
 
 def _probe(layer: Layer, experts: Kernel, logger: logging.Logger) -> Finding:
     """The worse finding of a small batch and a large one, since an engine may have a kernel for each."""
-    small = _probe_batch(layer, experts, probe.SMALL_BATCH, logger)
-    if small.verdict == "wrong" or experts.large_batch <= probe.SMALL_BATCH:
+    small = _probe_batch(layer, experts, experts.small_batch, logger)
+    if small.verdict == "wrong" or experts.large_batch <= experts.small_batch:
         return small
     large = _probe_batch(layer, experts, experts.large_batch, logger)
     if large.verdict in ("confirmed", small.verdict):

@@ -67,10 +67,10 @@ def measure(
     experts: Run, hidden: int, dtype: torch.dtype, device: torch.device, batch: int = TOKENS
 ) -> Response:
     """A larger `batch` is filled with copies of the tokens, which leave a whole batch's scale as it is."""
-    rows = torch.arange(batch, device=device) % TOKENS
+    rows = (torch.arange(max(batch, TOKENS), device=device) % TOKENS).split(batch)
     with torch.no_grad():  # A backend may return a buffer that its next call fills again, so each is copied.
         calls = [
-            experts(tokens[rows])[:TOKENS].to(torch.float64, copy=True)
+            torch.cat([experts(tokens[each])[:TOKENS].to(torch.float64, copy=True) for each in rows])
             for tokens in _inputs(hidden, dtype, device)
         ]
     outputs = torch.stack(calls).view(len(SIZES), 2, 2, -1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..core import gating
+from ..core.expert_sizes import Sizes
 from ..core.install import BaseInstaller, Hooks, Replacement
 from ..core.patching import layer_of
 from . import targets
@@ -24,6 +25,13 @@ class MoeLayer:
         self.runner.router._compute_routing = compute_routing
         if skip_gate:
             self.block.gate.forward = gating.skipped_forward
+
+    def replace_experts(self, forward_modular: Callable[..., Any]) -> None:
+        self.runner.routed_experts.forward_modular = forward_modular
+
+    def taken_over(self) -> Sizes | None:
+        """The batch sizes at which our kernels run this layer's experts."""
+        return getattr(self.runner.routed_experts.forward_modular, "sizes", None)
 
 
 def quant_method(runner: Any) -> Any:

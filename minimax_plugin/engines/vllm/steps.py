@@ -60,7 +60,12 @@ def scratch(size: int) -> Callable[[], torch.Tensor]:
 
 
 def reserve(layer: Any, scratch: Callable[[], torch.Tensor]) -> None:
-    """Have vLLM count the scratch before it sizes the caches. Each micro-batch has a workspace of its own."""
+    """Have vLLM count a sparse layer's scratch before it sizes the caches."""
+    compat.reserve_while_profiling(layer, in_each_micro_batch(scratch))
+
+
+def in_each_micro_batch(scratch: Callable[[], torch.Tensor]) -> Callable[[], None]:
+    """A function that makes room for the scratch. Each micro-batch has a workspace of its own."""
     micro_batches = VLLM.read(targets.WORKSPACE.get()(), "_num_ubatches")
 
     def in_each() -> None:
@@ -68,4 +73,4 @@ def reserve(layer: Any, scratch: Callable[[], torch.Tensor]) -> None:
             with targets.MICRO_BATCH.wrapped(lambda _, number=number: number):
                 scratch()
 
-    compat.reserve_while_profiling(layer, in_each)
+    return in_each

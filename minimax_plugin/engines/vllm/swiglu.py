@@ -54,7 +54,8 @@ class Installer(moe.MoeInstaller):
         config, layers = self.worker.vllm_config, []
         for layer in self.layers:
             params, sample = self._params_of(layer.number), self._samples[layer.number]
-            layers.append(probing.describe(layer.number, layer.runner, params, sample, config))
+            described = probing.describe(layer.number, layer.runner, params, sample, config)
+            layers += guard.each_backend(described, layer.taken_over())
         guard.examine(layers, self.report, _allows_wrong(config), logger)
 
     def _params_of(self, layer: int) -> SwigluParams:
@@ -77,20 +78,35 @@ class Installer(moe.MoeInstaller):
         self.install([layer_of(kwargs["prefix"])], Replacement(str(self.params)))
 
     def _fill(self, layer: int, run_time: Any) -> Any:
-        """Complete a run-time quant config. Its own values rank between the checkpoint's and the model's."""
+        """Complete a run-time quant config."""
         if run_time is None:
             return None
-        quant = {}
-        for field, key in QUANT_KEYS.items():
-            settled, own = getattr(self.params, field), getattr(run_time, key)
-            if self.params.source[field] == "quant":
-                quant[key] = settled
-            elif own is not None and as_number(key, own) != settled:  # Otherwise it only echoes the layer.
-                quant[key] = own
-        params = self._of_experts[layer] = resolve_swiglu(quant, self._config)
+        built_with = dataclasses.asdict(self.params)
+        params = self._of_experts[layer] = _with_run_time(self.params, self._config, run_time, built_with)
         for field, key in QUANT_KEYS.items():
             setattr(run_time, key, getattr(params, field))
         return run_time
+
+
+def resolve(config: Any, experts: Any, run_time: Any) -> SwigluParams:
+    """The values for a `RoutedExperts` with this run-time quant config, whether or not the part is on."""
+    built_with = {field: VLLM.read(experts, key) for field, key in MODEL_KEYS.items()}
+    return _with_run_time(resolve_swiglu(quant_config_of(config), config), config, run_time, built_with)
+
+
+def _with_run_time(params: SwigluParams, config: Any, run_time: Any, layer: dict[str, Any]) -> SwigluParams:
+    """A run-time quant config's own values rank between those of the checkpoint's quant and model configs.
+
+    A value is not its own if it only echoes the one that the `layer` was built with.
+    """
+    quant = {}
+    for field, key in QUANT_KEYS.items():
+        settled, own = getattr(params, field), getattr(run_time, key)
+        if params.source[field] == "quant":
+            quant[key] = settled
+        elif own is not None and as_number(key, own) != layer[field]:
+            quant[key] = own
+    return resolve_swiglu(quant, config)
 
 
 def refuse_known_faults(vllm_config: Any, report: Report) -> None:

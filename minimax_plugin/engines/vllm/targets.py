@@ -141,6 +141,18 @@ ATTENTION = (
     *_SPARSE_LAYER,
 )
 
+ROUTED_EXPERTS = Target(_EXPERTS)
+EXPERTS = (
+    Target(
+        f"{_EXPERTS}.forward_modular",
+        "x topk_weights topk_ids shared_experts shared_experts_input",
+        may_take="self",
+    ),
+    Target(f"{_MOE}.config:FusedMoEQuantConfig", "gemm1_alpha gemm1_beta gemm1_clamp_limit"),
+    Target("vllm.v1.worker.workspace:WorkspaceManager.get_simultaneous"),
+    *(ON_ONE_RANK[0], BATCH_INVARIANT, CURRENT_CONFIG, SET_FORWARD_CONTEXT, WORKSPACE, MICRO_BATCH),
+)
+
 _SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 TOPK_DECODE = Target(
     f"{_SELECTOR}.forward", "logits seq_lens next_n topk_indices topk_tokens max_seq_len", may_take="self"

@@ -98,7 +98,7 @@ def kernels(monkeypatch):
     monkeypatch.setattr(ep_moe_kernels, "tl", Language())
     monkeypatch.setattr(ep_moe_kernels, "range", Language().range, raising=False)
     monkeypatch.setattr(ep_moe_kernels, "language", tl, raising=False)  # The interpreter looks for it.
-    monkeypatch.setattr(probing, "_max_tokens", lambda: TOKENS)  # The interpreter takes a program a token.
+    monkeypatch.setattr(probing, "max_tokens", lambda: TOKENS)  # The interpreter takes a program a token.
 
 
 @pytest.fixture
@@ -229,4 +229,4 @@ def test_the_largest_batch_follows_the_servers_flags(chunk, prefill, limit, monk
     with runtime_context.get_context().override_server_args(
         device="cpu", chunked_prefill_size=chunk, max_prefill_tokens=prefill
     ):
-        assert probing._max_tokens() == limit
+        assert probing.max_tokens() == limit

@@ -70,7 +70,7 @@ def gauges(server):
 def test_our_router_runs_in_the_scheduler(serve, tiny, tmp_path):
     with serve() as server:
         assert error_of(server, tiny["m2"]) < 0.1
-        assert gauges(server) == [("router", "0", "1.0"), ("gate", "0", "0.0")]
+        assert gauges(server) == [("router", "0", "1.0"), ("gate", "0", "0.0"), ("experts", "0", "0.0")]
         canary = Expected(frozenset({"router"}), workers=1), read_gauges(server.client)
         assert plugin_ran(tmp_path / "status", *canary).startswith("router (left to the engine: gate")
     (status,) = (tmp_path / "status").glob("*.json")

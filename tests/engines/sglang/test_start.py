@@ -53,7 +53,14 @@ def start(monkeypatch, tmp_path):
 def test_a_dense_draft_with_a_minimax_type_has_its_own_rows_and_stops_nothing(start, tiny):
     first_stage = json.loads((tiny["m3"] / "config.json").read_text())
     (draft,) = start("minimax:router,indexer", first_stage, DENSE_M3, stage=(0, 1))["drafts"]
-    assert [row["runs"] for row in draft["parts"]] == ["nothing", "engine", "nothing", "engine", "engine"]
+    assert [row["runs"] for row in draft["parts"]] == [
+        "nothing",
+        "engine",
+        "nothing",
+        "engine",
+        "engine",
+        "engine",
+    ]
 
 
 def test_a_draft_that_swiglu_would_refuse_stops_nothing(start):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.forward_context import override_forward_context
 from vllm.platforms import current_platform
@@ -100,11 +100,11 @@ class BuildingWorker(WorkerBase):
 def torch_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
     """Stands in for Triton's experts without a GPU, and takes the activation's values from the same place."""
     values = self.activation_config
-    inner = torch.einsum("th,eih->tei", hidden_states, w1[topk_ids[0]])  # The probe's tokens choose alike.
-    inner = reference.swiglu_oai(
-        inner, SwigluParams(values.alpha, values.beta, values.clamp_limit or math.inf)
-    )
-    output.copy_(torch.einsum("tei,ehi->th", inner * topk_weights[..., None].to(inner), w2[topk_ids[0]]))
+    params = SwigluParams(values.alpha, values.beta, values.clamp_limit or math.inf)
+    output.zero_()
+    for expert in topk_ids.unique():
+        inner = reference.swiglu_oai(hidden_states @ w1[expert].T, params)
+        output += (topk_weights * (topk_ids == expert)).sum(1, keepdim=True) * (inner @ w2[expert].T)
 
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -131,6 +131,34 @@ def as_if_on_cuda():
         ),
     ):
         yield
+
+
+@contextlib.contextmanager
+def layer_config():
+    """For a MoE layer without a model.
+
+    Without a GPU, vLLM is told that every kernel is supported, so that it lays the weights out for one.
+    """
+    from vllm import distributed
+    from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with mock.patch.object(type(current_platform), "check_and_update_config"):  # It asks for triton-cpu.
+        config = VllmConfig()
+    config.scheduler_config.max_num_batched_tokens = 1024
+    config.kernel_config.moe_backend = "marlin"
+    with contextlib.ExitStack() as scope:
+        scope.enter_context(set_current_vllm_config(config))
+        scope.enter_context(set_default_torch_dtype(torch.bfloat16))
+        if DEVICE == "cpu":
+            scope.enter_context(
+                mock.patch.object(FusedMoEExperts, "is_supported_config", return_value=(True, None))
+            )
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+            distributed.initialize_model_parallel(1, 1)
+        init_workspace_manager(torch.device(DEVICE))
+        yield config
 
 
 def start(config):

@@ -93,8 +93,8 @@ def test_the_override_travels_with_the_config(tiny, dropping, status, monkeypatc
     config = config_for(tiny["m3"], "--plugin", "minimax")
     monkeypatch.delenv(OVERRIDE_VARIABLE)
     build(config)
-    assert status()[-1][:3] == ("probe", "wrong", "1-2")
-    assert status()[-1][3].startswith("TritonExperts: its output shows")
+    (row,) = (row for row in status() if row[3].startswith("TritonExperts: its output shows"))
+    assert row[:3] == ("probe", "wrong", "1-2")
 
 
 def test_dummy_weights_start(tiny, status):

@@ -1,21 +1,14 @@
 """Checkpoints' experts in vLLM's real layers: the probe reads them, and NVFP4's scales are repaired."""
 
-import contextlib
 import logging
-import tempfile
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from vllm import distributed
-from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.worker.workspace import init_workspace_manager
 
 from minimax_plugin import SwigluParams
 from minimax_plugin.engines.core.options import Choice
@@ -26,7 +19,7 @@ from minimax_plugin.engines.vllm import compat, probing, swiglu, targets, worker
 
 from ..simulated_experts import M3
 from ..stored_experts import PREFIX, Stored
-from .support import DEVICE
+from .support import DEVICE, layer_config
 
 FORMATS = ["fp8", "fp8_block", "mxfp8", "nvfp4", "packed nvfp4", "mxfp4", "int4", "awq", "gptq"]
 LOGGER = logging.getLogger("test")
@@ -34,22 +27,7 @@ LOGGER = logging.getLogger("test")
 
 @pytest.fixture
 def config():
-    """Without a GPU, vLLM is told that every kernel is supported, so that it lays the weights out for one."""
-    with mock.patch.object(type(current_platform), "check_and_update_config"):  # It asks for triton-cpu.
-        config = VllmConfig()
-    config.scheduler_config.max_num_batched_tokens = 1024
-    config.kernel_config.moe_backend = "marlin"
-    with contextlib.ExitStack() as scope:
-        scope.enter_context(set_current_vllm_config(config))
-        scope.enter_context(set_default_torch_dtype(torch.bfloat16))
-        if DEVICE == "cpu":
-            scope.enter_context(
-                mock.patch.object(FusedMoEExperts, "is_supported_config", return_value=(True, None))
-            )
-        if not distributed.model_parallel_is_initialized():
-            distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
-            distributed.initialize_model_parallel(1, 1)
-        init_workspace_manager(torch.device(DEVICE))
+    with layer_config() as config:
         yield config
 
 

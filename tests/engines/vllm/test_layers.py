@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationCo
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as attention
 
 from minimax_plugin import reference
-from minimax_plugin.engines.core import attending
+from minimax_plugin.engines.core import attending, expert_sizes
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.vllm import compat, router, targets
 from minimax_plugin.engines.vllm.attention import DECODE_FALLBACK
@@ -46,6 +46,9 @@ def ours_in(model):
     ]
 
 
+PLAIN_SIZES = expert_sizes.taken_over("plain", "gate_up", expert_parallel=False, whole_blocks=False)
+
+
 def test_the_table(tiny, status):
     build(config_for(tiny["m3"], "--plugin", "minimax"))
     source = "model" if compat.BEFORE_0_34 else "default"  # Its config class has one.
@@ -55,13 +58,15 @@ def test_the_table(tiny, status):
         ("indexer", "plugin", "1-2", "top 16 blocks, bfloat16 keys, token-major"),
         ("attention", "plugin", "1-2", "2 heads a KV head, bfloat16 cache" + DECODE_FALLBACK),
         ("gate", "engine", "-", "for M3, ours is slower in some batches; name the part to run it"),
+        ("experts", "plugin", "1-2", f"bfloat16 weights in the gate_up layout, for {PLAIN_SIZES}"),
         ("probe", "confirmed", "1-2", "TritonExperts: it matches the dequantised weights"),
+        ("probe", "confirmed", "1-2", "minimax_plugin's kernels: it matches the dequantised weights"),
     ]
 
 
 def test_without_the_flag_only_vllms_code_runs(tiny, m3):
-    # In two layers: router, experts, indexer, and the attention's two hooks.
-    assert len(ours_in(m3)) == (8 if compat.BEFORE_0_34 else 10)
+    # In two layers: router, the experts and their quant method, indexer, and the attention's two hooks.
+    assert len(ours_in(m3)) == (10 if compat.BEFORE_0_34 else 12)
     assert ours_in(build(config_for(tiny["m3"]))) == []
     assert len(ours_in(build(config_for(tiny["m3"], "--plugin", "minimax:router")))) == 2
 

@@ -42,7 +42,14 @@ def test_metrics_and_the_text_file_show_who_runs_each_part(tiny, tmp_path):
         assert plugin_ran(status, *canary).startswith("router, swiglu, attention")
         with pytest.raises(Wrong, match="is not this server's"):
             plugin_ran(tmp_path, *canary)
-    assert served == {"router": "1", "swiglu": "1", "indexer": "0", "attention": "1", "gate": "0"}
+    assert served == {
+        "router": "1",
+        "swiglu": "1",
+        "indexer": "0",
+        "attention": "1",
+        "gate": "0",
+        "experts": "0",
+    }
     assert written == served
     assert len(re.findall(r'(?m)^minimax_plugin_probe{.*verdict="(\w+)".*} 1', metrics)) == 1
     assert not [*status.glob("*.prom"), *tmp_path.glob("*minimax*.db")]

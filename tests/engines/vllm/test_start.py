@@ -19,7 +19,7 @@ from ...mtp import add_mtp
 from .support import BuildingWorker, IdleWorker, as_if_on_cuda, build, config_for, edited, profile, start
 from .test_layers import ours_in
 
-M3_PARTS = ("router", "swiglu", "indexer", "attention", "gate")
+M3_PARTS = ("router", "swiglu", "indexer", "attention", "gate", "experts")
 EVERY_PART = f"minimax:{','.join(M3_PARTS)}"
 
 
@@ -39,7 +39,9 @@ def test_every_part_passes_its_self_test_and_the_cache_is_left_alone(tiny, tmp_p
     assert who_runs(status()) == all_but()
     (file,) = (tmp_path / "status").glob("*.json")
     tests = [(test["part"], test["verdict"]) for test in json.loads(file.read_text())["self_tests"]]
-    assert sorted(tests) == [(part, "passed") for part in ("attention", "gate", "indexer", "router")]
+    assert sorted(tests) == [
+        (part, "passed") for part in ("attention", "experts", "gate", "indexer", "router")
+    ]
     assert (worker.cache == 7).all()
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -97,6 +99,7 @@ def test_a_renamed_setting_of_the_router_gets_no_default(tiny, status, monkeypat
 
     monkeypatch.setattr(targets.BIAS_ROUTER.get(), "routing_method_type", None)
     with Target(f"{targets.BIAS_ROUTER.path}.__init__").wrapped(renamed):
+        monkeypatch.setenv(options.DISABLE_VARIABLE, "experts")
         assert ours_in(build(config_for(tiny["m2"], "--plugin", "minimax"))) == []
     assert status()[0] == ("router", "engine", "-", f"FusedTopKBiasRouter.{name} is missing")
 
@@ -117,7 +120,7 @@ def test_a_rollback_keeps_the_activation_right_and_says_so(tiny, status, monkeyp
     model = build(config_for(tiny["m3"], "--plugin", "minimax"))
     experts = [module.routed_experts for module in model.modules() if hasattr(module, "routed_experts")]
     assert ours_in(model) == [layer.quant_method for layer in experts] != []
-    assert who_runs(status()) == all_but("router", "indexer", "attention", "gate")
+    assert who_runs(status()) == all_but("router", "indexer", "attention", "gate", "experts")
     assert status()[1][3].endswith(
         "kept by MINIMAX_PLUGIN_DISABLE=all, since the engine alone can answer wrongly"
     )
@@ -159,7 +162,7 @@ def test_an_mtp_draft_has_its_own_rows(tiny, tmp_path, status):
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
     worker = start(config_for(folder, "--plugin", EVERY_PART, "--speculative-config", speculation))
     assert [row[1:3] for row in status()[:5]] == [("plugin", each) for each in ("1-2", "0-2", *["1-2"] * 3)]
-    assert [row[1:3] for row in status(of_the_draft=True)] == [("plugin", "0")] * 5 + [("confirmed", "0")]
+    assert [row[1:3] for row in status(of_the_draft=True)] == [("plugin", "0")] * 6 + [("confirmed", "0")] * 2
     assert len(ours_in(worker.draft)) == len(ours_in(worker.model)) // 2
 
 

@@ -1,0 +1,111 @@
+"""What every adapter's `experts` part shares: one layer's experts as `fused_experts` takes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ...checkpoint.config import quant_config_of
+from ...checkpoint.values import lookup
+from ...common.limits import EXPERTS_SCRATCH_BYTES
+from ...ops.fused_experts import fused_experts
+from ...runtime.op import runs_kernels
+from ...swiglu import SwigluParams
+from . import expert_sizes, options
+from .expert_sizes import FP8_BLOCK, Sizes
+from .report import Report
+
+ALL_TO_ALL = "its tokens travel between ranks, through an all-to-all kernel"
+BIASES = "its experts have biases"
+LORA = "a LoRA adapter could change the experts"
+OFFLOADED = "weights are offloaded"
+WEIGHT_ON_INPUT = "it applies the router's weight to the experts' input"
+
+Tensors = dict[str, torch.Tensor]
+"""The weights, their scales and the expert map, under the names of `fused_experts`' arguments."""
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertLayer:
+    tensors: Callable[[], Tensors]
+    """Reads them from the engine's layer, which may have been given new ones since the last call."""
+    weight_format: str
+    weight_layout: str
+    swiglu: SwigluParams | None
+    dtype: torch.dtype
+    hidden: int
+    slots: int
+    expert_parallel: bool
+    scale: float = 1.0
+    max_tokens: int | None = None
+    """The largest batch, if the engine has a limit."""
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that `fused_experts` and its reference take, besides tensors."""
+        names = ("weight_format", "weight_layout", "swiglu", "scale")
+        return {name: getattr(self, name) for name in names}
+
+    def run(
+        self, hidden: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, **tensors: Any
+    ) -> torch.Tensor:
+        """`tensors` are the layer's, and `out` and `scratch` if there are any."""
+        return fused_experts(hidden, topk_weights=weights, topk_ids=ids, **self.settings(), **tensors)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.tensors()["w13"].device
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        tensors = self.tensors()
+        whole_blocks = self.weight_format == "fp8_block" and all(
+            tensors[name].shape[1:]
+            == tuple(FP8_BLOCK * count for count in tensors[f"{name}_scale"].shape[1:])
+            for name in ("w13", "w2")
+        )
+        kind = (self.weight_format, self.weight_layout, self.expert_parallel, whole_blocks)
+        sizes = expert_sizes.taken_over(*kind)
+        return sizes if self.max_tokens is None else sizes.within(self.max_tokens)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """For a large batch. Beyond the operator's limit, it is done in pieces."""
+        from ...kernels.moe.experts.workspace import Shape, scratch_bytes  # It imports Triton.
+
+        experts, hidden, width = self.tensors()["w2"].shape
+        return min(scratch_bytes(Shape(self.slots, experts, hidden, width), tokens), scratch_limit())
+
+    def unsupported_reason(self, report: Report) -> str | None:
+        if not runs_kernels(self.tensors()["w13"]):
+            return "its weights are not on a GPU"
+        if not on_hopper(self.device) and "experts" not in report.choice.named:
+            return expert_sizes.HOPPER_ONLY
+        axes = ((self.hidden, self.dtype), (self.slots, torch.float32), (self.slots, torch.int32))
+        no_tokens = (torch.empty(0, size, dtype=dtype, device=self.device) for size, dtype in axes)
+        try:
+            self.run(*no_tokens, **self.tensors())
+        except (TypeError, ValueError) as error:
+            return f"fused_experts does not take its weights: {error}"
+        return None if any(self.sizes) else expert_sizes.NEVER_FASTER
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.") if self.weight_format == "plain" else self.weight_format
+        return f"{name} weights in the {self.weight_layout} layout"
+
+    def describe(self) -> str:
+        return f"{self}, for {self.sizes}"
+
+
+def on_hopper(device: torch.device) -> bool:
+    """Triton's interpreter counts too."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def scratch_limit() -> int:
+    return options.scratch_limit(EXPERTS_SCRATCH_BYTES)
+
+
+def trained_with_quantized_activations(config: object) -> bool:
+    """M3.1-Flash was. Its config does not say so, but it alone gives its experts a format of their own."""
+    return bool(lookup(quant_config_of(config), "moe_quant_algo"))
