@@ -3,14 +3,18 @@
 from typing import NamedTuple
 
 from ...checkpoint.config import Indexer
+from ...checkpoint.quantization import UNQUANTIZED
 from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP
+from ...engines.core import expert_sizes
+from ...engines.core.expert_sizes import FP8_BLOCK
 from ...engines.core.indexing import unsupported_reason
 from ...engines.core.parts import held_back
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
 from .checkpoint import Checkpoint
 from .gpus import AMD, BLACKWELL, HOPPER, RTX_BLACKWELL
-from .paths import TRTLLM, default_backend, default_path
+from .paths import CUTLASS, TRTLLM, default_backend, default_path
+from .schemes import EXPERTS
 from .stacks import Stack
 
 PLUGIN, ENGINE, EITHER = "plugin", "engine", "either"
@@ -20,6 +24,15 @@ VLLM_BLACKWELL_TOP_K = 16
 MODELOPT_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 FLASHINFER_GROUPS = (1, 2, 4, 8, 16)
 """The numbers of query heads for a KV head that FlashInfer's indexer and attention take on RTX Blackwell."""
+EXPERT_FORMATS = {UNQUANTIZED: "plain", "fp8": "fp8_block", "mxfp8": "mxfp8", "nvfp4": "nvfp4"}
+EXPERT_LAYOUTS = {
+    "triton": "gate_up",
+    CUTLASS: "up_gate",
+    "flashinfer_cutedsl": "interleaved_32",
+    "humming": "humming",
+}
+"""What `fused_experts` calls each format, and the layout that each MoE backend leaves the weights in."""
+WIDTH_STEP, HUMMING_WIDTH_STEP = 32, 64
 
 
 class Part(NamedTuple):
@@ -37,6 +50,7 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
     untimed = None if stack.gpu == HOPPER else HOPPER_ONLY
     reason = untimed or held_back("gate", stack.engine, checkpoint.settings.family)
     found["gate"] = Part(ENGINE, reason) if reason else found["router"]
+    found["experts"] = _experts(checkpoint, stack)
     if stack.gpu == AMD:
         return dict.fromkeys(found, Part(ENGINE, "the plugin runs on NVIDIA GPUs only"))
     if stack.is_known:
@@ -51,6 +65,28 @@ def router(checkpoint: Checkpoint, stack: Stack) -> Part:
     if stack.gpu == BLACKWELL and default_backend(checkpoint, stack) in (None, TRTLLM):
         return Part(EITHER, "the MoE kernel may route for itself")
     return Part()
+
+
+def _experts(checkpoint: Checkpoint, stack: Stack) -> Part:
+    if checkpoint.has_flash_format:
+        return Part(ENGINE, expert_sizes.QUANTIZED_ACTIVATIONS)
+    if stack.gpu != HOPPER:
+        return Part(ENGINE, HOPPER_ONLY)
+    name, backend = "+".join(sorted(checkpoint.formats)) or UNQUANTIZED, default_backend(checkpoint, stack)
+    groups = {checkpoint.schemes.of(layer, EXPERTS).group for layer in checkpoint.settings.routing.layers}
+    weight_format = EXPERT_FORMATS.get(name)
+    if weight_format is None or (weight_format == "fp8_block" and min(groups, default=1) == 1):
+        return Part(ENGINE, "the plugin reads only 16-bit weights, fp8 in blocks, MXFP8 and NVFP4")
+    if backend is None:
+        return Part(EITHER, "that depends on the MoE kernel that the engine picks")
+    if (weight_format, layout := EXPERT_LAYOUTS.get(backend, "")) not in expert_sizes.TAKEN_OVER:
+        return Part(ENGINE, f"the engine picks {backend}, whose weights the plugin does not read")
+    width = (checkpoint.count("intermediate_size") or 0) // max(1, stack.tp // stack.ep)
+    if width % (step := HUMMING_WIDTH_STEP if layout == "humming" else WIDTH_STEP):
+        return Part(ENGINE, f"a rank's experts are {width} wide, which is no multiple of {step}")
+    whole_blocks = groups == {FP8_BLOCK} and width % FP8_BLOCK == 0
+    sizes = expert_sizes.taken_over(weight_format, layout, stack.ep > 1, whole_blocks)
+    return Part(PLUGIN, f"for {sizes}") if any(sizes) else Part(ENGINE, expert_sizes.NEVER_FASTER)
 
 
 def _indexer(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> Part:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from minimax_plugin.engines.core import expert_sizes
 from minimax_plugin.engines.core.patching import Engine, PluginError
 from minimax_plugin.engines.swiglu_guard import rules
 from minimax_plugin.tools.check import gpus, stacks
@@ -97,7 +98,8 @@ def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     code, findings = check("--engine", "sglang", "--gpu", "B200", quant=MXFP8)
     assert (code, findings["warnings"]) == (0, [])
     assert runs(findings) == [
-        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "engine", "gate": "engine"}
+        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "engine"}
+        | {"gate": "engine", "experts": "engine"}
     ]
     code, findings = check("--engine", "sglang", quant=MXFP8)
     assert (code, [(trap["gpus"], trap["fatal"]) for trap in findings["warnings"]]) == (
@@ -174,9 +176,44 @@ def test_the_plain_flag_gives_the_gate_only_to_m2_on_sglang(check):
         assert (gate["runs"], "name the part" in gate["reason"]) == ("engine", True)
 
 
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+M2_FP8 = {"config": m2(quantization_config=BLOCKS)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "model", "who", "reason"),
+    [
+        ("vllm --gpu H100 --tp 4", M2_FP8, "plugin", "for 1 to 4 tokens, and 64 tokens or more"),
+        ("vllm --gpu H100 --tp 8 --ep 8", M2_FP8, "plugin", "for 1 to 2 tokens, and 99 tokens or more"),
+        ("vllm --gpu H100 --tp 8", M2_FP8, "plugin", "for 1 to 4 tokens"),
+        ("sglang --gpu H100 --tp 4", M2_FP8, "plugin", "for 1 to 4 tokens, and 64 tokens or more"),
+        ("vllm --gpu H200", {}, "plugin", "for 1 token"),
+        ("vllm --gpu H200", {"quant": MXFP8}, "plugin", "for 1 to 4 tokens"),
+        ("vllm --gpu H200", {"quant": NVFP4}, "engine", expert_sizes.NEVER_FASTER),
+        ("vllm --gpu H200", {"quant": MXFP8, "intermediate_size": 96}, "engine", "no multiple of 64"),
+        ("sglang --gpu H200", {"quant": NVFP4}, "engine", "marlin, whose weights the plugin does not read"),
+        ("vllm --gpu H200", FLASH, "engine", expert_sizes.QUANTIZED_ACTIVATIONS),
+        ("vllm --gpu H200", {"quant": {"quant_method": "fp8"}}, "engine", "fp8 in blocks, MXFP8 and NVFP4"),
+        ("vllm --gpu B200", {}, "engine", "Hopper only"),
+    ],
+)
+def test_the_sizes_at_which_the_experts_are_the_plugins(check, monkeypatch, flags, model, who, reason):
+    sizes = expert_sizes.Sizes
+    for kind, both in {
+        ("fp8_block", "gate_up"): (sizes(4, 64), sizes(0)),
+        ("fp8_block", "up_gate"): (sizes(0), sizes(2, 99)),
+        ("plain", "interleaved_32"): (sizes(1), sizes(0)),
+        ("mxfp8", "humming"): (sizes(4), sizes(0)),
+        ("nvfp4", "humming"): (sizes(0), sizes(4)),
+    }.items():
+        monkeypatch.setitem(expert_sizes.TAKEN_OVER, kind, both)
+    experts = check("--engine", *flags.split(), **model)[1]["servers"][0]["parts"]["experts"]
+    assert (experts["runs"], experts["reason"][-len(reason) :]) == (who, reason)
+
+
 def test_a_release_that_was_not_read_is_promised_nothing(check):
     code, findings = check("--engine", "vllm", "--engine-version", "v0.20.2", "--gpu", "H100", config=m2())
-    assert (code, runs(findings)) == (0, [{"router": "either", "gate": "either"}])
+    assert (code, runs(findings)) == (0, [{"router": "either", "gate": "either", "experts": "either"}])
     assert "may not hold for 0.20.2" in problems(findings)
 
 
