@@ -31,6 +31,13 @@ RAGGED = [(_tokens(100 + seed, int(1.27**seed) + seed), 1 + seed * 7 % 23) for s
 SHORT_TEXTS = [_tokens(200 + seed, 2000) for seed in range(4)]
 """Every block is chosen in these, so no near tie between blocks drowns what the experts do."""
 SHORT_PROMPT = SHORT_TEXTS[0][:40]
+LONG_PREFILL = "a long prefill"
+EXPERT_PROMPTS = {
+    "one token": [_tokens(300, 40)],
+    "four tokens": [_tokens(301 + seed, 40) for seed in range(4)],
+    LONG_PREFILL: [_tokens(305, 4000)],
+}
+"""For each kind of batch that our experts serve, the prompts to send together. Only M2 gets the last."""
 TIED = [_tokens(seed, 2200 + 61 * seed) for seed in range(1, TIE_PROMPTS + 1)]
 
 
@@ -67,7 +74,9 @@ class Case:
     def parts(self):
         usual = M3_PARTS if self.checkpoint.startswith("m3") else ["router"]
         by_default = (self.engine, self.checkpoint[:2]) == ("sglang", "m2")
-        return [*usual, "gate"] if by_default or self.names_the_gate else usual
+        gate = ["gate"] if by_default or self.names_the_gate else []
+        other_weights = "marlin" in self.variant or self.checkpoint in ("m3_fp8", "m3_int4", "m3_static")
+        return [*usual, *gate, *([] if other_weights else ["experts"])]
 
     @property
     def names_the_gate(self):
@@ -100,7 +109,7 @@ FLAGS = {
 TP_FLAGS = {"vllm": "--tensor-parallel-size", "sglang": "--tp-size"}
 BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 M3_PARTS = ["router", "swiglu", "indexer", "attention"]
-EVERY_PART = [*M3_PARTS, "gate"]
+EVERY_PART = [*M3_PARTS, "gate", "experts"]
 ENGINES = ("vllm", "sglang")
 FLASHINFER = Case("vllm", "m3_one_head", True, "fp8")
 """Here vLLM pairs the indexer with FlashInfer's attention."""
@@ -163,6 +172,26 @@ SPOILED_AND_NAMED = [
     Case(engine, "m3", True, f"spoiled-{part}") for engine in ENGINES for part in ("router", "indexer")
 ]
 DISABLED = [Case(engine, "m3", True, "disabled") for engine in ENGINES]
+WITH_OUR_EXPERTS = {
+    **{
+        Case(engine, "m2_fp8_block", True, variant): "fp8_block weights in the gate_up layout"
+        for engine in ENGINES
+        for variant in ("default", "ep2")
+    },
+    Case("vllm", "m3", True, "readme"): "bfloat16 weights in the interleaved_32 layout",
+    Case("vllm", "m3_mxfp8", True, "default"): "mxfp8 weights in the humming layout",
+    Case("vllm", "m3_nvfp4", True, "default"): "nvfp4 weights in the humming layout",
+    Case("sglang", "m3", True): "bfloat16 weights in the gate_up layout",
+    **{Case(engine, "m3", True, "tp2"): "bfloat16 weights in the gate_up layout" for engine in ENGINES},
+}
+"""With how their row in the table begins on Hopper."""
+EXPERT_NOISE_FLOORS = {
+    "m2": Case("vllm", "m2_fp8_block", False, "default"),
+    "m3": Case("vllm", "m3", False, "readme"),
+}
+"""All of M3's formats keep their activations in 16 bits on Hopper, so they share one."""
+FAULTY_EXPERTS = [Case(engine, "m2_fp8_block", True, "default-halved") for engine in ENGINES]
+ASKED_FOR_EXPERTS = [*WITH_OUR_EXPERTS, *EXPERT_NOISE_FLOORS.values(), *FAULTY_EXPERTS]
 _WITH_STOCK = [*COMPARED, *GUARDED, *PUBLISHED]
 CASES = {
     case.name: case
@@ -179,6 +208,7 @@ CASES = {
         DUMMY,
         *OVERRIDDEN,
         *(*RANKS, *ODD_RANK, MTP, *SPOILED, *SPOILED_AND_NAMED, *DISABLED),
+        *ASKED_FOR_EXPERTS,
     ]
 }
 

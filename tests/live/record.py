@@ -26,7 +26,7 @@ from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import under_test
 from minimax_plugin.tools.smoke.server import running, started
 
-from . import cases, faulty_vllm, ranks, spoiled, wrong_activation
+from . import cases, faulty_experts, faulty_vllm, ranks, spoiled, wrong_activation
 
 READY_SECONDS = 900
 BESIDE_THE_README = ("kv-cache-memory-bytes", "gpu-memory-utilization", "enable-prompt-tokens-details")
@@ -56,7 +56,24 @@ def continuation(tested, prompt, count=cases.NEW_TOKENS):
     return {"tokens": said.tokens, "logprobs": said.token_logprobs}
 
 
+def expert_batches(case, tested):
+    answers = {}
+    for kind, prompts in cases.EXPERT_PROMPTS.items():
+        if kind != cases.LONG_PREFILL:
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                answers[kind] = list(
+                    pool.map(lambda each: continuation(tested, each, cases.DECODED_TOKENS), prompts)
+                )
+        elif case.checkpoint.startswith("m2"):
+            answers[kind] = [{"logprobs": text_logprobs(tested, text)} for text in prompts]
+    return answers
+
+
 def ask(case, tested, work, found):
+    if case in cases.ASKED_FOR_EXPERTS:
+        found["expert_batches"] = expert_batches(case, tested)
+        if case.checkpoint == "m2_fp8_block" and case.variant != "default":
+            return
     published = dataclasses.replace(case, plugin=True) in cases.PUBLISHED
     if published or case.checkpoint in cases.FORMATS or case in (*cases.LOST, *cases.UNEQUAL_SCALES):
         found["short"] = [text_logprobs(tested, text) for text in cases.SHORT_TEXTS]
@@ -122,6 +139,8 @@ def record(case, folder, checkpoints):
         command[1:3] = ["-m", spoiled.__name__]
     if case == cases.FAULTY:
         command[1:3] = ["-m", faulty_vllm.__name__]
+    if case in cases.FAULTY_EXPERTS:
+        command[1:3] = ["-m", faulty_experts.__name__]
     if case.fault:
         command[1:3] = ["-m", wrong_activation.__name__]
     found = {}

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from minimax_plugin.engines.swiglu_guard.guard import OUR_BACKEND
+
 from . import cases
 
 AT_MOST = {"m3_bf16": 1.5, "m3_int4": 1.5, "m3_fp8": 2.5}
@@ -33,8 +35,10 @@ def judged(recorded, activations):
 
 
 def probe_row(record):
+    """That of the engine's kernel."""
     (worker,) = record["status"]
-    (row,) = [row for row in worker["parts"] if row["part"] == "probe"]
+    rows = (row for row in worker["parts"] if row["part"] == "probe")
+    (row,) = [row for row in rows if not row["detail"].startswith(OUR_BACKEND)]
     return row
 
 

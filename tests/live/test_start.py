@@ -55,7 +55,7 @@ def test_every_rank_tests_and_runs_every_part_and_has_its_gauges(recorded, case)
 def test_kernels_that_fail_leave_the_server_on_its_own_code(recorded, case):
     record = recorded(case)
     (worker,) = record["status"]
-    assert running(worker) == ["swiglu"]
+    assert running(worker) == ["swiglu", "experts"]
     for row in (row for row in worker["parts"] if row["part"] in cases.SPOILED_PARTS):
         assert row["detail"].startswith("its self-test failed")
         assert WORDS[cases.SPOILED_PARTS[row["part"]]] in row["detail"]
@@ -91,6 +91,6 @@ def test_an_mtp_draft_serves_and_has_its_own_rows(recorded):
     record = recorded(cases.MTP)
     (worker,) = record["status"]
     (draft,) = worker["drafts"]
-    assert running(worker) == running(draft) == cases.M3_PARTS
+    assert running(worker) == running(draft) == cases.MTP.parts
     assert (worker["parts"][0]["layers"], draft["parts"][0]["layers"]) == ("1-2", "0")
     assert record["counters"]["spec_decode_num_draft_tokens"] > 0
