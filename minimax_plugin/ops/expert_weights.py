@@ -12,7 +12,7 @@ from .checks import FLOATS, check_int, check_tensor
 WEIGHT_NAMES = ("w13", "w2", "w13_scale", "w2_scale", "w13_global_scale", "w2_global_scale")
 FP8 = torch.float8_e4m3fn
 VALUE_DTYPES = {"fp8_block": FP8, "mxfp8": FP8, "nvfp4": torch.uint8}
-SCALE_DTYPES = {"fp8_block": (torch.float32,), "mxfp8": (torch.uint8, torch.float8_e8m0fnu), "nvfp4": (FP8,)}
+SCALE_DTYPES = {"fp8_block": torch.float32, "mxfp8": torch.uint8, "nvfp4": FP8}
 MIN_BLOCK_COLUMNS = 16
 """A thread loads this many fp8 weights at once, and gives them one scale."""
 
@@ -70,7 +70,7 @@ def _check_matrix(
     _check_aligned(name, values)
     if scales is None:
         return
-    dtypes, name = SCALE_DTYPES[settings.weight_format], f"{name}_scale"
+    dtypes, name = (SCALE_DTYPES[settings.weight_format],), f"{name}_scale"
     if group and repacked:
         check_tensor(name, scales, dtypes, device, experts=experts, groups=columns // group, rows=rows)
         _check_aligned(name, scales)

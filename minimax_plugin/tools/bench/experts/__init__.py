@@ -23,11 +23,15 @@ SETUPS = (
     Setup("vLLM", M2, "fp8_block", "gate_up", ("humming", "marlin"), tp=4),  # Too narrow for DeepGEMM.
     Setup("vLLM", M2, "fp8_block", "up_gate", ("triton", "deep_gemm"), ep=8),
     Setup("vLLM", M3, "plain", "interleaved_32", ("triton",), tp=8),
+    Setup("vLLM", M3, "plain", "interleaved_32", ("triton",), ep=8),
     Setup("vLLM", M3, "mxfp8", "humming", ("marlin",), tp=8),
+    Setup("vLLM", M3, "mxfp8", "humming", ("marlin",), ep=8),
     Setup("vLLM", M3, "nvfp4", "humming", ("marlin",), tp=4),
+    Setup("vLLM", M3, "nvfp4", "humming", ("marlin",), ep=4),
     Setup("SGLang", M2, "fp8_block", "gate_up", ("deep_gemm",), tp=4),
     Setup("SGLang", M2, "fp8_block", "gate_up", ("deep_gemm",), ep=8),
     Setup("SGLang", M3, "plain", "gate_up", tp=8, shared=1),
+    Setup("SGLang", M3, "plain", "gate_up", ep=8),
     Setup("SGLang", M3, "nvfp4", None, tp=4),
 )
 """SGLang refuses M3 in MXFP8 on Hopper."""
