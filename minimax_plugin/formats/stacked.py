@@ -33,6 +33,14 @@ FORMATS = {
 }
 
 
+def width_of(w2: torch.Tensor, weight_format: str, layout: str) -> int:
+    """The experts' intermediate size."""
+    bits = FORMATS[weight_format].bits
+    return (
+        humming.shape_of(w2, bits)[1] if layout == "humming" else w2.shape[2] * 8 * w2.element_size() // bits
+    )
+
+
 def gate_and_up_rows(layout: str, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows of `w13` that hold gate, and those that hold up."""
     column = torch.arange(width)

@@ -5,7 +5,7 @@ import torch
 from ..common.limits import MAX_HIDDEN
 from ..common.settings import Experts
 from ..formats import fp8_block, humming
-from ..formats.stacked import FORMATS
+from ..formats.stacked import FORMATS, width_of
 from ..runtime.launch import Values
 from .checks import FLOATS, check_int, check_tensor
 
@@ -31,7 +31,7 @@ def check_weights(settings: Experts, tensors: Values) -> None:
 
     dtype = torch.int32 if layout == "humming" else VALUE_DTYPES.get(name, hidden.dtype)
     check_tensor("w2", w2 := tensors["w2"], (dtype,), hidden.device, experts=None, hidden=None, width=None)
-    experts, width = len(w2), width_of(settings, w2)
+    experts, width = len(w2), width_of(w2, name, layout)
     for what, size, step in (
         ("the width of hidden", hidden.shape[1], humming.TILE_ROWS if layout == "humming" else 32),
         ("the experts' width in w2", width, humming.TILE_ROWS if layout == "humming" else 32),
@@ -47,13 +47,6 @@ def check_weights(settings: Experts, tensors: Values) -> None:
             "w13_global_scale", tensors["w13_global_scale"], FLOATS, device, experts=experts, halves=2
         )
         check_tensor("w2_global_scale", tensors["w2_global_scale"], FLOATS, device, experts=experts)
-
-
-def width_of(settings: Experts, w2: torch.Tensor) -> int:
-    bits = FORMATS[settings.weight_format].bits
-    if settings.weight_layout == "humming":
-        return humming.shape_of(w2, bits)[1]
-    return w2.shape[2] * 8 * w2.element_size() // bits
 
 
 def _check_matrix(

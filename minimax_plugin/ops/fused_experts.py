@@ -8,11 +8,12 @@ import torch
 from .. import reference
 from ..common.limits import EXPERTS_SCRATCH_BYTES, MAX_EXPERTS, MAX_SLOTS
 from ..common.settings import Experts
+from ..formats.stacked import width_of
 from ..runtime.launch import Values
 from ..runtime.op import Op, Program, custom_op, runs_kernels
 from ..swiglu import SwigluParams
 from .checks import FLOATS, INTEGERS, check_finite, check_int, check_tensor, scratch_size
-from .expert_weights import WEIGHT_NAMES, check_weights, width_of
+from .expert_weights import WEIGHT_NAMES, check_weights
 
 HIDDEN_DTYPES = (torch.bfloat16, torch.float16)
 INPUT_NAMES = ("hidden", "topk_weights", "topk_ids", "expert_map", *WEIGHT_NAMES)
@@ -117,7 +118,8 @@ def _prepare(settings: Experts, scratch: torch.Tensor | int | None, **tensors: A
     from ..kernels.moe.experts.workspace import Shape
 
     w2 = tensors["w2"]
-    shape = Shape(tensors["topk_ids"].shape[1], len(w2), hidden.shape[1], width_of(settings, w2))
+    width = width_of(w2, settings.weight_format, settings.weight_layout)
+    shape = Shape(tensors["topk_ids"].shape[1], len(w2), hidden.shape[1], width)
     program = plan(settings, tensors, shape, limit)
     return program._replace(buffers={**result, **program.buffers})
 

@@ -96,6 +96,7 @@ def other_variants(capability):
         gate_route(torch.zeros(tokens, 256).bfloat16(), torch.zeros(32, 256), 2)
     for tokens, *kind in ((1, "mxfp8", "humming"), (1, "nvfp4", "humming"), (9, "nvfp4"), (9, "plain")):
         fused_experts(**make_call("cpu", tokens, *kind, hidden=512, width=256), swiglu=M3)
+    fused_experts(**make_call("cpu", 9, "mxfp8"))  # One step of K, which Triton compiles without a loop.
     for tokens in (1, 800):
         attend(tokens, 9000, cache=FP8 if capability >= 89 else None)
 

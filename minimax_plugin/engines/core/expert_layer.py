@@ -10,6 +10,7 @@ import torch
 from ...checkpoint.config import quant_config_of
 from ...checkpoint.values import lookup
 from ...common.limits import EXPERTS_SCRATCH_BYTES
+from ...formats import stacked
 from ...ops.fused_experts import fused_experts
 from ...runtime.op import runs_kernels
 from ...swiglu import SwigluParams
@@ -37,7 +38,8 @@ class ExpertLayer:
     dtype: torch.dtype
     hidden: int
     slots: int
-    expert_parallel: bool
+    expert_ranks: int
+    """The ranks among which the experts are divided. 1 without expert parallelism."""
     scale: float = 1.0
     max_tokens: int | None = None
     """The largest batch, if the engine has a limit."""
@@ -53,6 +55,10 @@ class ExpertLayer:
         """`tensors` are the layer's, and `out` and `scratch` if there are any."""
         return fused_experts(hidden, topk_weights=weights, topk_ids=ids, **self.settings(), **tensors)
 
+    @property
+    def expert_parallel(self) -> bool:
+        return self.expert_ranks > 1
+
     @cached_property
     def device(self) -> torch.device:
         return self.tensors()["w13"].device
@@ -65,8 +71,10 @@ class ExpertLayer:
             == tuple(FP8_BLOCK * count for count in tensors[f"{name}_scale"].shape[1:])
             for name in ("w13", "w2")
         )
-        kind = (self.weight_format, self.weight_layout, self.expert_parallel, whole_blocks)
-        sizes = expert_sizes.taken_over(*kind)
+        kind = (self.weight_format, self.weight_layout)
+        width = stacked.width_of(tensors["w2"], *kind)
+        weights = expert_sizes.weights_per_token(self.slots, self.hidden, width, self.expert_ranks)
+        sizes = expert_sizes.taken_over(*kind, self.expert_parallel, whole_blocks, weights)
         return sizes if self.max_tokens is None else sizes.within(self.max_tokens)
 
     def scratch_bytes(self, tokens: int) -> int:

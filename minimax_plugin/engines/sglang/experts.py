@@ -64,7 +64,7 @@ class Installer(moe.MoeInstaller):
             dtype=config.params_dtype,
             hidden=config.hidden_size,
             slots=config.top_k,
-            expert_parallel=SGLANG.read(experts, "moe_ep_size") > 1,
+            expert_ranks=SGLANG.read(experts, "moe_ep_size"),
             scale=config.routed_scaling_factor or 1.0,
         )
         if reason := ours.unsupported_reason(self.report):

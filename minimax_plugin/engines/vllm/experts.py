@@ -55,7 +55,7 @@ class Installer(moe.MoeInstaller):
             dtype=read("moe_config.in_dtype"),
             hidden=read("moe_config.hidden_dim"),
             slots=read("moe_config.experts_per_token"),
-            expert_parallel=read("moe_config.ep_size") > 1,
+            expert_ranks=read("moe_config.ep_size"),
             max_tokens=VLLM.read(config, "scheduler_config.max_num_batched_tokens"),
         )
         if reason := ours.unsupported_reason(self.report):

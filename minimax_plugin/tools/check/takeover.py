@@ -85,7 +85,9 @@ def _experts(checkpoint: Checkpoint, stack: Stack) -> Part:
     if width % (step := HUMMING_WIDTH_STEP if layout == "humming" else WIDTH_STEP):
         return Part(ENGINE, f"a rank's experts are {width} wide, which is no multiple of {step}")
     whole_blocks = groups == {FP8_BLOCK} and width % FP8_BLOCK == 0
-    sizes = expert_sizes.taken_over(weight_format, layout, stack.ep > 1, whole_blocks)
+    slots, hidden = checkpoint.settings.routing.top_k, checkpoint.count("hidden_size") or 0
+    weights = expert_sizes.weights_per_token(slots, hidden, width, stack.ep)
+    sizes = expert_sizes.taken_over(weight_format, layout, stack.ep > 1, whole_blocks, weights)
     return Part(PLUGIN, f"for {sizes}") if any(sizes) else Part(ENGINE, expert_sizes.NEVER_FASTER)
 
 

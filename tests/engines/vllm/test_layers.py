@@ -46,7 +46,9 @@ def ours_in(model):
     ]
 
 
-PLAIN_SIZES = expert_sizes.taken_over("plain", "gate_up", expert_parallel=False, whole_blocks=False)
+PLAIN_SIZES = expert_sizes.taken_over(
+    "plain", "gate_up", expert_parallel=False, whole_blocks=False, weights=1
+)
 
 
 def test_the_table(tiny, status):

@@ -178,6 +178,7 @@ def test_the_plain_flag_gives_the_gate_only_to_m2_on_sglang(check):
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 M2_FP8 = {"config": m2(quantization_config=BLOCKS)}
+M3_RANK = {"quant": MXFP8, "hidden_size": 6144}
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,9 @@ M2_FP8 = {"config": m2(quantization_config=BLOCKS)}
         ("vllm --gpu H100 --tp 8", M2_FP8, "plugin", "for 1 to 4 tokens"),
         ("sglang --gpu H100 --tp 4", M2_FP8, "plugin", "for 1 to 4 tokens, and 64 tokens or more"),
         ("vllm --gpu H200", {}, "plugin", "for 1 token"),
-        ("vllm --gpu H200", {"quant": MXFP8}, "plugin", "for 1 to 4 tokens"),
+        ("vllm --gpu H200", M3_RANK | {"intermediate_size": 384}, "plugin", "for 1 to 4 tokens"),
+        ("vllm --gpu H200", M3_RANK | {"intermediate_size": 768}, "plugin", "for 1 to 2 tokens"),
+        ("vllm --gpu H200", M3_RANK | {"intermediate_size": 3072}, "plugin", "for 1 token"),
         ("vllm --gpu H200", {"quant": NVFP4}, "engine", expert_sizes.NEVER_FASTER),
         ("vllm --gpu H200", {"quant": MXFP8, "intermediate_size": 96}, "engine", "no multiple of 64"),
         ("sglang --gpu H200", {"quant": NVFP4}, "engine", "marlin, whose weights the plugin does not read"),

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...common.device import INTERPRETED, Gpu, cdiv
-from .gemv_tile import HUMMING_ROWS, chunks_per_row
+from .gemv_tile import count_chunks
 from .matrix import Matrix
 from .workspace import MIN_BLOCK_M, QUANT_GROUP
 
@@ -40,14 +40,14 @@ TP_WIDTH = 768
 
 def gemv_configs(w13: Matrix, w2: Matrix, slots: int) -> tuple[GemvConfig, GemvConfig]:
     up, down = GEMV_CONFIGS[w13.format, w13.layout == "humming"]
-    return _fitted(up, w13, chunks_per_row(w13)), _fitted(down, w2, slots * chunks_per_row(w2))
+    return _fitted(up, w13, 1), _fitted(down, w2, slots)
 
 
-def _fitted(config: GemvConfig, matrix: Matrix, chunks: int) -> GemvConfig:
-    rows = (
-        HUMMING_ROWS.value if matrix.layout == "humming" else INTERPRETER_ROWS if INTERPRETED else config.rows
-    )
-    return config._replace(rows=rows, depth=min(config.depth, cdiv(chunks, 32 * config.warps)))
+def _fitted(config: GemvConfig, matrix: Matrix, experts: int) -> GemvConfig:
+    """With no more depth than the work of a program that reads this many experts can fill."""
+    rows = INTERPRETER_ROWS if INTERPRETED and matrix.layout != "humming" else config.rows
+    tiles = cdiv(experts * count_chunks(matrix, rows), 32 * config.warps)
+    return config._replace(rows=rows, depth=min(config.depth, tiles))
 
 
 def slot_programs(w2: Matrix, slots: int) -> int:

@@ -10,7 +10,16 @@ import triton.language as tl
 
 from ...common.device import narrow, wait_for_inputs, widen
 from ..activation import activate
-from .gemv_tile import Weights, accumulate, fold_rows, load_inputs, load_tile, rows_of, unpack_inputs
+from .gemv_tile import (
+    Weights,
+    accumulate,
+    fold_rows,
+    load_inputs,
+    load_tile,
+    rows_of,
+    unpack_inputs,
+    zero_sums,
+)
 from .ids import INVALID, SKIPPED, local_experts
 from .matrix import gate_and_up_rows, global_scale
 
@@ -72,7 +81,7 @@ def _experts_gemv_up(
             factor *= global_scale(w2_global_scale_ptr, expert, 0, W2)
             gate_scale = global_scale(w13_global_scale_ptr, expert, 0, W13)
             up_scale = global_scale(w13_global_scale_ptr, expert, 1, W13)
-            gate, up = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((ROWS, THREADS), tl.float32)
+            gate, up = zero_sums(ROWS, THREADS, W13), zero_sums(ROWS, THREADS, W13)
             for first in range(0, CHUNKS, DEPTH * THREADS):
                 loaded: tl.tuple = ()
                 for step in tl.static_range(DEPTH):
@@ -80,13 +89,13 @@ def _experts_gemv_up(
                     live = chunk < CHUNKS if CHUNKS % (DEPTH * THREADS) else None
                     gate_tile = load_tile(weights, expert, gate_row, chunk, live, ROWS, W13)
                     up_tile = load_tile(weights, expert, up_row, chunk, live, ROWS, W13)
-                    loaded += ((gate_tile, up_tile, load_inputs(inputs_ptr, chunk, live, W13)),)
+                    loaded += ((gate_tile, up_tile, load_inputs(inputs_ptr, chunk, live, ROWS, W13)),)
                 if _after_loads(first_token):
                     for step in tl.static_range(DEPTH):
                         x = unpack_inputs(loaded[step][2], DTYPE)
                         gate = accumulate(gate, loaded[step][0], x, DTYPE, W13)
                         up = accumulate(up, loaded[step][1], x, DTYPE, W13)
-            gate_sum, up_sum = tl.split(tl.sum(tl.join(fold_rows(gate), fold_rows(up)), 0))
+            gate_sum, up_sum = tl.split(tl.sum(tl.join(fold_rows(gate, ROWS), fold_rows(up, ROWS)), 0))
             result = activate(gate_sum * gate_scale, up_sum * up_scale, SWIGLU) * factor
             row_ptr = scratch_ptr.to(tl.pointer_type(tl.bfloat16)) + (token * SLOTS + slot) * W2.columns
             tl.store(row_ptr + columns, narrow(result, tl.bfloat16))
@@ -129,7 +138,7 @@ def _experts_gemv_down(
     # The live slots in order, in four bits each.
     slot_list = tl.sum((slots * is_live).to(tl.int64) << (4 * (tl.cumsum(is_live) - is_live)).to(tl.int64))
 
-    acc = tl.zeros((ROWS, THREADS), tl.float32)
+    acc = zero_sums(ROWS, THREADS, W2)
     for first in range(0, tl.maximum(live_chunks, 1), DEPTH * THREADS):
         tiles: tl.tuple = ()
         places: tl.tuple = ()
@@ -140,16 +149,16 @@ def _experts_gemv_down(
             else:
                 place, chunk = (start + thread) // CHUNKS, (start + thread) % CHUNKS
             live = thread < live_chunks - start
-            slot = (slot_list >> (4 * place & 63).to(tl.int64)).to(tl.int32) & 15
+            slot = (slot_list >> tl.cast(4 * place & 63, tl.int64)).to(tl.int32) & 15
             expert = local_experts(tl.load(ids_ptr + slot), expert_map_ptr, W2.experts, MAP_LENGTH)
             tiles += (load_tile(weights, expert, first_row, chunk, live, ROWS, W2),)
             places += ((activations_ptr + slot * W2.columns, chunk, live),)
         wait_for_inputs(USE_PDL)
         inputs: tl.tuple = ()
         for step in tl.static_range(DEPTH):
-            inputs += (load_inputs(places[step][0], places[step][1], places[step][2], W2),)
+            inputs += (load_inputs(places[step][0], places[step][1], places[step][2], ROWS, W2),)
         if _after_loads(first_token):
             for step in tl.static_range(DEPTH):
                 acc = accumulate(acc, tiles[step], unpack_inputs(inputs[step], tl.bfloat16), DTYPE, W2)
-    result = tl.where(any_invalid, float("nan"), tl.sum(fold_rows(acc), 0))
+    result = tl.where(any_invalid, float("nan"), tl.sum(fold_rows(acc, ROWS), 0))
     tl.store(out_ptr + (first_token + token) * W2.rows + rows, narrow(result, DTYPE))

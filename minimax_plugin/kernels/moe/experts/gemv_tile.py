@@ -4,10 +4,9 @@ A program computes `ROWS` outputs. Their inputs are cut into chunks, and a tile 
 thread, so a thread multiplies and scales its chunk without talking to another. Every tensor here has an axis
 of `THREADS`, and all its other axes lie in registers.
 
-| Layout | A program's rows | A chunk's columns |
-|---|---|---|
-| a checkpoint's | adjacent | the 8, 16 or 32 that fill 16 bytes |
-| Humming's | 8 that lie 8 apart | the 4 of one lane's MMA fragment (see `formats/humming.py`) |
+In a checkpoint's layout, a chunk is the 8, 16 or 32 columns that fill 16 bytes, in all of the program's rows.
+In Humming's (see `formats/humming.py`), it is one lane's fragments: 4 columns of 8 rows that lie 8 apart.
+There a program takes `ROWS / 2` adjacent lanes of every tile.
 """
 
 from typing import NamedTuple
@@ -25,16 +24,20 @@ class Weights(NamedTuple):
     scales_ptr: tl.tensor
 
 
-def chunks_per_row(matrix: Matrix) -> int:
-    return matrix.columns // (4 if matrix.layout == "humming" else 4 * matrix.values_per_word)
+def count_chunks(matrix: Matrix, rows: int) -> int:
+    """In a program's rows of one expert."""
+    if matrix.layout == "humming":
+        return matrix.columns * rows // 32
+    return matrix.columns // (4 * matrix.values_per_word)
 
 
 @triton.jit
 def rows_of(block: tl.tensor, ROWS: tl.constexpr, W: tl.constexpr) -> tl.tuple:
     """The first of a program's rows, and all of them."""
     if W.layout == "humming":
-        first = block // 8 * 64 + block % 8
-        return first, first + 8 * tl.arange(0, ROWS)
+        QUADS: tl.constexpr = ROWS // HUMMING_ROWS
+        first, index = block * QUADS // 8 * 64 + block * QUADS % 8, tl.arange(0, ROWS)
+        return first, first + index // QUADS * 8 + index % QUADS
     else:
         return block * ROWS, block * ROWS + tl.arange(0, ROWS)
 
@@ -77,15 +80,15 @@ def load_tile(
     scales: tl.tuple = ()
     if W.layout == "humming":
         LANE_WORDS: tl.constexpr = 32 // W.values_per_word
-        lanes_before = first_row // 64 * 32 + first_row % 8 * 4
-        words_ptr += chunk // 4 * W.stride_row + (lanes_before + chunk % 4) * LANE_WORDS
+        tile, lane = chunk // (ROWS // 2), chunk % (ROWS // 2)
+        quads_before = first_row // 64 * 8 + first_row % 8
+        words_ptr += tile * W.stride_row + (4 * quads_before + lane) * LANE_WORDS
         for first in tl.static_range(0, LANE_WORDS, 4):
             words += (_load(words_ptr[:, None] + first + vector, live, True),)
-        scales_ptr = weights.scales_ptr.to(tl.pointer_type(tl.int64)) + first_row // 64 * 8 + first_row % 8
+        scales_ptr = weights.scales_ptr.to(tl.pointer_type(tl.int64)) + quads_before
         scales_ptr += expert.to(tl.int64) * (W.scale_strides[0] // 8)
-        scales += (
-            _load(scales_ptr + chunk // (W.block_columns // 4) * (W.scale_strides[1] // 8), live, False),
-        )
+        scales_ptr += tile // (W.block_columns // 16) * (W.scale_strides[1] // 8) + lane // 4
+        scales += (_load(scales_ptr, live, False),)
     else:
         COLUMNS: tl.constexpr = 4 * W.values_per_word
         row = first_row + tl.arange(0, ROWS)[:, None]
@@ -104,11 +107,13 @@ def load_tile(
 
 
 @triton.jit
-def load_inputs(ptr: tl.tensor, chunk: tl.tensor, live: tl.tensor, W: tl.constexpr) -> tl.tuple:
+def load_inputs(
+    ptr: tl.tensor, chunk: tl.tensor, live: tl.tensor, ROWS: tl.constexpr, W: tl.constexpr
+) -> tl.tuple:
     """The 16-bit activations for a chunk's columns, as one tensor of words for each two columns."""
     words_ptr = ptr.to(tl.pointer_type(tl.int32))
     if W.layout == "humming":
-        words_ptr += chunk // 4 * 8 + chunk % 4
+        words_ptr += chunk // (ROWS // 2) * 8 + chunk % 4
         return _load(words_ptr, live, False), _load(words_ptr + 4, live, False)
     else:
         WORDS: tl.constexpr = 2 * W.values_per_word
@@ -128,10 +133,16 @@ def unpack_inputs(words: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def zero_sums(ROWS: tl.constexpr, THREADS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    """A sum for each row that a thread works on."""
+    return tl.zeros((HUMMING_ROWS if W.layout == "humming" else ROWS, THREADS), tl.float32)
+
+
+@triton.jit
 def accumulate(
     acc: tl.tensor, tile: tl.tuple, x: tl.tuple, DTYPE: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
-    """Add each thread's products to `acc`, which is `[ROWS, THREADS]`. `DTYPE` is a plain matrix's."""
+    """Add each thread's products to `acc`, which began as `zero_sums`. `DTYPE` is a plain matrix's."""
     words, scales = tile
     if W.layout == "humming" and W.format == "nvfp4":
         return acc + tl.trans(_humming_nvfp4(words, scales[0], x, W))
@@ -206,13 +217,16 @@ def _by_row(each_byte: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def fold_rows(acc: tl.tensor) -> tl.tensor:
+def fold_rows(acc: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Partial sums `[THREADS / ROWS, ROWS]` of `acc`, with one in each thread.
 
     Each step adds neighbouring threads' sums and leaves each with half of the rows. That takes a quarter of
     the shuffles of summing every row in every thread.
     """
-    return _fold(acc[:, :, None])
+    OWN: tl.constexpr = acc.shape[0]
+    QUADS: tl.constexpr = ROWS // OWN  # In Humming's layout, neighbouring quads of threads hold other rows.
+    by_quad = tl.permute(tl.reshape(acc, (OWN, acc.shape[1] // (4 * QUADS), QUADS, 4)), (0, 1, 3, 2))
+    return _fold(tl.reshape(by_quad, (OWN, acc.shape[1] // QUADS, QUADS)))
 
 
 @triton.jit

@@ -62,8 +62,8 @@ def _load_weights(
         scales = decode_scales(stored, W)
         scaled: tl.tuple = ()
         for index in tl.static_range(len(values)):
-            scaled += (narrow(values[index] * scales, DTYPE),)
-        return _interleave(scaled)
+            scaled += (values[index] * scales,)
+        return narrow(_interleave(scaled), DTYPE)
 
 
 @triton.jit

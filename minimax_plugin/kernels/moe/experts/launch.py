@@ -17,7 +17,7 @@ from ....runtime.op import Program
 from ...common.device import Gpu, cdiv, describe
 from . import configs
 from .gemv import _experts_gemv_down, _experts_gemv_up
-from .gemv_tile import chunks_per_row
+from .gemv_tile import count_chunks
 from .grouped import _experts_grouped_down, _experts_grouped_up
 from .matrix import Matrix
 from .rows import BLOCK_COLUMNS, BLOCK_GROUPS, _experts_quantize, _experts_sum
@@ -133,7 +133,7 @@ class _Call:
                 "W2": self.w2,
                 "SLOTS": shape.slots,
                 "MAP_LENGTH": self.map_length,
-                "CHUNKS": chunks_per_row(matrix),
+                "CHUNKS": count_chunks(matrix, config.rows),
                 "ROWS": config.rows,
                 "THREADS": 32 * config.warps,
                 "DEPTH": config.depth,
