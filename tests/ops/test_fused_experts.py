@@ -267,6 +267,29 @@ def test_hummings_nvfp4_takes_activations_beyond_fp16s_range(kernel_device, size
     assert errors(fused_experts(**call), call).max() < 0.005
 
 
+def test_hummings_nvfp4_does_not_overflow_on_the_largest_values(kernel_device):
+    """Every weight is 6 times 448, and every activation is just under a power of two."""
+    call = make_call(
+        kernel_device, 1, "nvfp4", "humming", experts=2, width=768 if kernel_device == "cuda" else 64
+    )
+    for name in ("w13", "w2"):
+        call[name].fill_(0x77777777)
+        call[f"{name}_scale"].view(torch.uint8).fill_(0x7E)
+    call["hidden"].fill_(255 / 128)
+    assert errors(fused_experts(**call), call).max() < 0.005
+
+
+@pytest.mark.parametrize("width", [256, 1024])
+def test_hummings_down_kernel_with_whole_tiles_in_a_slot(kernel_device, width, monkeypatch):
+    from minimax_plugin.kernels.moe.experts import configs
+
+    wide = (configs.GemvConfig(64, 8, 1), configs.GemvConfig(8, 2, 2))
+    monkeypatch.setitem(configs.GEMV_CONFIGS, ("mxfp8", True), wide)
+    call = make_call(kernel_device, 1, "mxfp8", "humming", width=width, slots=3)
+    call["topk_ids"][0, 1] = -1
+    assert errors(fused_experts(**call), call).max() < 0.005
+
+
 def test_hummings_padded_tensors_are_read_through_views(kernel_device):
     call = make_call(kernel_device, 1, "nvfp4", "humming", width=64)
     expected = fused_experts(**call)

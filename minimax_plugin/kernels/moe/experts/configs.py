@@ -30,7 +30,7 @@ GEMV_CONFIGS = {
     ("mxfp8", False): (GemvConfig(2, 4, 3), GemvConfig(4, 1, 3)),
     ("nvfp4", False): (GemvConfig(2, 2, 3), GemvConfig(4, 1, 3)),
     ("mxfp8", True): (GemvConfig(8, 8, 1), GemvConfig(8, 2, 3)),
-    ("nvfp4", True): (GemvConfig(8, 8, 2), GemvConfig(8, 2, 6)),
+    ("nvfp4", True): (GemvConfig(16, 8, 3), GemvConfig(8, 2, 6)),
 }
 INTERPRETER_ROWS = 32
 """The interpreter's time goes by the number of programs."""

@@ -83,18 +83,19 @@ def _experts_gemv_up(
             up_scale = global_scale(w13_global_scale_ptr, expert, 1, W13)
             gate, up = zero_sums(ROWS, THREADS, W13), zero_sums(ROWS, THREADS, W13)
             for first in range(0, CHUNKS, DEPTH * THREADS):
-                loaded: tl.tuple = ()
+                gate_tiles: tl.tuple = ()
+                up_tiles: tl.tuple = ()
+                inputs: tl.tuple = ()
                 for step in tl.static_range(DEPTH):
                     chunk = first + step * THREADS + tl.arange(0, THREADS)
                     live = chunk < CHUNKS if CHUNKS % (DEPTH * THREADS) else None
-                    gate_tile = load_tile(weights, expert, gate_row, chunk, live, ROWS, W13)
-                    up_tile = load_tile(weights, expert, up_row, chunk, live, ROWS, W13)
-                    loaded += ((gate_tile, up_tile, load_inputs(inputs_ptr, chunk, live, ROWS, W13)),)
+                    gate_tiles += (load_tile(weights, expert, gate_row, chunk, live, ROWS, W13),)
+                    up_tiles += (load_tile(weights, expert, up_row, chunk, live, ROWS, W13),)
+                    inputs += (load_inputs(inputs_ptr, chunk, live, ROWS, W13),)
                 if _after_loads(first_token):
-                    for step in tl.static_range(DEPTH):
-                        x = unpack_inputs(loaded[step][2], DTYPE)
-                        gate = accumulate(gate, loaded[step][0], x, DTYPE, W13)
-                        up = accumulate(up, loaded[step][1], x, DTYPE, W13)
+                    x = unpack_inputs(inputs, DTYPE)
+                    gate = accumulate(gate, gate_tiles, x, DTYPE, W13)
+                    up = accumulate(up, up_tiles, x, DTYPE, W13)
             gate_sum, up_sum = tl.split(tl.sum(tl.join(fold_rows(gate, ROWS), fold_rows(up, ROWS)), 0))
             result = activate(gate_sum * gate_scale, up_sum * up_scale, SWIGLU) * factor
             row_ptr = scratch_ptr.to(tl.pointer_type(tl.bfloat16)) + (token * SLOTS + slot) * W2.columns
@@ -144,7 +145,9 @@ def _experts_gemv_down(
         places: tl.tuple = ()
         for step in tl.static_range(DEPTH):
             start, thread = first + step * THREADS, tl.arange(0, THREADS)
-            if CHUNKS % THREADS == 0:  # The tile lies in one slot, so most of its addresses are scalars.
+            if CHUNKS % THREADS == 0 and DEPTH * THREADS % CHUNKS == 0:  # As below, with constant offsets.
+                place, chunk = first // CHUNKS + step * THREADS // CHUNKS, step * THREADS % CHUNKS + thread
+            elif CHUNKS % THREADS == 0:  # The tile lies in one slot, so most of its addresses are scalars.
                 place, chunk = start // CHUNKS, start % CHUNKS + thread
             else:
                 place, chunk = (start + thread) // CHUNKS, (start + thread) % CHUNKS
@@ -158,7 +161,6 @@ def _experts_gemv_down(
         for step in tl.static_range(DEPTH):
             inputs += (load_inputs(places[step][0], places[step][1], places[step][2], ROWS, W2),)
         if _after_loads(first_token):
-            for step in tl.static_range(DEPTH):
-                acc = accumulate(acc, tiles[step], unpack_inputs(inputs[step], tl.bfloat16), DTYPE, W2)
+            acc = accumulate(acc, tiles, unpack_inputs(inputs, tl.bfloat16), DTYPE, W2)
     result = tl.where(any_invalid, float("nan"), tl.sum(fold_rows(acc, ROWS), 0))
     tl.store(out_ptr + (first_token + token) * W2.rows + rows, narrow(result, DTYPE))

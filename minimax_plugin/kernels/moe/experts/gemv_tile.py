@@ -14,9 +14,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .matrix import Matrix, decode_scales, scale_ptrs, unpack, unpack_16_bits, unpack_e2m1, unpack_e4m3
-
-HUMMING_ROWS = tl.constexpr(8)
+from .gemv_humming import HUMMING_ROWS, mxfp8_sums, nvfp4_sums
+from .matrix import Matrix, decode_scales, scale_ptrs, unpack, unpack_16_bits
 
 
 class Weights(NamedTuple):
@@ -125,95 +124,59 @@ def load_inputs(
 
 
 @triton.jit
-def unpack_inputs(words: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
-    values: tl.tuple = ()
-    for index in tl.static_range(len(words)):
-        values += unpack_16_bits(words[index], DTYPE)
-    return values
-
-
-@triton.jit
 def zero_sums(ROWS: tl.constexpr, THREADS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
     """A sum for each row that a thread works on."""
     return tl.zeros((HUMMING_ROWS if W.layout == "humming" else ROWS, THREADS), tl.float32)
 
 
 @triton.jit
+def unpack_inputs(steps: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """For each result of `load_inputs`, one fp32 tensor for each column."""
+    unpacked: tl.tuple = ()
+    for step in tl.static_range(len(steps)):
+        values: tl.tuple = ()
+        for index in tl.static_range(len(steps[step])):
+            values += unpack_16_bits(steps[step][index], DTYPE)
+        unpacked += (values,)
+    return unpacked
+
+
+@triton.jit
 def accumulate(
+    acc: tl.tensor, tiles: tl.tuple, inputs: tl.tuple, DTYPE: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    """Add each tile times its inputs to `acc`, which began as `zero_sums`. `DTYPE` is a plain matrix's."""
+    if W.layout == "humming" and W.format == "nvfp4":
+        acc += tl.trans(nvfp4_sums(tiles, inputs, W))
+    else:
+        for step in tl.static_range(len(tiles)):
+            if W.layout == "humming":
+                acc += tl.trans(mxfp8_sums(tiles[step], inputs[step], W))
+            else:
+                acc = _add_products(acc, tiles[step], inputs[step], DTYPE, W)
+    return acc
+
+
+@triton.jit
+def _add_products(
     acc: tl.tensor, tile: tl.tuple, x: tl.tuple, DTYPE: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
-    """Add each thread's products to `acc`, which began as `zero_sums`. `DTYPE` is a plain matrix's."""
     words, scales = tile
-    if W.layout == "humming" and W.format == "nvfp4":
-        return acc + tl.trans(_humming_nvfp4(words, scales[0], x, W))
-    elif W.layout == "humming":
-        return acc + tl.trans(_humming_mxfp8(words, scales[0], x, W))
-    else:
-        vector = _unbind(words[0])
-        values: tl.tuple = ()
-        for index in tl.static_range(4):
-            values += unpack(vector[index], DTYPE, W)
-        if W.format == "plain":
-            for index in tl.static_range(len(x)):
-                acc += values[index] * x[index]
-        else:
-            GROUP: tl.constexpr = len(x) // len(scales)
-            for group in tl.static_range(len(scales)):
-                total = values[group * GROUP] * x[group * GROUP]
-                for index in tl.static_range(group * GROUP + 1, (group + 1) * GROUP):
-                    total += values[index] * x[index]
-                acc += total * decode_scales(scales[group], W)
-        return acc
-
-
-@triton.jit
-def _humming_mxfp8(words: tl.tuple, scales: tl.tensor, x: tl.tuple, W: tl.constexpr) -> tl.tensor:
-    """`[THREADS, 8]`, with each row's scaled sum. A word holds one row."""
-    first, second = unpack(words[0], None, W), unpack(words[1], None, W)
-    x = (x[0][:, None], x[1][:, None], x[2][:, None], x[3][:, None])
-    low = first[0] * x[0] + first[2] * x[1] + first[1] * x[2] + first[3] * x[3]
-    high = second[0] * x[0] + second[2] * x[1] + second[1] * x[2] + second[3] * x[3]
-    sums = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], HUMMING_ROWS))
-    both = _words_of(scales)
-    return sums * decode_scales(_by_row((both & 255, both >> 8 & 255, both >> 16 & 255, both >> 24 & 255)), W)
-
-
-@triton.jit
-def _humming_nvfp4(words: tl.tuple, scales: tl.tensor, x: tl.tuple, W: tl.constexpr) -> tl.tensor:
-    """The same, where a word holds two rows.
-
-    In fp32 the arithmetic would take longer than the loads. So a row's four products are summed and scaled in
-    fp16, two rows to an instruction, which errs by about 2**-11. First a power of two brings the largest of
-    the four activations to between 128 and 256. Then nothing overflows, and nothing that matters underflows.
-    """
-    peak = tl.maximum(tl.maximum(tl.abs(x[0]), tl.abs(x[1])), tl.maximum(tl.abs(x[2]), tl.abs(x[3])))
-    exponent = tl.maximum((peak.to(tl.int32, bitcast=True) & 0x7F800000) - (7 << 23), 1 << 23)
-    inverse = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
-    halves: tl.tuple = ()
+    vector = _unbind(words[0])
+    values: tl.tuple = ()
     for index in tl.static_range(4):
-        halves += ((x[index] * inverse).to(tl.float16)[:, None, None],)
-    values = unpack_e2m1(words[0], W.has_cvt)
-    sums = tl.join(values[0], values[2]) * halves[0]
-    sums += tl.join(values[4], values[6]) * halves[1]
-    sums += tl.join(values[1], values[3]) * halves[2]
-    sums += tl.join(values[5], values[7]) * halves[3]
-    sums = tl.reshape(sums, (peak.shape[0], HUMMING_ROWS)) * _by_row(
-        unpack_e4m3(_words_of(scales), W.has_cvt)
-    )
-    return sums.to(tl.float32) * exponent.to(tl.float32, bitcast=True)[:, None]
-
-
-@triton.jit
-def _words_of(scales: tl.tensor) -> tl.tensor:
-    """`[THREADS, 2]`, from the int64 that holds a thread's eight scales."""
-    return tl.join(scales.to(tl.int32), (scales >> 32).to(tl.int32))
-
-
-@triton.jit
-def _by_row(each_byte: tl.tuple) -> tl.tensor:
-    """`[THREADS, 8]`, from a value for each of the four bytes of those two words."""
-    joined = tl.join(tl.join(each_byte[0], each_byte[2]), tl.join(each_byte[1], each_byte[3]))
-    return tl.reshape(joined, (joined.shape[0], HUMMING_ROWS))
+        values += unpack(vector[index], DTYPE, W)
+    if W.format == "plain":
+        for index in tl.static_range(len(x)):
+            acc += values[index] * x[index]
+    else:
+        GROUP: tl.constexpr = len(x) // len(scales)
+        for group in tl.static_range(len(scales)):
+            total = values[group * GROUP] * x[group * GROUP]
+            for index in tl.static_range(group * GROUP + 1, (group + 1) * GROUP):
+                total += values[index] * x[index]
+            acc += total * decode_scales(scales[group], W)
+    return acc
 
 
 @triton.jit
@@ -224,9 +187,12 @@ def fold_rows(acc: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     the shuffles of summing every row in every thread.
     """
     OWN: tl.constexpr = acc.shape[0]
-    QUADS: tl.constexpr = ROWS // OWN  # In Humming's layout, neighbouring quads of threads hold other rows.
-    by_quad = tl.permute(tl.reshape(acc, (OWN, acc.shape[1] // (4 * QUADS), QUADS, 4)), (0, 1, 3, 2))
-    return _fold(tl.reshape(by_quad, (OWN, acc.shape[1] // QUADS, QUADS)))
+    QUADS: tl.constexpr = ROWS // OWN
+    if QUADS == 1:
+        return _fold(acc[:, :, None])
+    else:  # In Humming's layout, neighbouring quads of threads hold other rows.
+        by_quad = tl.permute(tl.reshape(acc, (OWN, acc.shape[1] // (4 * QUADS), QUADS, 4)), (0, 1, 3, 2))
+        return _fold(tl.reshape(by_quad, (OWN, acc.shape[1] // QUADS, QUADS)))
 
 
 @triton.jit
