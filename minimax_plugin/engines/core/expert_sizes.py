@@ -33,7 +33,7 @@ TAKEN_OVER = {
     ("fp8_block", "gate_up"): (Sizes(8, 1024), Sizes(4, 300)),
     ("fp8_block", "up_gate"): (Sizes(4, 1024), Sizes(4, 300)),
     ("mxfp8", "humming"): (Sizes(4), Sizes(4)),
-    ("nvfp4", "humming"): (Sizes(2), Sizes(2)),
+    ("nvfp4", "humming"): (Sizes(4), Sizes(4)),
 }
 TIMED_WEIGHTS = {"plain": 36 * 10**6, "fp8_block": 29 * 10**6, "mxfp8": 29 * 10**6, "nvfp4": 57 * 10**6}
 """The most weights that a token meets on one rank in the benchmark's set-ups."""

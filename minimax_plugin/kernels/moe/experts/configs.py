@@ -23,7 +23,7 @@ class GroupedConfig(NamedTuple):
     stages: int
 
 
-# For the up kernel and the down kernel, by format and whether the layout is Humming's.
+# For the up kernel and the down kernel, by format and whether the layout is Humming's. Measured on an H200.
 GEMV_CONFIGS = {
     ("plain", False): (GemvConfig(1, 8, 3), GemvConfig(8, 2, 3)),
     ("fp8_block", False): (GemvConfig(4, 2, 3), GemvConfig(4, 2, 3)),
@@ -32,6 +32,8 @@ GEMV_CONFIGS = {
     ("mxfp8", True): (GemvConfig(8, 8, 1), GemvConfig(8, 2, 3)),
     ("nvfp4", True): (GemvConfig(16, 8, 3), GemvConfig(8, 2, 6)),
 }
+WIDE_NVFP4_UP = GemvConfig(8, 4, 3)
+"""For Humming's NVFP4 above `TP_WIDTH`."""
 INTERPRETER_ROWS = 32
 """The interpreter's time goes by the number of programs."""
 TP_WIDTH = 768
@@ -40,6 +42,8 @@ TP_WIDTH = 768
 
 def gemv_configs(w13: Matrix, w2: Matrix, slots: int) -> tuple[GemvConfig, GemvConfig]:
     up, down = GEMV_CONFIGS[w13.format, w13.layout == "humming"]
+    if (w13.format, w13.layout) == ("nvfp4", "humming") and w2.columns > TP_WIDTH:
+        up = WIDE_NVFP4_UP
     return _fitted(up, w13, 1), _fitted(down, w2, slots)
 
 
