@@ -81,7 +81,8 @@ def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
     rows, servers = gather(runs, "rows"), first_runs(runs, "servers")
     failed = table.failures([row for row in rows if row["suite"] == "experts"])
     return {
-        "clock": [clock_headline(servers)],
+        "published": [clock_headline([row for row in servers if "starts" in row])],
+        "clock": [clock_headline([row for row in servers if "starts" not in row and "M3" in row["server"]])],
         "servers": [conditions(runs, "servers"), table.servers(servers)],
         "traces": [table.traces(gather(runs, "traces"))],
         "host": [conditions(runs, "host"), table.host(first_runs(runs, "host"))],
@@ -126,6 +127,10 @@ if __name__ == "__main__":
     saved = stored.read(DOCS / "performance.json")
     for each in PAGES:
         each.write_text(redrawn(each, saved), "utf-8")
-    together = {"rows": gather(saved, "rows"), "servers": first_runs(saved, "servers")}
+    drawn = [
+        row for row in gather(saved, "rows") if row["suite"] != "experts"
+    ]  # Those would triple its height.
+    together = {"rows": drawn, "servers": first_runs(saved, "servers")}
     (DOCS / "performance.png").unlink(missing_ok=True)  # `plot` never overwrites a file.
-    plot({"card": saved[0]["card"], **together}, DOCS / "performance.png")
+    cards = " or ".join(dict.fromkeys(run["card"] for run in saved))
+    plot({"card": cards, **together}, DOCS / "performance.png")
