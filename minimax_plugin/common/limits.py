@@ -35,7 +35,10 @@ MAX_WEIGHT = 2.0**64
 """What an infinite routing score weighs: no less than any finite logit's, and still finite in a sum."""
 
 MAX_HIDDEN = 2**16
-"""The widest hidden state that `gate_route` and `fused_experts` take."""
+"""The widest hidden state that `gate_route` takes."""
+
+MAX_EXPERT_WIDTH = 2**15
+"""The longest side of an expert's matrix. A GEMV may have a program for each row, along a grid's y axis."""
 
 MAX_SLOTS = 16
 """The most experts that `fused_experts` takes for a token."""

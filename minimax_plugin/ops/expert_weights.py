@@ -2,7 +2,7 @@
 
 import torch
 
-from ..common.limits import MAX_HIDDEN
+from ..common.limits import MAX_EXPERT_WIDTH
 from ..common.settings import Experts
 from ..formats import fp8_block, humming
 from ..formats.stacked import FORMATS, width_of
@@ -32,15 +32,15 @@ def check_weights(settings: Experts, tensors: Values) -> None:
     dtype = torch.int32 if layout == "humming" else VALUE_DTYPES.get(name, hidden.dtype)
     check_tensor("w2", w2 := tensors["w2"], (dtype,), hidden.device, experts=None, hidden=None, width=None)
     experts, width = len(w2), width_of(w2, name, layout)
-    for what, size, step in (
-        ("the width of hidden", hidden.shape[1], humming.TILE_ROWS if layout == "humming" else 32),
-        ("the experts' width in w2", width, humming.TILE_ROWS if layout == "humming" else 32),
-    ):
-        check_int(what, size, step, MAX_HIDDEN)
+    step = humming.TILE_ROWS if layout == "humming" else 32
+    for what, size in (("the width of hidden", hidden.shape[1]), ("the experts' width in w2", width)):
+        check_int(what, size, step, MAX_EXPERT_WIDTH)
         if size % step:
             raise ValueError(f"{what} must be a multiple of {step}, got {size}")
     _check_matrix(settings, tensors, "w2", dtype, (experts, hidden.shape[1], width))
     _check_matrix(settings, tensors, "w13", dtype, (experts, 2 * width, hidden.shape[1]))
+    if name == "fp8_block":
+        _check_unambiguous(width, tensors["w13_scale"].shape[1])
     if name == "nvfp4":
         device = hidden.device
         check_tensor(
@@ -79,6 +79,16 @@ def _check_matrix(
                     f"block's sides are powers of two and it has at least {MIN_BLOCK_COLUMNS} columns, "
                     f"got {list(scales.shape)}"
                 )
+
+
+def _check_unambiguous(width: int, row_blocks: int) -> None:
+    """Blocks tile `w13` as a whole. Scales that could as well tile gate and up apart might be misread."""
+    block = fp8_block.block_size(2 * width, row_blocks)
+    if width % block and row_blocks == 2 * -(-width // block):
+        raise ValueError(
+            f"w13_scale's blocks of {block} rows must divide the experts' width, {width}, since its shape "
+            "does not show where up's scales begin; repeat the scales for smaller blocks"
+        )
 
 
 def _check_aligned(name: str, tensor: torch.Tensor) -> None:

@@ -182,7 +182,11 @@ WITH_OUR_EXPERTS = {
     Case("vllm", "m3_mxfp8", True, "default"): "mxfp8 weights in the humming layout",
     Case("vllm", "m3_nvfp4", True, "default"): "nvfp4 weights in the humming layout",
     Case("sglang", "m3", True): "bfloat16 weights in the gate_up layout",
-    **{Case(engine, "m3", True, "tp2"): "bfloat16 weights in the gate_up layout" for engine in ENGINES},
+    **{
+        Case(engine, "m3", True, variant): "bfloat16 weights in the gate_up layout"
+        for engine in ENGINES
+        for variant in ("tp2", "ep2")
+    },
 }
 """With how their row in the table begins on Hopper."""
 EXPERT_NOISE_FLOORS = {

@@ -196,6 +196,15 @@ def test_the_slots_are_summed_in_fp32(device, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, MANY])
+def test_an_experts_result_may_exceed_fp16_before_its_weight(device, tokens):
+    w13, w2 = torch.zeros(1, 64, 256), torch.zeros(1, 256, 32)
+    w13[:, 0, 0], w13[:, 32, 0], w2[:, :, 0] = 32, 8, 512
+    call = only_expert_zero(device, tokens) | {"w13": w13.to(device).half(), "w2": w2.to(device).half()}
+    call["topk_weights"] /= 8
+    assert (fused_experts(first_column(device, [1], tokens).half(), **call) == 2**17 / 8).all()
+
+
+@pytest.mark.parametrize("tokens", [1, MANY])
 def test_nvfp4_has_a_global_scale_for_gate_and_one_for_up(device, tokens):
     """Raw sums of 1 and global scales of 2 and 4. With the gate's scale for both, it would be 5.807."""
     code_of_one, sizes = 0x02, {"w13": (64, 256), "w2": (256, 32)}

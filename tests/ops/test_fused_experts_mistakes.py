@@ -49,6 +49,11 @@ def test_a_wrong_argument_is_named(reference_device, weight_format, mistake, err
         fused_experts(**call | mistake(call))
 
 
+def test_blocks_that_may_tile_gate_and_up_apart(reference_device):
+    with pytest.raises(ValueError, match="blocks of 128 rows must divide the experts' width, 96"):
+        fused_experts(**make_call(reference_device, 2, "fp8_block", width=96))
+
+
 def test_too_little_scratch(kernel_device):
     with pytest.raises(ValueError, match="scratch must have at least 256 bytes, for one token, got 100"):
         fused_experts(**make_call(kernel_device, 2), scratch=100)

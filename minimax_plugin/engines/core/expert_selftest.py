@@ -19,11 +19,11 @@ from ...ops.selftest.base import LONGEST_REASON, Case, Draw, Expected, Outcome, 
 from .expert_layer import ExpertLayer, Tensors
 
 TOKENS = 32
-"""The distinct ones. The engine's kernel serves a batch of this size."""
-SMALL_TOLERANCE = 0.005
-"""For each token."""
-LARGE_TOLERANCE = 0.07
-"""For `TOKENS` tokens together. With quantised activations, one token's error varies too much for a limit."""
+"""The distinct test tokens. The engine's kernel serves a batch of this size."""
+SMALL_TOLERANCE = 0.01
+"""For each token. Where one neuron dominates, as in some trained experts, two bf16 roundings reach 0.008."""
+LARGE_TOLERANCE = 0.15
+"""For `TOKENS` tokens together. Quantised activations err by 0.045, and by over 0.07 with such a neuron."""
 ENGINE_TOLERANCE = 0.05
 QUANTIZING_ENGINE_TOLERANCE = 0.15
 """Also for all tokens together. A wrong layout, swapped halves or a lost scale give 0.5 or more."""

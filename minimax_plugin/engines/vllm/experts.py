@@ -97,7 +97,7 @@ class Forward:
         self.starting = False
         """Whether vLLM is still measuring its memory or warming up."""
         self._scratch: Callable[[], Any] = expert_layer.scratch_limit
-        """Until `use_workspace`, each call allocates its own, so that none is left for vLLM to overlook."""
+        """Until `use_workspace`, each call allocates its own, so that vLLM's memory profile counts it."""
         self._reserve: Callable[[], None] = lambda: None
 
     def use_workspace(self) -> None:

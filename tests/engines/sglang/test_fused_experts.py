@@ -56,15 +56,16 @@ def one_rank():
 
 
 class Layer:
-    """M3's layer in bf16, or M2's in another format. With `ep`, it is the second of two ranks."""
+    """M3's layer in bf16, or M2's in another format. With `ep`, it is one of several ranks."""
 
-    def __init__(self, monkeypatch, name, ep=False, shared=0, **arguments):
+    def __init__(self, monkeypatch, name, ep=False, shared=0, rank=1, ranks=2, **arguments):
         self.family, self.act = ("m3", RIGHT) if name == "bf16" else ("m2", SILU)
         self.stored, self.slots = Stored(name, 8 + shared, hidden=512), 2 + shared
-        parallel = {"tp_size": 2, "attn_tp_size": 2, "moe_ep_size": 2, "moe_tp_size": 1} if ep else {}
-        parallel |= dict.fromkeys(("tp_rank", "attn_tp_rank", "moe_ep_rank"), 1) if ep else {}
-        parallel |= {"tp_group": SimpleNamespace(world_size=2)} if ep else {}
-        self.first = 4 if ep else 0
+        parallel = dict.fromkeys(("tp_size", "attn_tp_size", "moe_ep_size"), ranks) if ep else {}
+        parallel |= dict.fromkeys(("tp_rank", "attn_tp_rank", "moe_ep_rank"), rank) if ep else {}
+        parallel |= {"tp_group": SimpleNamespace(world_size=ranks), "moe_tp_size": 1} if ep else {}
+        self.local = 8 // ranks if ep else 8
+        self.first = rank * self.local if ep else 0
         with torch.device(DEVICE), runtime_context.get_parallel().override(**parallel):
             self.experts = targets.EXPERTS.get()(
                 *(self.stored.count, self.stored.hidden, self.stored.width, 3),
@@ -105,11 +106,13 @@ class Layer:
 
     def _stand_in(self, hidden_states, topk_output, moe_runner_config, **_):
         weights, ids, _ = topk_output
-        return self.expected(hidden_states, weights, ids.where(ids < 0, ids + self.first))
+        routed = ids.where(ids < 0, ids + self.first)
+        return self.expected(hidden_states, weights, routed.where(ids != self.local, 8))
 
     def expected(self, hidden, weights, ids):
         scale = self.experts.moe_runner_config.routed_scaling_factor or 1
-        return self.stored.compute(hidden, scale * weights, ids.where(ids >= self.first, -1), self.act)
+        here = (ids >= self.first) & (ids < self.first + self.local) | (ids == 8)  # 8 is the shared expert.
+        return self.stored.compute(hidden, scale * weights, ids.where(here, -1), self.act)
 
     def install(self, *named):
         """Returns who runs the layer, and the detail."""
@@ -149,6 +152,26 @@ def test_ours_take_their_sizes_and_compute_what_the_checkpoint_holds(monkeypatch
         quantized = name == "fp8_block" and tokens > 4
         assert error(layer.run(*inputs), layer.expected(*inputs)) < (0.07 if quantized else 0.02)
     assert ours == ([1, 4, 64] if name == "fp8_block" else [1, 4])
+
+
+def test_four_ranks_count_the_shared_expert_once_and_scale_only_the_routed_ones(monkeypatch):
+    """Every rank holds the shared expert, so SGLang divides its weight by the ranks and by the scale."""
+    options = {"ep": True, "shared": 1, "ranks": 4, "routed_scaling_factor": 2.0}
+    layers = [Layer(monkeypatch, "bf16", rank=rank, **options) for rank in range(4)]
+    stored = layers[0].stored
+    hidden, weights, ids = batch(1, stored, DEVICE, 3)
+    weights[0], ids[0] = torch.tensor([0.75, 0.25, 1 / (4 * 2.0)]), torch.tensor([7, 0, 8])
+    total = 0
+    for layer in layers:
+        monkeypatch.setattr(triton_moe, "fused_experts", layer._stand_in)
+        assert layer.install()[0] == "plugin"
+        with monkeypatch.context() as counting:
+            ours = count_our_calls(counting)
+            total += layer.run(hidden, weights, ids).float()
+        assert ours == [1]
+    routed = stored.compute(hidden, weights[:, :2], ids[:, :2], RIGHT)
+    shared = stored.compute(hidden, torch.ones_like(weights[:, 2:]), ids[:, 2:], RIGHT)
+    assert error(total, 2 * routed + shared) < 0.02
 
 
 @pytest.mark.gpu

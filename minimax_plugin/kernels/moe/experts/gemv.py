@@ -63,7 +63,7 @@ def _experts_gemv_up(
     DEPTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """`ROWS` of a pair's activations, in bf16, times all that multiplies the pair's result.
+    """`ROWS` of a pair's activations, in bf16, times the router's weight, `scale` and `w2`'s global scale.
 
     A token's slots are shared among `SLOT_PROGRAMS`. That is fewer than `SLOTS` where most are other ranks'.
     """
@@ -142,7 +142,7 @@ def _experts_gemv_down(
     acc = zero_sums(ROWS, THREADS, W2)
     for first in range(0, tl.maximum(live_chunks, 1), DEPTH * THREADS):
         tiles: tl.tuple = ()
-        places: tl.tuple = ()
+        input_loads: tl.tuple = ()
         for step in tl.static_range(DEPTH):
             start, thread = first + step * THREADS, tl.arange(0, THREADS)
             if CHUNKS % THREADS == 0 and DEPTH * THREADS % CHUNKS == 0:  # As below, with constant offsets.
@@ -155,11 +155,13 @@ def _experts_gemv_down(
             slot = (slot_list >> tl.cast(4 * place & 63, tl.int64)).to(tl.int32) & 15
             expert = local_experts(tl.load(ids_ptr + slot), expert_map_ptr, W2.experts, MAP_LENGTH)
             tiles += (load_tile(weights, expert, first_row, chunk, live, ROWS, W2),)
-            places += ((activations_ptr + slot * W2.columns, chunk, live),)
+            input_loads += ((activations_ptr + slot * W2.columns, chunk, live),)
         wait_for_inputs(USE_PDL)
         inputs: tl.tuple = ()
         for step in tl.static_range(DEPTH):
-            inputs += (load_inputs(places[step][0], places[step][1], places[step][2], ROWS, W2),)
+            inputs += (
+                load_inputs(input_loads[step][0], input_loads[step][1], input_loads[step][2], ROWS, W2),
+            )
         if _after_loads(first_token):
             acc = accumulate(acc, tiles, unpack_inputs(inputs, tl.bfloat16), DTYPE, W2)
     result = tl.where(any_invalid, float("nan"), tl.sum(fold_rows(acc, ROWS), 0))

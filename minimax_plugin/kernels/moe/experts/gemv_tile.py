@@ -6,7 +6,7 @@ of `THREADS`, and all its other axes lie in registers.
 
 In a checkpoint's layout, a chunk is the 8, 16 or 32 columns that fill 16 bytes, in all of the program's rows.
 In Humming's (see `formats/humming.py`), it is one lane's fragments: 4 columns of 8 rows that lie 8 apart.
-There a program takes `ROWS / 2` adjacent lanes of every tile.
+Four lanes, a quad, cover 16 columns of those rows, and a program takes `ROWS / 8` adjacent quads.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Weights(NamedTuple):
 
 
 def count_chunks(matrix: Matrix, rows: int) -> int:
-    """In a program's rows of one expert."""
+    """The chunks in a program's rows of one expert."""
     if matrix.layout == "humming":
         return matrix.columns * rows // 32
     return matrix.columns // (4 * matrix.values_per_word)

@@ -177,5 +177,7 @@ def _experts_grouped_down(
         column = block * BLOCK_N + tl.arange(0, BLOCK_N)
         result = _multiply(inputs, row, Operand(w2_ptr, w2_scale_ptr), expert, (column,), W2, BLOCK_K)[0]
         result *= global_scale(w2_global_scale_ptr, expert, 0, W2)
-        out_ptrs = region(scratch_ptr, offsets.results, DTYPE) + row[:, None].to(tl.int64) * W2.rows + column
-        tl.store(out_ptrs, narrow(result, DTYPE), (tl.arange(0, BLOCK_M) < count)[:, None])
+        out_ptrs = (
+            region(scratch_ptr, offsets.results, tl.bfloat16) + row[:, None].to(tl.int64) * W2.rows + column
+        )
+        tl.store(out_ptrs, narrow(result, tl.bfloat16), (tl.arange(0, BLOCK_M) < count)[:, None])

@@ -192,10 +192,9 @@ def _consume(
                 row = gl.arange(0, ROWS, MMA_ROWS)
                 gl.store(work.out_scales_ptr + (first + row) * BLOCKS + block, scales, mask=row < count)
             else:
-                DTYPE: tl.constexpr = work.out_ptr.dtype.element_ty
                 out_ptr = work.out_ptr + block * 2 * BLOCK
-                _store(out_ptr, _in_fragment_order(left.to(DTYPE)), first, count, W.rows)
-                _store(out_ptr + BLOCK, _in_fragment_order(right.to(DTYPE)), first, count, W.rows)
+                _store(out_ptr, _in_fragment_order(left.to(tl.bfloat16)), first, count, W.rows)
+                _store(out_ptr + BLOCK, _in_fragment_order(right.to(tl.bfloat16)), first, count, W.rows)
         else:
             for offset in range(W.columns // BLOCK):
                 _release(ring, _wait_full(ring, step + offset))
@@ -260,7 +259,6 @@ def _experts_grouped_down_sm90(
     scratch_ptr: tl.tensor,
     offsets: Offsets,
     W2: tl.constexpr,
-    DTYPE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     work = Work(
@@ -270,7 +268,7 @@ def _experts_grouped_down_sm90(
         region(scratch_ptr, offsets.activation_scales, tl.float32),
         w2_desc,
         w2_scale_ptr,
-        region(scratch_ptr, offsets.results, DTYPE),
+        region(scratch_ptr, offsets.results, tl.bfloat16),
         None,
     )
     _run(work, W2, False, None, USE_PDL)

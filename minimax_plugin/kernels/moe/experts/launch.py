@@ -249,5 +249,5 @@ class _Call:
 
         return [
             gemm(_experts_grouped_up_sm90, "w13", self.w13, W13=self.w13, SWIGLU=self.settings.swiglu),
-            gemm(_experts_grouped_down_sm90, "w2", self.w2, W2=self.w2, DTYPE=DTYPES[self.dtype]),
+            gemm(_experts_grouped_down_sm90, "w2", self.w2, W2=self.w2),
         ]

@@ -58,7 +58,7 @@ def _experts_sum(
     BLOCKS: tl.constexpr = (HIDDEN + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     column = tl.program_id(0) % BLOCKS * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    results_ptr = region(scratch_ptr, offsets.results, DTYPE) + column
+    results_ptr = region(scratch_ptr, offsets.results, tl.bfloat16) + column
     rows_ptr = region(scratch_ptr, offsets.sorted_rows, tl.int32) + token * SLOTS
     wait_for_inputs(USE_PDL)
     rows: tl.tuple = ()

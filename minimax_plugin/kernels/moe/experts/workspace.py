@@ -38,7 +38,7 @@ class Offsets(NamedTuple):
     """For each sorted row, its token."""
     tiles: int = 0
     results: int = 0
-    """The result of "down", for each sorted row."""
+    """The result of "down", for each sorted row. It is bf16, since before its weight it may overflow fp16."""
     activation_scales: int = 0
     inputs: int = 0
     """The hidden states in fp8."""
