@@ -41,6 +41,15 @@ def _arange(COUNT: tl.constexpr, SM90: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _attend(job: GatherJob, GROUP_PAD: tl.constexpr, SM90: tl.constexpr) -> None:
+    """Under a run-time `if`, Triton looks up the callees of both branches, and one may not be imported."""
+    if SM90:
+        kv_major_sm90.attend(job, GROUP_PAD)
+    else:
+        attend(job, GROUP_PAD)
+
+
+@triton.jit
 def _next_overflow(partials: Partials, begin: tl.tensor, end: tl.tensor, SM90: tl.constexpr) -> tl.tensor:
     """The first of these tokens whose tile overflowed, or `end`."""
     found = 0 * _arange(4 * SCAN, SM90) + end
@@ -157,10 +166,7 @@ def _attend_kv_major(
                 job = GatherJob(
                     list_ptr, count, begin, page, next_page, queries, caches, partials, qk_scale, v_scale
                 )
-                if SM90:
-                    kv_major_sm90.attend(job, GROUP_PAD)
-                else:
-                    attend(job, GROUP_PAD)
+                _attend(job, GROUP_PAD, SM90)
                 tl.debug_barrier()  # The list is written again next.
             item += tl.num_programs(0)
         item -= items
