@@ -2,10 +2,12 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
+from minimax_plugin import tuning
 from minimax_plugin.runtime.op import Op
 
 if not torch.cuda.is_available():
@@ -61,6 +63,37 @@ def plugin_variables(monkeypatch):
         name = f"MINIMAX_PLUGIN{suffix}"
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_tuned_file(tmp_path_factory):
+    """No test reads the user's. The default folder is replaced, and the caches beside it stay in use."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(tuning.FOLDER_VARIABLE, raising=False)
+        patch.setattr(tuning, "CACHE_NAME", tmp_path_factory.mktemp("tuned"))
+        yield
+
+
+@pytest.fixture
+def tuned_as(monkeypatch):
+    """Makes every GPU's tuning the shipped one, or with `hopper=False` the default, with these entries."""
+    shipped = tuning.shipped
+
+    def tune(hopper=True, **tables):
+        base = shipped() if hopper else shipped(tuning.OTHER, False)
+        values = base.values.updated(tuning.TunedFile(format_version=1, gpu="any", **tables))
+        for name in ("current", "load"):
+            monkeypatch.setattr(tuning, name, lambda *_: replace(base, values=values))
+
+    return tune
+
+
+@pytest.fixture
+def router_and_indexer_win(monkeypatch):
+    """On every GPU, as one line each in `other.json` would say."""
+    parts = tuning.shipped(tuning.OTHER, False).values.parts
+    monkeypatch.setitem(parts, "router", ["float32"])
+    monkeypatch.setitem(parts, "indexer", ["bfloat16"])
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,8 @@ def parse(kind: Any, value: Any, *path: str) -> Any:
     except ValidationError as invalid:
         error = invalid.errors()[0]
     key = ".".join(part for part in (*path, *error["loc"]) if isinstance(part, str))
+    if error["type"] == "extra_forbidden":
+        raise ValueError(f"{key} is not a known key")
     if error["type"] == "missing" or error["input"] is None:
         raise ValueError(f"{key} is missing")
     wanted = error["msg"].removeprefix("Input should be ")

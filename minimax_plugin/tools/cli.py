@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..checkpoint.config_file import ConfigError
-from . import check, secrets, selftest, signals
+from . import check, secrets, selftest, signals, tune
 from .arguments import at_least
 from .compare import command as compare
 from .errors import CannotRun, reason
@@ -126,6 +126,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--compare", type=Path, metavar="FILE", help="compare them with results saved from --json"
     )
+
+    tune.add_arguments(
+        command("tune", _tune, "Time our kernels beside the engine's on this GPU, and store which to use.")
+    )
     return parser
 
 
@@ -158,6 +162,15 @@ def _stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def _tune(args: argparse.Namespace) -> int:
+    with _stdout_to_stderr():
+        from .tune.main import tune
+
+        text, complete = tune(args.model, args.engine, args.tp, args.ep)
+    print(text)
+    return 0 if complete else 1
 
 
 def _bench(args: argparse.Namespace) -> int:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from minimax_plugin.engines.core import expert_sizes, options
+from minimax_plugin import tuning
+from minimax_plugin.engines.core import options
 from minimax_plugin.ops.selftest import SelfTest
 from minimax_plugin.runtime.op import runs_kernels
 
@@ -35,11 +36,14 @@ def expert_kernels(monkeypatch, self_tests):
 
 
 @pytest.fixture
-def early_large_batches(monkeypatch):
+def early_large_batches(tuned_as):
     """A large batch starts at 64 tokens, since thousands take long without a GPU."""
-    for kind, both in expert_sizes.TAKEN_OVER.items():
-        sizes = tuple(expert_sizes.Sizes(4, 64 if kind[0] == "fp8_block" else None) for _ in both)
-        monkeypatch.setitem(expert_sizes.TAKEN_OVER, kind, sizes)
+    tuned_as(
+        experts={
+            key: {"small": 4, "large": 64 if key.startswith("fp8_block") else None, "weights": sizes.weights}
+            for key, sizes in tuning.shipped().values.experts.items()
+        }
+    )
 
 
 @pytest.fixture

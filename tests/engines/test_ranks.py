@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import distributed
 
+from minimax_plugin import tuning
 from minimax_plugin.common.settings import Routing
 from minimax_plugin.engines.core import options, ranks
 from minimax_plugin.engines.core.options import Choice
@@ -22,7 +23,7 @@ TEST = selftest.Route(torch.device("cpu"), Routing(4, "sigmoid", True, 1.0, 0, 1
 
 
 def start(choice=Choice(), outcome=selftest.Outcome(0.0), layers=(1, 2), dropped=False):  # noqa: B008
-    report = Report(ENGINE, choice, "m3")
+    report = Report(ENGINE, choice, "m3", tuned=tuning.shipped())  # A forked process cannot ask CUDA.
     if ranks.compare_before_load(report):
         with mock.patch.multiple(selftest.Route, runs_kernels=True, run=lambda _: outcome):
             for layer in layers if report.passes("router", layers, TEST) else ():
@@ -35,6 +36,11 @@ def start(choice=Choice(), outcome=selftest.Outcome(0.0), layers=(1, 2), dropped
 
 def another_version():
     with mock.patch("importlib.metadata.version", return_value="9.9"):
+        start()
+
+
+def another_tuned_file():
+    with mock.patch.dict(tuning.shipped().values.tiles, {"attention": (64, 4, 2)}):
         start()
 
 
@@ -84,6 +90,12 @@ def test_ranks_that_are_alike_start_and_can_start_again(errors):
         start(Choice(("router",)))
 
     assert errors(twice, twice, twice) == [None] * 3
+
+
+def test_ranks_with_different_tuned_files_do_not_start(errors):
+    (error,) = set(errors(start, another_tuned_file, start))
+    assert "differ in the checksum of the tuned file" in error
+    assert f"for rank 1 on {os.uname().nodename}, but {tuning.shipped().checksum} for ranks 0,2" in error
 
 
 def test_stages_hold_other_layers(errors):

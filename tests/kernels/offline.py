@@ -42,10 +42,11 @@ def compiling_for(capability):
         kernels[kernel.hash] = kernel
 
     card = SimpleNamespace(
+        name="Offline",
         multi_processor_count=132,
         major=capability // 10,
         minor=capability % 10,
-        shared_memory_per_block_optin=SHARED_KIB[capability] * 1024,
+        shared_memory_per_block_optin=(SHARED_KIB | {80: 163})[capability] * 1024,
     )
     driver = mock.Mock(
         get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32)

@@ -11,17 +11,20 @@ import pytest
 from .offline import SHARED_KIB
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), SHARED_KIB.items())
-def test_kernels_compile_once_and_fit(capability, shared_kib):
+def compiled(script, *arguments):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment.pop("TRITON_STORE_BINARY_ONLY", None)
-    command = [sys.executable, "-m", "tests.kernels.offline", str(capability)]
+    command = [sys.executable, "-m", f"tests.kernels.{script}", *arguments]
     done = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    return json.loads(done.stdout)
 
+
+@pytest.mark.parametrize(("capability", "shared_kib"), SHARED_KIB.items())
+def test_kernels_compile_once_and_fit(capability, shared_kib):
+    report = compiled("offline", str(capability))
     assert report["late"] == 0, "a new batch size or length compiled a kernel"
     # Gluon is imported only where it runs.
     assert bool(report["gluon"]) == (capability >= 90)
@@ -55,3 +58,10 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}
     # Little shared memory costs decode a stage of its pipeline, and nothing else.
     assert any(kernel["prefetch"] for kernel in scorers) == (capability >= 90)
+
+
+def test_the_tiles_that_need_much_shared_memory_fit_the_smallest():
+    """`python -m tests.kernels.tiles CAPABILITY` compiles all tiles, which takes too long for every run."""
+    shared = compiled("tiles", "120", "attention", "indexer 16_bit")
+    assert {"_attend_q_major", "_attend_kv_major", "_block_scores"} <= {name for name, _ in shared}
+    assert max(size for _, size in shared) <= SHARED_KIB[120] * 1024

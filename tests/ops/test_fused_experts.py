@@ -5,6 +5,7 @@ import torch
 
 from minimax_plugin import SwigluParams, fused_experts, reference
 from minimax_plugin.formats import fp8_block, stacked
+from minimax_plugin.tuning.tiles import gemv_name
 
 from ..expert_inputs import FP8, KINDS, M3, errors, make_call, make_tokens, make_weights, rows_of
 from ..inputs import seeded
@@ -290,10 +291,11 @@ def test_hummings_nvfp4_does_not_overflow_on_the_largest_values(kernel_device):
 
 @pytest.mark.parametrize("width", [256, 1024])
 def test_hummings_down_kernel_with_whole_tiles_in_a_slot(kernel_device, width, monkeypatch):
-    from minimax_plugin.kernels.moe.experts import configs
+    from minimax_plugin.kernels.common.device import describe
 
-    wide = (configs.GemvConfig(64, 8, 1), configs.GemvConfig(8, 2, 2))
-    monkeypatch.setitem(configs.GEMV_CONFIGS, ("mxfp8", True), wide)
+    tiles = describe(torch.empty(0, device=kernel_device).device).tiles
+    monkeypatch.setitem(tiles, gemv_name("up", "mxfp8", True, width), (64, 8, 1))
+    monkeypatch.setitem(tiles, gemv_name("down", "mxfp8", True, width), (8, 2, 2))
     call = make_call(kernel_device, 1, "mxfp8", "humming", width=width, slots=3)
     call["topk_ids"][0, 1] = -1
     assert errors(fused_experts(**call), call).max() < 0.005

@@ -52,7 +52,7 @@ def test_a_backend_that_cannot_run_is_named_once_and_the_others_go_on(reference_
             raise RuntimeError("no such kernel\nand more")
         return ours.Experts(setup, backend, weights)
 
-    monkeypatch.setattr(experts, "_build", build)
+    monkeypatch.setattr(experts, "build", build)
     found = rows(narrow(M2), experts.BACKENDS, reference_device, monkeypatch)
     found[0]["microseconds"] |= {"humming": 3.0, "marlin": 2.0}
     results = {"card": "", "versions": {}, "ceilings": vars(CEILINGS), "missing": {}, "rows": found}
@@ -135,7 +135,7 @@ def test_processes_warm_up_together_and_are_timed_alone(tmp_path, monkeypatch):
 
 
 def test_the_results_of_several_processes_join_the_stored_one(reference_device, monkeypatch, tmp_path):
-    monkeypatch.setattr(experts, "_build", ours.Experts)
+    monkeypatch.setattr(experts, "build", ours.Experts)
     shutil.copy(publish.DOCS / "performance.json", tmp_path)
     files = []
     for backend in ("ours", "default"):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from minimax_plugin.engines.core.parts import DEFAULT_PARTS, held_back, inapplicable
+from minimax_plugin import tuning
+from minimax_plugin.engines.core.parts import DEFAULT_PARTS, inapplicable
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.smoke.answers import Wrong
 from minimax_plugin.tools.smoke.workers import Expected, plugin_ran
@@ -114,7 +115,7 @@ def test_the_manual_has_a_canary_line_for_each_model(family, engine):
     runs = {
         name
         for name in DEFAULT_PARTS
-        if not inapplicable(name, family) and not held_back(name, engine, family)
+        if not inapplicable(name, family) and not tuning.shipped().held_back(name, engine, family)
     }
     assert runs in required
 

@@ -1,7 +1,5 @@
 """Which attention layers `sparse_attention` can replace, and how the status table describes them."""
 
-import torch
-
 from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP, MAX_TOP_K
 from ...ops.sparse_attention import FP8, QUERY_DTYPES
 
@@ -22,8 +20,6 @@ def unsupported_reason(
         return f"its queries are {dtype}, not bf16 or fp16"
     if cache not in (dtype, FP8):
         return f"its cache is {cache}, not {dtype} or fp8 e4m3"
-    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9:
-        return "ours has been measured on Hopper only"
     return None
 
 

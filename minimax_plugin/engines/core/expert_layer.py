@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ... import tuning
 from ...checkpoint.config import quant_config_of
 from ...checkpoint.values import lookup
 from ...common.limits import EXPERTS_SCRATCH_BYTES
@@ -14,6 +15,7 @@ from ...formats import stacked
 from ...ops.fused_experts import fused_experts
 from ...runtime.op import runs_kernels
 from ...swiglu import SwigluParams
+from ...tuning.schema import ExpertSizes, experts_key
 from . import expert_sizes, options
 from .expert_sizes import FP8_BLOCK, Sizes
 from .report import Report
@@ -40,6 +42,8 @@ class ExpertLayer:
     slots: int
     expert_ranks: int
     """The ranks among which the experts are divided. 1 without expert parallelism."""
+    report: Report
+    """Says whose sizes to look up in the tuned file."""
     scale: float = 1.0
     max_tokens: int | None = None
     """The largest batch, if the engine has a limit."""
@@ -64,7 +68,20 @@ class ExpertLayer:
         return self.tensors()["w13"].device
 
     @cached_property
+    def timed(self) -> ExpertSizes | None:
+        """If the part was named, and has won at no size on this GPU, it takes the H100's sizes."""
+        report = self.report
+        key = experts_key(self.weight_format, self.weight_layout, self.expert_parallel)
+        where = (key, report.engine.distribution, report.family)
+        timed = report.tuned.expert_sizes(*where)
+        if "experts" in report.choice.named and not (timed and (timed.small or timed.large)):
+            return tuning.shipped().expert_sizes(*where)
+        return timed
+
+    @cached_property
     def sizes(self) -> Sizes:
+        if self.timed is None:
+            return Sizes(0)
         tensors = self.tensors()
         whole_blocks = self.weight_format == "fp8_block" and all(
             tensors[name].shape[1:]
@@ -74,7 +91,7 @@ class ExpertLayer:
         kind = (self.weight_format, self.weight_layout)
         width = stacked.width_of(tensors["w2"], *kind)
         weights = expert_sizes.weights_per_token(self.slots, self.hidden, width, self.expert_ranks)
-        sizes = expert_sizes.taken_over(*kind, self.expert_parallel, whole_blocks, weights)
+        sizes = expert_sizes.taken_over(self.timed, whole_blocks, weights)
         return sizes if self.max_tokens is None else sizes.within(self.max_tokens)
 
     def scratch_bytes(self, tokens: int) -> int:
@@ -84,11 +101,11 @@ class ExpertLayer:
         experts, hidden, width = self.tensors()["w2"].shape
         return min(scratch_bytes(Shape(self.slots, experts, hidden, width), tokens), scratch_limit())
 
-    def unsupported_reason(self, report: Report) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if not runs_kernels(self.tensors()["w13"]):
             return "its weights are not on a GPU"
-        if not on_hopper(self.device) and "experts" not in report.choice.named:
-            return expert_sizes.HOPPER_ONLY
+        if self.timed is None:
+            return tuning.UNTIMED
         axes = ((self.hidden, self.dtype), (self.slots, torch.float32), (self.slots, torch.int32))
         no_tokens = (torch.empty(0, size, dtype=dtype, device=self.device) for size, dtype in axes)
         try:
@@ -103,11 +120,6 @@ class ExpertLayer:
 
     def describe(self) -> str:
         return f"{self}, for {self.sizes}"
-
-
-def on_hopper(device: torch.device) -> bool:
-    """Triton's interpreter counts too."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
 def scratch_limit() -> int:

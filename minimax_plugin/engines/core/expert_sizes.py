@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ...tuning.schema import ExpertSizes
+
 FP8_BLOCK = 128
 
 
@@ -24,21 +26,6 @@ class Sizes(NamedTuple):
         return ", and ".join(filter(None, [small, large]))
 
 
-TAKEN_OVER = {
-    # The weights' format and layout: the sizes under tensor parallelism, and under expert parallelism.
-    # They are those at which `minimax-plugin bench experts` shows a gain with both kinds of choice.
-    ("plain", "gate_up"): (Sizes(4), Sizes(2)),
-    ("plain", "up_gate"): (Sizes(2), Sizes(2)),
-    ("plain", "interleaved_32"): (Sizes(8), Sizes(2)),
-    ("fp8_block", "gate_up"): (Sizes(8, 1024), Sizes(4, 300)),
-    ("fp8_block", "up_gate"): (Sizes(4, 1024), Sizes(4, 300)),
-    ("mxfp8", "humming"): (Sizes(4), Sizes(4)),
-    ("nvfp4", "humming"): (Sizes(4), Sizes(4)),
-}
-TIMED_WEIGHTS = {"plain": 36 * 10**6, "fp8_block": 29 * 10**6, "mxfp8": 29 * 10**6, "nvfp4": 57 * 10**6}
-"""The most weights that a token meets on one rank in the benchmark's set-ups."""
-
-HOPPER_ONLY = "ours have been timed only on Hopper; name the part to run it"
 NEVER_FASTER = "the engine's kernel is as fast at every batch size"
 QUANTIZED_ACTIVATIONS = "the checkpoint was trained with quantised activations, which ours keep in 16 bits"
 
@@ -48,14 +35,11 @@ def weights_per_token(slots: int, hidden: int, width: int, expert_ranks: int) ->
     return 3 * hidden * width * slots // expert_ranks
 
 
-def taken_over(
-    weight_format: str, weight_layout: str, expert_parallel: bool, whole_blocks: bool, weights: int
-) -> Sizes:
+def taken_over(timed: ExpertSizes, whole_blocks: bool, weights: int) -> Sizes:
     """`whole_blocks` says that this rank's weights have one scale for each 128 by 128.
 
     Our small-batch kernels do each token's work apart, while the engines' share an expert among its tokens.
     So on fewer ranks than were timed, where a token meets more `weights`, we take fewer tokens in proportion.
     """
-    small, large = TAKEN_OVER[weight_format, weight_layout][expert_parallel]
-    fitting = max(1, small * TIMED_WEIGHTS[weight_format] // max(weights, 1))
-    return Sizes(min(small, fitting), large if whole_blocks else None)
+    fitting = max(1, timed.small * timed.weights // max(weights, 1))
+    return Sizes(min(timed.small, fitting), timed.large if whole_blocks else None)

@@ -15,11 +15,7 @@ def unsupported_reason(report: Report, layer: int, hidden: torch.dtype, weight: 
         return f"its hidden states are {hidden}, not bf16 or fp16"
     if weight.dtype not in WEIGHT_DTYPES:
         return f"its weights are {weight.dtype}, not fp32 or bf16"
-    if weight.is_cuda and "gate" not in report.choice.named:
-        on_hopper = torch.cuda.get_device_capability(weight.device)[0] == 9
-        if not (on_hopper and hidden == torch.bfloat16):
-            return "ours has been timed only in bf16 on Hopper; name the part to run it"
-    return None
+    return report.held_back("gate", hidden) if weight.is_cuda else None
 
 
 def describe(weight: torch.Tensor) -> str:

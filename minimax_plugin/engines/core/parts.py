@@ -24,8 +24,6 @@ class Part(NamedTuple):
     """The layers of a MiniMax model that have it."""
     default: bool = True
     """Whether `--plugin minimax`, with no list of parts, switches it on."""
-    slower: Callable[[str, Family], bool] = lambda engine, family: False
-    """Where it is slower than the engine for some batch sizes. There it runs only if it is named."""
     absent: str = "none"
     """Completes "M2 has ..." for a MiniMax model that it does not apply to."""
     not_in: tuple[str, ...] = ()
@@ -37,7 +35,7 @@ PARTS = {
     "swiglu": Part(("m3",)),
     "indexer": Part(("m3",), _sparse_layers),
     "attention": Part(("m3",), _sparse_layers),
-    "gate": Part(("m2", "m3"), _moe_layers, slower=lambda engine, family: family == "m3" or engine == "vllm"),
+    "gate": Part(("m2", "m3"), _moe_layers),
     "experts": Part(("m2", "m3"), _moe_layers, not_in=("transformers",)),
     "topk": Part((None,), default=False, absent="no token indexer"),
 }
@@ -58,13 +56,6 @@ def local_parts(stage: range, config: Config) -> list[str]:
 def lacking(name: str, engine: str) -> str | None:
     """Says so if an engine's adapter does not have this part."""
     return f"the {engine} adapter has no such part" if engine in PARTS[name].not_in else None
-
-
-def held_back(name: str, engine: str, family: Family | None) -> str | None:
-    """Why a default part runs in this engine and model only if it is named, or `None`."""
-    if family and PARTS[name].slower(engine, family):
-        return f"for {family.upper()}, ours is slower in some batches; name the part to run it"
-    return None
 
 
 def inapplicable(name: str, family: Family | None) -> str | None:

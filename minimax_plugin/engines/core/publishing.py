@@ -7,6 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from ...tuning import SHIPPED_MARK
 from . import gauges
 from .parts import PROBE
 from .report import Report
@@ -29,7 +30,8 @@ def publish(report: Report, logger: logging.Logger) -> None:
         if folder := os.environ.get(variable):
             try:
                 drafts = list(map(_status, report.drafts))
-                write({"engine": report.engine.distribution, **_status(report), **stack(), "drafts": drafts})
+                worker = {**stack(), "tuning": report.tuned.summary(), "drafts": drafts}
+                write({"engine": report.engine.distribution, **_status(report), **worker})
             except Exception as error:  # Monitoring must never stop a server.
                 cause = f"it cannot write to {variable}={folder}: {error}"
                 logger.warning("minimax_plugin: this worker serves without its %s: %s", what, cause)
@@ -47,6 +49,13 @@ def _messages(report: Report) -> Iterator[tuple[int, str]]:
     engine, rows = report.engine, report.rows()
     if report.wanted and engine.notice and not (report.dropped or report.target):
         yield logging.WARNING, f"minimax_plugin: {engine.notice}"
+    if report.tuned.problem and not report.target:
+        yield (
+            logging.WARNING,
+            f"minimax_plugin: {report.tuned.problem}. It uses {report.tuned.source} instead",
+        )
+    if not (report.target or report.tuned.source.endswith(SHIPPED_MARK)):
+        yield logging.INFO, f"minimax_plugin: the tuned file is {report.tuned.source}"
     for part, reason in report.dropped.items():
         tested = f"{engine.name} {', '.join(engine.tested)}"
         yield logging.WARNING, f"minimax_plugin: {part} stays with the engine: {reason}. Tested: {tested}"

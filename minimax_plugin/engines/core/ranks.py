@@ -14,7 +14,7 @@ from typing import Any
 from torch import distributed
 
 from . import options
-from .parts import PROBE
+from .parts import PROBE, SPEED_PARTS
 from .patching import PluginError
 from .report import Report
 from .table import ranges
@@ -28,10 +28,10 @@ Facts = dict[str, str]
 
 def compare_before_load(report: Report) -> bool:
     """Compare versions and parts before the weights load. Returns whether to call `agree` later."""
-    facts = {
-        "the plugin's version": importlib.metadata.version("minimax-plugin"),
-        "the parts that are switched on": ", ".join(report.wanted) or "none",
-    }
+    facts = {"the plugin's version": importlib.metadata.version("minimax-plugin")}
+    if not report.disabled.issuperset(SPEED_PARTS):
+        facts["the checksum of the tuned file"] = report.tuned.checksum
+    facts["the parts that are switched on"] = ", ".join(report.wanted) or "none"
     advice = (
         f"Every node needs the package and {options.FLAG}. "
         f"If one is only slow to start, raise {options.TIMEOUT_VARIABLE}."

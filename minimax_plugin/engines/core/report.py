@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from ... import tuning
 from ...checkpoint.config import Family
 from . import options
-from .parts import DEFAULT_PARTS, PARTS, PROBE, SPEED_PARTS, held_back, inapplicable, lacking
+from .parts import DEFAULT_PARTS, PARTS, PROBE, SPEED_PARTS, inapplicable, lacking
 from .patching import Engine, Missing, PluginError
 from .table import Row, ranges, render
 
@@ -23,9 +24,11 @@ class Report:
         family: Family | None,
         disabled: Iterable[str] = (),
         target: "Report | None" = None,
+        tuned: tuning.Tuning | None = None,
     ) -> None:
         """`disabled` adds to `MINIMAX_PLUGIN_DISABLE`. Given a `target`, this reports on its draft model."""
         self.engine, self.choice, self.family, self.target = engine, choice, family, target
+        self.tuned = tuned or tuning.current()
         self.disabled: set[str] = {*options.disabled(), *disabled, *(target.disabled if target else ())}
         self.required = [] if target else [part for part in choice.named if part not in self.disabled]
         """Named in the flag, so that a fallback stops the start."""
@@ -33,13 +36,13 @@ class Report:
             if reason := inapplicable(part, family) or lacking(part, engine.distribution):
                 raise self.refusal(part, reason)
         self.asked = choice.named or [
-            part
-            for part in DEFAULT_PARTS
-            if not (held_back(part, engine.distribution, family) or lacking(part, engine.distribution))
+            part for part in DEFAULT_PARTS if not (self.held_back(part) or lacking(part, engine.distribution))
         ]
         """What the flag selects. The table is a warning if the engine runs one of these."""
         self.wanted = [part for part in choice.parts if not self._off_reason(part)]
         """Of those, the parts that apply to the model, and are neither disabled nor dropped."""
+        self.checks_config = any(self._off_reason(part) == self.held_back(part) for part in choice.parts)
+        """Whether the config rules apply. They do even if the tuned file leaves every part to the engine."""
         self.layers: dict[tuple[str, str, str], set[int]] = defaultdict(set)
         """The layers of each row, by its part, `runs` and detail."""
         self.dropped: dict[str, str] = {}
@@ -57,7 +60,13 @@ class Report:
             return "not asked for"
         if part in self.disabled:
             return f"switched off by {options.DISABLE_VARIABLE}"
-        return None if part in self.asked else held_back(part, self.engine.distribution, self.family)
+        return None if part in self.asked else self.held_back(part)
+
+    def held_back(self, part: str, dtype: object = None) -> str | None:
+        """Why the tuned file leaves a part to the engine. A part that was named runs regardless."""
+        if part in self.choice.named:
+            return None
+        return self.tuned.held_back(part, self.engine.distribution, self.family, dtype)
 
     def installed(self, part: str, layer: int, detail: str) -> None:
         self.layers[part, "plugin", detail].add(layer)
@@ -70,6 +79,7 @@ class Report:
             self.layers[part, "engine", reason].add(layer)
 
     def all_fell_back(self, layers: int, reason: str) -> None:
+        self.checks_config = False
         while self.wanted:
             self.fell_back(self.wanted.pop(0), range(layers), reason)
 

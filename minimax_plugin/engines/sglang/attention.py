@@ -32,6 +32,8 @@ class Installer(sparse.SparseInstaller):
         if reason := _unsupported_reason(runner, backend, layers[0]):
             return self.install(layers, reason)
         keys, values = map(sparse.pages, backend.kv_pool.get_kv_buffer(layers[0]))
+        if reason := self.report.held_back("attention", keys.dtype):
+            return self.install(layers, reason)
         shape = (heads, backend.topk_blocks, runner.model_config.dtype)
         test = selftest.SparseAttention.like(keys, values, *shape, scratch=_scratch_limit(), **sparse.TABLE)
         detail = attending.describe(heads // keys.shape[1], keys.dtype)

@@ -65,9 +65,10 @@ class Installer(moe.MoeInstaller):
             hidden=config.hidden_size,
             slots=config.top_k,
             expert_ranks=SGLANG.read(experts, "moe_ep_size"),
+            report=self.report,
             scale=config.routed_scaling_factor or 1.0,
         )
-        if reason := ours.unsupported_reason(self.report):
+        if reason := ours.unsupported_reason():
             return reason
         hook = FusedFunction(ours, experts.quant_method.runner.fused_func)
         excess = _excess_bytes(ours) if ours.sizes.large else 0

@@ -30,6 +30,8 @@ class Installer(sparse.SparseInstaller):
     def install_in(self, backend: Any, layers: list[int]) -> None:
         if reason := _unsupported_reason(backend, layers):
             return self.install(layers, reason)
+        if reason := self.report.held_back("indexer", _keys(backend, layers[0]).dtype):
+            return self.install(layers, reason)
         keys_only = [layer for layer in layers if layer in SGLANG.read(backend, "disable_value_layer_ids")]
         self.install(sorted({*layers} - {*keys_only}), "the layer's index has values as well as keys")
         if keys_only:

@@ -48,10 +48,10 @@ def hook() -> None:
 def load(runner: Any, report: Report, load_model: Callable[[], None]) -> Callable[[], None]:
     """Load the model with the parts in it. Returns the function to call once the attention backend exists."""
     must_agree = not (report.target or _is_elastic(runner)) and ranks.compare_before_load(report)
-    if report.wanted and (reason := _unsupported_reason(runner)):
+    if report.checks_config and (reason := _unsupported_reason(runner)):
         report.all_fell_back(runner.model_config.hf_text_config.num_hidden_layers, reason)
     config, installation = runner.model_config.hf_config, Installation(__package__, runner, report)
-    if report.wanted and not report.target:
+    if report.checks_config and not report.target:
         rules.enforce(SGLANG, config)
     with nvfp4_scales.repairing(targets.BUILD_EXPERTS, _nvfp4_layer, config, report, logger):
         installation.load(load_model)

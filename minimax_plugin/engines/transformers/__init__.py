@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import tuning
 from ...checkpoint.config import family_of
 from ..core import options
 from ..core.install import Installation
@@ -25,7 +26,10 @@ def apply(model: torch.nn.Module, plugin: str = options.NAME) -> Any:
     config: Any = getattr(model, "config", None)
     if not isinstance(model, torch.nn.Module) or config is None:
         raise TypeError(f"model must be a loaded transformers model, got {type(model).__name__}")
-    report = Report(targets.TRANSFORMERS, choice, family_of(config))
+    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+    report = Report(
+        targets.TRANSFORMERS, choice, family_of(config), tuned=None if on_gpu else tuning.shipped()
+    )
     installation = Installation(__name__, model, report)
     installation.load(lambda: None)
     installation.finish()

@@ -1,5 +1,6 @@
 """Our sparse attention in M3's layers in vLLM. It keeps the Triton attention's cache and metadata."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -17,8 +18,6 @@ from . import steps, targets
 from .compat import VLLM
 
 CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8, "bfloat16": torch.bfloat16, "float16": torch.float16}
-MIN_DRAFT_ROWS = 64
-"""From this many draft tokens times KV heads on, our kernel is faster than vLLM's on a 16-bit cache."""
 DECODE_FALLBACK = "; vLLM's faster kernel is kept for plain decode and for small batches of drafts"
 _scales = lru_cache(maxsize=1024)(scale_arguments)
 
@@ -69,7 +68,9 @@ class Installer(BaseInstaller):
             return attending.NOT_INVARIANT
         if reason := attending.unsupported_reason(*geometry, dtype, cache):
             return reason
-        ours = Attention(impl, dtype, cache, config)
+        if reason := self.report.held_back("attention", cache):
+            return reason
+        ours = Attention(impl, dtype, cache, config, self.report.tuned.min_draft_rows(VLLM.distribution))
         for name in ("_k_scale_float", "_v_scale_float", "topk_indices_buffer"):
             read(name)
 
@@ -98,7 +99,11 @@ class Installer(BaseInstaller):
 
 
 class Attention:
-    def __init__(self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any) -> None:
+    def __init__(
+        self, impl: Any, dtype: torch.dtype, cache: torch.dtype, config: Any, min_draft_rows: int | None
+    ) -> None:
+        """On a 16-bit cache, ours takes decode batches from `min_draft_rows` drafts times KV heads on."""
+        self._min_draft_rows = min_draft_rows or math.inf
         self._context = targets.FORWARD_CONTEXT.get()
         self._heads, self._kv_heads, self._scale = impl.num_heads, impl.num_kv_heads, VLLM.read(impl, "scale")
         self.dtype, self.cache, self._stock = dtype, cache, impl.forward
@@ -139,4 +144,4 @@ class Attention:
 
     def _stock_is_faster(self, phases: steps.Phases) -> bool:
         one_each = phases.decodes and phases.decodes.max_query_len == 1
-        return bool(one_each) or phases.num_decode_tokens * self._kv_heads < MIN_DRAFT_ROWS
+        return bool(one_each) or phases.num_decode_tokens * self._kv_heads < self._min_draft_rows

@@ -56,9 +56,10 @@ class Installer(moe.MoeInstaller):
             hidden=read("moe_config.hidden_dim"),
             slots=read("moe_config.experts_per_token"),
             expert_ranks=read("moe_config.ep_size"),
+            report=self.report,
             max_tokens=VLLM.read(config, "scheduler_config.max_num_batched_tokens"),
         )
-        if reason := ours.unsupported_reason(self.report):
+        if reason := ours.unsupported_reason():
             return reason
         hook, dummy = (
             Forward(ours, routed.forward_modular),

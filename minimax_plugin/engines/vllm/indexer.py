@@ -73,7 +73,7 @@ class Installer(BaseInstaller):
             if (number := layer_of(VLLM.read(layer, "layer_name"))) in self._supported:
                 self.install([number], self._replacement(layer, config))
 
-    def _replacement(self, layer: Any, config: Any) -> Replacement:
+    def _replacement(self, layer: Any, config: Any) -> Replacement | str:
         indexer, max_seq_len = VLLM.read(layer, "indexer.impl"), config.model_config.max_model_len
         read = partial(VLLM.read, indexer)
         initial = as_int(
@@ -81,6 +81,8 @@ class Installer(BaseInstaller):
         )
         selection = Selection(read("topk_blocks"), initial, read("local_blocks"))
         keys = read("index_cache.dtype")
+        if reason := self.report.held_back("indexer", keys):
+            return reason
         dtypes = (VLLM.read_since("0.34", indexer.index_cache, "query_dtype", keys), keys)
         shape = (read("num_index_heads"), read("index_head_dim"))
         device = torch.device(targets.device_of(config))

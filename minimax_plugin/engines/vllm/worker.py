@@ -45,14 +45,14 @@ def hook(worker: Any, choice: Choice, disabled: Iterable[str]) -> None:
 def _load(worker: Any, report: Report, load_model: Callable[[], None]) -> None:
     """vLLM builds a draft model within the same call. It gets a report and installers of its own."""
     config, hf_config = worker.vllm_config, worker.vllm_config.model_config.hf_config
-    if report.wanted and (reason := _unsupported_reason(config, report.family)):
+    if report.checks_config and (reason := _unsupported_reason(config, report.family)):
         report.all_fell_back(config.model_config.hf_text_config.num_hidden_layers, reason)
     target, draft = Installation(__package__, worker, report), None
-    if report.wanted:
+    if report.checks_config:
         rules.enforce(VLLM, hf_config)
-        if draft_report := _draft_report(config, report):
-            draft = Installation(__package__, worker, draft_report, _is_building_draft)
-            target.is_building, load_model = lambda: not _is_building_draft(), partial(draft.load, load_model)
+    if report.wanted and (draft_report := _draft_report(config, report)):
+        draft = Installation(__package__, worker, draft_report, _is_building_draft)
+        target.is_building, load_model = lambda: not _is_building_draft(), partial(draft.load, load_model)
     with nvfp4_scales.repairing(targets.BUILD_ROUTED_EXPERTS, _nvfp4_layer, hf_config, report, logger):
         target.load(load_model)
     target.finish(_local_parts(config) if report.wanted else ())

@@ -1,4 +1,4 @@
-"""The attention's tiles and grids. All were measured on an H100 with `minimax-plugin bench attention`."""
+"""The attention's tiles and grids. The tuned file has the portable prefill's; the rest suit an H100."""
 
 from typing import NamedTuple
 
@@ -54,6 +54,9 @@ def tile_for(gpu: Gpu, max_query_len: int, group_pad: int, top_k_pad: int) -> tu
         config, limit = VERIFY, MAX_LIST_LEN.value // top_k_pad
     else:
         config, limit = PREFILL, MAX_TILE_IDS // top_k_pad
+        if not gpu.takes_sm90:
+            block_n, warps, stages = gpu.tiles["attention"]
+            config = config._replace(block_n=block_n, num_warps=warps, num_stages=stages)
     if (config.block_m * 2 + 2 * config.num_stages * config.block_n * 2) * HEAD_DIM > gpu.shared_bytes:
         config = config._replace(block_n=64, num_stages=2)
     return config, max(1, min(config.block_m // group_pad, limit, MAX_BLOCK_Q))

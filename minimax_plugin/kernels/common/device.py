@@ -14,6 +14,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from ... import tuning
+from ...tuning.tiles import Tile
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 REGISTERS_PER_SM = 2**16
 
@@ -29,6 +32,8 @@ class Gpu(NamedTuple):
     has_wgmma: bool = False
     takes_ptx: bool = False
     takes_gluon: bool = False
+    tiles: dict[str, Tile] = tuning.shipped().values.tiles
+    """From the tuned file."""
 
     @property
     def takes_sm90(self) -> bool:
@@ -55,6 +60,7 @@ def describe(device: torch.device) -> Gpu:
         has_wgmma=major == 9,
         takes_ptx=major > 0,
         takes_gluon=major >= 9 and _gluon_imports(),
+        tiles=tuning.for_gpu(card.name, major == 9).values.tiles,
     )
 
 

@@ -1,4 +1,4 @@
-"""The scorer's tile sizes and grids. All were measured on an H100 with `minimax-plugin bench`."""
+"""The scorer's tile sizes and grids. The tuned file has the portable prefill's; the rest suit an H100."""
 
 import math
 from typing import NamedTuple
@@ -27,10 +27,10 @@ class Config(NamedTuple):
 
 
 DECODE = Config(block_m=64, store_blocks=1, occupancy=2, num_warps=4, num_stages=3, decode=True)
-PREFILL_16_BIT = Config(block_m=256, store_blocks=8, occupancy=1, num_warps=8, num_stages=3)
-PREFILL_FP8 = Config(block_m=128, store_blocks=8, occupancy=2, num_warps=4, num_stages=3)
-SM90_16_BIT = PREFILL_FP8._replace(sm90_block_ms=(128,))
-SM90_FP8 = PREFILL_FP8._replace(num_stages=4, sm90_block_ms=(128, 256), register_subtiles=2)
+SM90_16_BIT = Config(
+    block_m=128, store_blocks=8, occupancy=2, num_warps=4, num_stages=3, sm90_block_ms=(128,)
+)
+SM90_FP8 = SM90_16_BIT._replace(num_stages=4, sm90_block_ms=(128, 256), register_subtiles=2)
 
 LARGE_PREFILL = 2**21
 """Rows times blocks. From here on, a larger tile's fewer key loads matter more than load balance."""
@@ -48,7 +48,9 @@ def config_for(gpu: Gpu, max_rows: int, max_blocks: int, dim: int, itemsize: int
         if max_rows * max_blocks >= LARGE_PREFILL:
             config = config._replace(block_m=config.sm90_block_ms[-1])
     else:
-        config = PREFILL_FP8 if itemsize == 1 else PREFILL_16_BIT
+        block_m, warps, stages = gpu.tiles["indexer fp8" if itemsize == 1 else "indexer 16_bit"]
+        occupancy = 2 if itemsize == 1 else 1
+        config = Config(block_m, store_blocks=8, occupancy=occupancy, num_warps=warps, num_stages=stages)
     if (config.block_m + config.num_stages * BLOCK_SIZE) * dim * itemsize <= gpu.shared_bytes:
         return config
     return config._replace(block_m=64, occupancy=1, num_warps=4, num_stages=2, sm90_block_ms=())

@@ -44,6 +44,7 @@ def findings_for(path: str, stacks: list[Stack]) -> dict[str, Any]:
                 "engine": stack.engine,
                 "gpu": stack.gpu.name,
                 "moe_backend": default_backend(checkpoint, stack),
+                "tuning": stack.tuned().summary(),
                 "parts": {name: part._asdict() for name, part in each.items()},
             }
             for stack, each in parts.items()

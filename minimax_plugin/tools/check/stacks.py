@@ -1,9 +1,11 @@
 """Where a checkpoint is to be served: an engine's release, a GPU, the ranks and the cache's dtype."""
 
+import contextlib
 import importlib.metadata
 import reprlib
 from typing import NamedTuple
 
+from ... import tuning
 from ...engines.core.releases import older_than, release
 from ...engines.sglang.compat import SGLANG
 from ...engines.vllm.compat import VLLM
@@ -33,6 +35,14 @@ class Stack(NamedTuple):
         """Whether the release lies between the first and the last that were tested."""
         tested = ENGINES[self.engine].tested
         return not (older_than(self.version, tested[0]) or older_than(tested[-1], self.version))
+
+    def tuned(self) -> tuning.Tuning:
+        """That of the first GPU with a file that has this architecture and memory."""
+        for file in (*sorted(tuning.folder().glob("*.json")), *sorted(tuning.SHIPPED.glob("*.json"))):
+            with contextlib.suppress(CannotRun):  # Its name is no GPU's.
+                if self.memory_gib and gpu_named(file.stem)[:2] == (self.gpu, self.memory_gib):
+                    return tuning.load(file.stem, self.gpu == HOPPER)
+        return tuning.shipped() if self.gpu == HOPPER else tuning.shipped(tuning.OTHER, False)
 
 
 def candidates(

@@ -8,9 +8,10 @@ from ...common.limits import BLOCK_SIZE, HEAD_DIM, MAX_GROUP
 from ...engines.core import expert_sizes
 from ...engines.core.expert_sizes import FP8_BLOCK
 from ...engines.core.indexing import unsupported_reason
-from ...engines.core.parts import held_back
 from ...engines.core.releases import older_than
 from ...engines.swiglu_guard.sglang_paths import MEGA_MOE
+from ...tuning import UNTIMED, Tuning
+from ...tuning.schema import EXPERT_KINDS, experts_key
 from .checkpoint import Checkpoint
 from .gpus import AMD, BLACKWELL, HOPPER, RTX_BLACKWELL
 from .paths import CUTLASS, TRTLLM, default_backend, default_path
@@ -18,7 +19,6 @@ from .schemes import EXPERTS
 from .stacks import Stack
 
 PLUGIN, ENGINE, EITHER = "plugin", "engine", "either"
-HOPPER_ONLY = "the plugin's kernel has been measured on Hopper only"
 VLLM_BLACKWELL_TOP_K = 16
 """The only top-k that vLLM's indexers for Blackwell and RTX Blackwell support."""
 MODELOPT_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
@@ -32,6 +32,7 @@ EXPERT_LAYOUTS = {
     "humming": "humming",
 }
 """What `fused_experts` calls each format, and the layout that each MoE backend leaves the weights in."""
+UNREAD_FORMAT = "the plugin reads only 16-bit weights, fp8 in blocks, MXFP8 and NVFP4"
 WIDTH_STEP, HUMMING_WIDTH_STEP = 32, 64
 
 
@@ -47,10 +48,14 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
     if indexer := checkpoint.settings.indexer:
         found["indexer"] = _indexer(checkpoint, stack, indexer)
         found["attention"] = _attention(checkpoint, stack, indexer)
-    untimed = None if stack.gpu == HOPPER else HOPPER_ONLY
-    reason = untimed or held_back("gate", stack.engine, checkpoint.settings.family)
-    found["gate"] = Part(ENGINE, reason) if reason else found["router"]
-    found["experts"] = _experts(checkpoint, stack)
+    found["gate"], tuned, family = found["router"], stack.tuned(), checkpoint.settings.family
+    dtypes = {"attention": "float8_e4m3fn" if _has_fp8_cache(checkpoint, stack) else "bfloat16"}
+    for name, part in found.items():
+        reason = tuned.held_back(name, stack.engine, family, dtypes.get(name))
+        found[name] = Part(ENGINE, reason) if reason and part.runs != ENGINE else part
+    if found["router"].runs == ENGINE != found["gate"].runs:
+        found["gate"] = Part(ENGINE, "it is fused with the plugin's router, which does not run")
+    found["experts"] = _experts(checkpoint, stack, tuned)
     if stack.gpu == AMD:
         return dict.fromkeys(found, Part(ENGINE, "the plugin runs on NVIDIA GPUs only"))
     if stack.is_known:
@@ -67,27 +72,40 @@ def router(checkpoint: Checkpoint, stack: Stack) -> Part:
     return Part()
 
 
-def _experts(checkpoint: Checkpoint, stack: Stack) -> Part:
+def expert_format(checkpoint: Checkpoint) -> str | None:
+    """As `fused_experts` names it, if it reads that format."""
+    weight_format = EXPERT_FORMATS.get("+".join(sorted(checkpoint.formats)) or UNQUANTIZED)
+    return (
+        None if weight_format == "fp8_block" and min(_groups(checkpoint), default=1) == 1 else weight_format
+    )
+
+
+def _groups(checkpoint: Checkpoint) -> set[int]:
+    return {checkpoint.schemes.of(layer, EXPERTS).group for layer in checkpoint.settings.routing.layers}
+
+
+def _experts(checkpoint: Checkpoint, stack: Stack, tuned: Tuning) -> Part:
+    family, backend = checkpoint.settings.family, default_backend(checkpoint, stack)
     if checkpoint.has_flash_format:
         return Part(ENGINE, expert_sizes.QUANTIZED_ACTIVATIONS)
-    if stack.gpu != HOPPER:
-        return Part(ENGINE, HOPPER_ONLY)
-    name, backend = "+".join(sorted(checkpoint.formats)) or UNQUANTIZED, default_backend(checkpoint, stack)
-    groups = {checkpoint.schemes.of(layer, EXPERTS).group for layer in checkpoint.settings.routing.layers}
-    weight_format = EXPERT_FORMATS.get(name)
-    if weight_format is None or (weight_format == "fp8_block" and min(groups, default=1) == 1):
-        return Part(ENGINE, "the plugin reads only 16-bit weights, fp8 in blocks, MXFP8 and NVFP4")
+    if (weight_format := expert_format(checkpoint)) is None:
+        return Part(ENGINE, UNREAD_FORMAT)
+    if reason := tuned.held_back("experts", stack.engine, family):
+        return Part(ENGINE, reason)
     if backend is None:
         return Part(EITHER, "that depends on the MoE kernel that the engine picks")
-    if (weight_format, layout := EXPERT_LAYOUTS.get(backend, "")) not in expert_sizes.TAKEN_OVER:
+    if (weight_format, layout := EXPERT_LAYOUTS.get(backend, "")) not in EXPERT_KINDS:
         return Part(ENGINE, f"the engine picks {backend}, whose weights the plugin does not read")
     width = (checkpoint.count("intermediate_size") or 0) // max(1, stack.tp // stack.ep)
     if width % (step := HUMMING_WIDTH_STEP if layout == "humming" else WIDTH_STEP):
         return Part(ENGINE, f"a rank's experts are {width} wide, which is no multiple of {step}")
-    whole_blocks = groups == {FP8_BLOCK} and width % FP8_BLOCK == 0
+    timed = tuned.expert_sizes(experts_key(weight_format, layout, stack.ep > 1), stack.engine, family)
+    if timed is None:
+        return Part(ENGINE, UNTIMED)
+    whole_blocks = _groups(checkpoint) == {FP8_BLOCK} and width % FP8_BLOCK == 0
     slots, hidden = checkpoint.settings.routing.top_k, checkpoint.count("hidden_size") or 0
     weights = expert_sizes.weights_per_token(slots, hidden, width, stack.ep)
-    sizes = expert_sizes.taken_over(weight_format, layout, stack.ep > 1, whole_blocks, weights)
+    sizes = expert_sizes.taken_over(timed, whole_blocks, weights)
     return Part(PLUGIN, f"for {sizes}") if any(sizes) else Part(ENGINE, expert_sizes.NEVER_FASTER)
 
 
@@ -101,7 +119,7 @@ def _indexer(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> Part:
             stack.gpu == RTX_BLACKWELL
             and not older_than(stack.version, "0.35.0")
             and stack.kv_cache_dtype != "fp8_e5m2"
-            and _group(checkpoint, stack) in FLASHINFER_GROUPS
+            and group(checkpoint, stack) in FLASHINFER_GROUPS
         )
         return own if top_k == VLLM_BLACKWELL_TOP_K and (stack.gpu == BLACKWELL or flashinfer) else Part()
     if stack.gpu == HOPPER:
@@ -117,20 +135,27 @@ def _attention(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> Part:
     cache = stack.kv_cache_dtype
     if reason := unsupported_reason(indexer.block_size, indexer.top_k, HEAD_DIM, "max"):
         return Part(ENGINE, reason)
-    if checkpoint.count("head_dim") not in (None, HEAD_DIM) or _group(checkpoint, stack) > MAX_GROUP:
+    if checkpoint.count("head_dim") not in (None, HEAD_DIM) or group(checkpoint, stack) > MAX_GROUP:
         return Part(ENGINE, f"its heads are not {HEAD_DIM} wide, or more than {MAX_GROUP} share a KV head")
     if cache in ("fp8_e5m2", "nvfp4"):
         return Part(ENGINE, f"its KV cache is {cache}, not bf16 or fp8 e4m3")
-    if stack.gpu != HOPPER:
-        return Part(ENGINE, HOPPER_ONLY)
-    # vLLM resolves `auto` to the cache format that a ModelOpt checkpoint names.
-    named = checkpoint.method == "modelopt" and any(map(checkpoint.quant.get, MODELOPT_CACHE_KEYS))
-    if stack.engine == "vllm" and (cache == "bf16" or (cache == "auto" and not named)):
+    indexing = _indexer(checkpoint, stack, indexer)
+    if stack.gpu != HOPPER and indexing.runs != PLUGIN:  # The engines choose the two kernels together.
+        return Part(indexing.runs, "as for the indexer")
+    if stack.engine == "vllm" and not _has_fp8_cache(checkpoint, stack):
         return Part(PLUGIN, "on a 16-bit KV cache, vLLM's kernel is kept for plain decode")
     return Part()
 
 
-def _group(checkpoint: Checkpoint, stack: Stack) -> int:
+def _has_fp8_cache(checkpoint: Checkpoint, stack: Stack) -> bool:
+    """vLLM resolves `auto` to the cache format that a ModelOpt checkpoint names."""
+    named = checkpoint.method == "modelopt" and any(map(checkpoint.quant.get, MODELOPT_CACHE_KEYS))
+    if stack.kv_cache_dtype == "auto":
+        return named and stack.engine == "vllm"
+    return stack.kv_cache_dtype != "bf16"
+
+
+def group(checkpoint: Checkpoint, stack: Stack) -> int:
     """A rank's query heads for each of its KV heads."""
     heads, kv_heads = (checkpoint.count(f"num_{kind}_heads") or 1 for kind in ("attention", "key_value"))
     return max(1, heads // stack.tp) // max(1, kv_heads // stack.tp)

@@ -95,4 +95,7 @@ def _takeover(server: dict[str, Any]) -> list[str]:
         if part["reason"]
     ]
     backend = [f"  the default MoE backend is {server['moe_backend']}"] if server["moe_backend"] else []
-    return [f"{ENGINES[server['engine']].name} on {server['gpu']}: takes over {taken}", *left, *backend]
+    tuned = [f"  the tuned file is {server['tuning']['file']}"]
+    tuned += [f"  not used: {problem}"] if (problem := server["tuning"]["problem"]) else []
+    title = f"{ENGINES[server['engine']].name} on {server['gpu']}: takes over {taken}"
+    return [title, *left, *backend, *tuned]

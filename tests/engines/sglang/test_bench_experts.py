@@ -4,8 +4,11 @@ import pytest
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod as Unquantized
 
-from minimax_plugin import SwigluParams, reference
+from minimax_plugin import SwigluParams, reference, tuning
 from minimax_plugin.engines.sglang.compat import SGLANG
+from minimax_plugin.tools.check.checkpoint import read_checkpoint
+from minimax_plugin.tools.tune import experts as tune
+from minimax_plugin.tools.tune.session import Session
 
 from ...bench_experts import narrow, rows
 
@@ -29,3 +32,13 @@ def test_the_default_backend_gives_the_references_result(label, kernel_device, m
     for row in rows(narrow(f"SGLang {label}"), ["default"], kernel_device, monkeypatch):
         assert (row["failures"], row["kernels"]) == ({}, {"default": "triton"})
         assert row["microseconds"] == {"default": 1}
+
+
+@pytest.mark.skipif(SGLANG.before("0.5.23"), reason="the benchmark is for the newest releases")
+def test_tune_builds_the_layer_of_a_checkpoints_config(tiny, kernel_device, monkeypatch):
+    monkeypatch.setattr(
+        tune.bench, "check_and_time", lambda layer, *_: (0.0, 1.0 + (layer.kernel == "triton"))
+    )
+    session = Session("sglang", "m3", dict(tuning.shipped().values.tiles))
+    tune.tune(session, tune.setup_for(read_checkpoint(str(tiny["m3"])), "sglang", 1, 1), kernel_device)
+    assert session.found["experts"]["sglang m3 plain gate_up tp"].small == 8

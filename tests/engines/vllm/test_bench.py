@@ -134,3 +134,14 @@ def test_the_topk_baseline_is_the_kernel_that_vllms_selector_calls(rows, variant
     vllm.calls(problem)[variant][0]()
     served, timed = called
     assert timed == served
+
+
+@pytest.mark.gpu
+def test_tune_leaves_a_kernel_that_was_slowed_to_the_engine(monkeypatch):
+    from minimax_plugin.tools.tune import parts, session
+
+    route = parts.ours.route
+    monkeypatch.setattr(parts.ours, "route", lambda *x, **y: torch.cuda._sleep(200_000) or route(*x, **y))
+    found = session.Session("vllm", "m2", {})
+    parts.router(found)
+    assert (found.complete, found.found) == (True, {"parts": {"vllm m2 router": []}})

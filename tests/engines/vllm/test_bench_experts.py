@@ -1,5 +1,6 @@
 """`bench experts` on vLLM's real layers. Without a GPU, the reference stands in for their kernels."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 from vllm.platforms import current_platform
 
-from minimax_plugin import SwigluParams, reference
+from minimax_plugin import SwigluParams, reference, tuning
 from minimax_plugin.tools.bench.experts import ours, vllm
 from minimax_plugin.tools.bench.experts.problem import ExpertsProblem
+from minimax_plugin.tools.tune import experts as tune
+from minimax_plugin.tools.tune.session import Session
 
 from ...bench_experts import narrow, rows
 from .support import DEVICE, MOE
@@ -82,6 +85,20 @@ def test_the_layer_is_called_with_the_models_activation(monkeypatch):
     for row in rows(narrow("vLLM M3, bf16 TP8"), ["triton"], DEVICE, monkeypatch):
         assert (row["failures"], row["kernels"]) == ({}, {"triton": "TritonExperts"})
         assert row["errors"]["triton"] < 0.005
+
+
+@pytest.mark.parametrize(("label", "key"), [("TP4", "fp8_block gate_up tp"), ("EP8", "fp8_block up_gate ep")])
+def test_tune_times_ours_on_the_layout_of_the_default_backend(label, key, monkeypatch):
+    def times(layer, problem, weights):
+        """Ours lose at 8 tokens, and at 1,024 if the choices are skewed."""
+        loses = problem.tokens == 8 or (problem.tokens, problem.skewed) == (1024, True)
+        return 0.0, 1.0 if isinstance(layer, vllm.Experts) else 2.0 if loses else 0.5
+
+    monkeypatch.setattr(tune.bench, "check_and_time", times)
+    session = Session("vllm", "m2", dict(tuning.shipped().values.tiles))
+    tune.tune(session, replace(narrow(f"vLLM M2, fp8_block {label}"), layout=None), DEVICE)
+    found = {name: (each.small, each.large) for name, each in session.found["experts"].items()}
+    assert found == {f"vllm m2 {key}": (4, 2048)}
 
 
 def test_flashinfer_is_tuned_for_a_servers_size_or_named_as_untuned(monkeypatch):

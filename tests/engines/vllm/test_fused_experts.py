@@ -19,7 +19,7 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from minimax_plugin import SwigluParams
+from minimax_plugin import SwigluParams, tuning
 from minimax_plugin.engines.core import expert_layer, expert_sizes
 from minimax_plugin.engines.core.options import Choice
 from minimax_plugin.engines.core.patching import PluginError
@@ -370,10 +370,12 @@ def test_it_steps_aside(config, path, value, words):
     assert (runs, words in reason, "forward_modular" in vars(layer.routed)) == ("engine", True, False), reason
 
 
-def test_other_gpus_run_it_only_by_name(config, monkeypatch):
+def test_other_gpus_run_it_only_by_name(config, tuned_as):
     layer = loaded(config, "bf16 triton")
-    monkeypatch.setattr(expert_layer, "on_hopper", lambda device: False)
-    assert layer.install() == ("engine", expert_sizes.HOPPER_ONLY)
+    tuned_as(hopper=False, experts={"mxfp8 humming tp": {"small": 4, "weights": 1}})
+    assert layer.install() == ("engine", tuning.UNTIMED)
+    tuned_as(hopper=False)
+    assert layer.install() == ("engine", tuning.UNTIMED)
     assert layer.install("experts")[0] == "plugin"
 
 

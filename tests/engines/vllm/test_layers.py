@@ -9,8 +9,8 @@ from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig
 from vllm.models.minimax_m3.common import indexer as stock, sparse_attention as attention
 
-from minimax_plugin import reference
-from minimax_plugin.engines.core import attending, expert_sizes
+from minimax_plugin import reference, tuning
+from minimax_plugin.engines.core import attending
 from minimax_plugin.engines.core.patching import PluginError
 from minimax_plugin.engines.vllm import compat, router, targets
 from minimax_plugin.engines.vllm.attention import DECODE_FALLBACK
@@ -46,9 +46,24 @@ def ours_in(model):
     ]
 
 
-PLAIN_SIZES = expert_sizes.taken_over(
-    "plain", "gate_up", expert_parallel=False, whole_blocks=False, weights=1
-)
+PLAIN_SIZES = "1 to 4 tokens"
+
+
+def test_a_gpu_without_a_tuned_file_runs_only_the_guard(tiny, status, tuned_as):
+    tuned_as(hopper=False)
+    build(config_for(tiny["m3"], "--plugin", "minimax"))
+    assert [row[:2] for row in status() if row[1] != "engine"] == [
+        ("swiglu", "plugin"),
+        ("probe", "confirmed"),
+    ]
+    assert {row[3] for row in status() if row[1] == "engine"} == {tuning.UNTIMED}
+
+
+def test_a_part_runs_only_in_the_dtypes_in_which_it_won(tiny, status, tuned_as):
+    tuned_as(hopper=False, parts={"vllm m3 indexer": ["float8_e4m3fn"], "vllm m3 attention": ["bfloat16"]})
+    build(config_for(tiny["m3"], "--plugin", "minimax"))
+    indexer, attention = status()[2:4]
+    assert (indexer[1], "to win in bfloat16" in indexer[3], attention[1]) == ("engine", True, "plugin")
 
 
 def test_the_table(tiny, status):

@@ -14,6 +14,7 @@ from minimax_plugin.tools.check import gpus, stacks
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.errors import CannotRun
 from minimax_plugin.tools.tiny import configs, write_tiny
+from minimax_plugin.tuning import UNTIMED
 
 from .support import BLOCKS, FLASH, INT4, MXFP8, compressed, m2, problems, runs
 
@@ -92,6 +93,7 @@ def test_expert_parallelism_as_each_engine_has_it(check, tp, ep, experts, engine
     assert [server["engine"] for server in findings["servers"]] == engines
 
 
+@pytest.mark.usefixtures("router_and_indexer_win")
 def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     code, findings = check("--engine", "sglang", "--gpu", "H200", quant=MXFP8)
     assert (code, problems(findings)) == (1, "it loads MXFP8 only on Blackwell")
@@ -115,6 +117,7 @@ def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     ("gpu", "indexer", "attention"),
     [("A100", "plugin", "engine"), ("H100", "plugin", "plugin"), ("B200", "engine", "engine")],
 )
+@pytest.mark.usefixtures("router_and_indexer_win")
 def test_the_takeover_follows_the_gpu(check, gpu, indexer, attention):
     findings = check("--engine", "vllm", "--gpu", gpu)[1]
     (parts,) = runs(findings)
@@ -197,19 +200,22 @@ M3_RANK = {"quant": MXFP8, "hidden_size": 6144}
         ("sglang --gpu H200", {"quant": NVFP4}, "engine", "marlin, whose weights the plugin does not read"),
         ("vllm --gpu H200", FLASH, "engine", expert_sizes.QUANTIZED_ACTIVATIONS),
         ("vllm --gpu H200", {"quant": {"quant_method": "fp8"}}, "engine", "fp8 in blocks, MXFP8 and NVFP4"),
-        ("vllm --gpu B200", {}, "engine", "Hopper only"),
+        ("vllm --gpu B200", {}, "engine", UNTIMED),
     ],
 )
-def test_the_sizes_at_which_the_experts_are_the_plugins(check, monkeypatch, flags, model, who, reason):
-    sizes = expert_sizes.Sizes
-    for kind, both in {
-        ("fp8_block", "gate_up"): (sizes(4, 64), sizes(0)),
-        ("fp8_block", "up_gate"): (sizes(0), sizes(2, 99)),
-        ("plain", "interleaved_32"): (sizes(1), sizes(0)),
-        ("mxfp8", "humming"): (sizes(4), sizes(0)),
-        ("nvfp4", "humming"): (sizes(0), sizes(4)),
-    }.items():
-        monkeypatch.setitem(expert_sizes.TAKEN_OVER, kind, both)
+def test_the_sizes_at_which_the_experts_are_the_plugins(check, tuned_as, flags, model, who, reason):
+    sizes = {
+        "fp8_block gate_up tp": (4, 64),
+        "fp8_block up_gate ep": (2, 99),
+        "plain interleaved_32 tp": (1, None),
+        "mxfp8 humming tp": (4, None),
+        "nvfp4 humming tp": (0, None),
+    }
+    timed = {
+        key: {"small": small, "large": large, "weights": 29 * 10**6} for key, (small, large) in sizes.items()
+    }
+    if "B200" not in flags:
+        tuned_as(experts=timed)
     experts = check("--engine", *flags.split(), **model)[1]["servers"][0]["parts"]["experts"]
     assert (experts["runs"], experts["reason"][-len(reason) :]) == (who, reason)
 

@@ -1,7 +1,8 @@
-"""The tile sizes of the expert kernels."""
+"""The tile sizes of the expert kernels. Those of the GEMVs come from the GPU's tuned file."""
 
 from typing import NamedTuple
 
+from ....tuning.tiles import TP_WIDTH, gemv_name
 from ...common.device import INTERPRETED, Gpu, cdiv
 from .gemv_tile import count_chunks
 from .matrix import Matrix
@@ -23,27 +24,13 @@ class GroupedConfig(NamedTuple):
     stages: int
 
 
-# For the up kernel and the down kernel, by format and whether the layout is Humming's. Measured on an H200.
-GEMV_CONFIGS = {
-    ("plain", False): (GemvConfig(1, 8, 3), GemvConfig(8, 2, 3)),
-    ("fp8_block", False): (GemvConfig(4, 2, 3), GemvConfig(4, 2, 3)),
-    ("mxfp8", False): (GemvConfig(2, 4, 3), GemvConfig(4, 1, 3)),
-    ("nvfp4", False): (GemvConfig(2, 2, 3), GemvConfig(4, 1, 3)),
-    ("mxfp8", True): (GemvConfig(8, 8, 1), GemvConfig(8, 2, 3)),
-    ("nvfp4", True): (GemvConfig(16, 8, 3), GemvConfig(8, 2, 6)),
-}
-WIDE_NVFP4_UP = GemvConfig(8, 4, 3)
-"""For Humming's NVFP4 above `TP_WIDTH`."""
 INTERPRETER_ROWS = 32
 """The interpreter's time goes by the number of programs."""
-TP_WIDTH = 768
-"""The widest experts under tensor parallelism. Wider ones are whole, and most slots are other ranks'."""
 
 
-def gemv_configs(w13: Matrix, w2: Matrix, slots: int) -> tuple[GemvConfig, GemvConfig]:
-    up, down = GEMV_CONFIGS[w13.format, w13.layout == "humming"]
-    if (w13.format, w13.layout) == ("nvfp4", "humming") and w2.columns > TP_WIDTH:
-        up = WIDE_NVFP4_UP
+def gemv_configs(gpu: Gpu, w13: Matrix, w2: Matrix, slots: int) -> tuple[GemvConfig, GemvConfig]:
+    kind = (w13.format, w13.layout == "humming", w2.columns)
+    up, down = (GemvConfig(*gpu.tiles[gemv_name(kernel, *kind)]) for kernel in ("up", "down"))
     return _fitted(up, w13, 1), _fitted(down, w2, slots)
 
 

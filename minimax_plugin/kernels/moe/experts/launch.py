@@ -125,7 +125,7 @@ class _Call:
 
     def gemv(self, first: int, tokens: int) -> list[Launch]:
         shape, slot_programs = self.shape, configs.slot_programs(self.w2, self.shape.slots)
-        up, down = configs.gemv_configs(self.w13, self.w2, shape.slots)
+        up, down = configs.gemv_configs(self.gpu, self.w13, self.w2, shape.slots)
 
         def shared(matrix: Matrix, config: configs.GemvConfig) -> dict[str, Any]:
             return {

@@ -54,7 +54,7 @@ def rows(chosen: Sequence[ExpertsProblem], backends: Sequence[str], ceilings: Ce
     weights = chosen[0].setup.weights(chosen[0].device)
     for backend, its_problems in _plan(chosen, backends):
         try:
-            layer = _build(chosen[0].setup, backend, weights)
+            layer = build(chosen[0].setup, backend, weights)
         except Exception as error:
             for problem in its_problems:
                 found[problem.label]["failures"][backend] = first_line(error)
@@ -62,7 +62,7 @@ def rows(chosen: Sequence[ExpertsProblem], backends: Sequence[str], ceilings: Ce
         for problem in its_problems:
             row = found[problem.label]
             try:
-                row["errors"][backend], row["microseconds"][backend] = _time(layer, problem, weights)
+                row["errors"][backend], row["microseconds"][backend] = check_and_time(layer, problem, weights)
             except Exception as error:
                 row["failures"][backend] = first_line(error)
             row["kernels"][backend] = layer.kernel
@@ -75,7 +75,7 @@ def warm(chosen: Sequence[ExpertsProblem], backends: Sequence[str]) -> None:
     weights = chosen[0].setup.weights(chosen[0].device)
     for backend, its_problems in _plan(chosen, backends):
         try:
-            layer = _build(chosen[0].setup, backend, weights)
+            layer = build(chosen[0].setup, backend, weights)
             with layer.running(), torch.no_grad():
                 layer.tune(max(its_problems, key=lambda problem: problem.tokens))
                 for problem in its_problems:
@@ -98,7 +98,7 @@ def _plan(
             yield backend, its_problems
 
 
-def _build(setup: Setup, backend: str, weights: Tensors) -> Layer:
+def build(setup: Setup, backend: str, weights: Tensors) -> Layer:
     module = importlib.import_module(f"{__name__}.{OURS if backend == OURS else setup.engine.lower()}")
     gc.collect()  # The engines' layers refer to themselves.
     layer: Layer = module.Experts(setup, backend, weights)
@@ -107,7 +107,7 @@ def _build(setup: Setup, backend: str, weights: Tensors) -> Layer:
 
 
 @torch.no_grad()
-def _time(layer: Layer, problem: ExpertsProblem, weights: Tensors) -> tuple[float, float]:
+def check_and_time(layer: Layer, problem: ExpertsProblem, weights: Tensors) -> tuple[float, float]:
     """The error and the microseconds. Calls differ in their work, so every backend gets all of them."""
     with layer.running():
         layer.tune(problem)

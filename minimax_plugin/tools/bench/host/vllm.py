@@ -112,7 +112,7 @@ def _attention(device: str) -> Runner:
         scheduler_config=SimpleNamespace(max_num_batched_tokens=MAX_TOKENS),
         model_config=SimpleNamespace(max_model_len=PAGES * BLOCK_SIZE),
     )
-    sides = (impl, attention.Attention(impl, torch.bfloat16, torch.bfloat16, config))
+    sides = (impl, attention.Attention(impl, torch.bfloat16, torch.bfloat16, config, min_draft_rows=None))
     ids = torch.arange(TOP_BLOCKS, dtype=torch.int32, device=device).repeat(MAX_TOKENS, 1, 1)
     layer = SimpleNamespace(layer_name="layer", topk_indices_buffer=ids)
     caches = [torch.cat([keys, keys], 2)[:, None] for keys in key_caches(device)]

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ....engines.core.parts import held_back
+from .... import tuning
 from ....engines.core.status import STATUS_VARIABLE, living_workers
 from ... import secrets
 from ...client import NoReply
@@ -77,8 +77,9 @@ class Pair:
         parts = [row for worker in living_workers(sides["on"].work / "status") for row in worker["parts"]]
         if not parts:
             raise server.failure("the plugin does not run")
+        tuned = tuning.current()
         for row in parts:
-            if row["runs"] == "engine" and not held_back(row["part"], model.engine, model.family):
+            if row["runs"] == "engine" and not tuned.held_back(row["part"], model.engine, model.family):
                 raise server.failure(f"the plugin does not run its part {row['part']}: {row['detail']}")
 
     def warm(self, sides: Sides) -> None:

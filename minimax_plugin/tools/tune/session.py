@@ -1,0 +1,108 @@
+"""What one run of `tune` has found so far, and the rules by which it judges timings."""
+
+import copy
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ...ops import fused_experts, select_blocks, sparse_attention
+from ...tuning.tiles import CANDIDATES, Tile
+from ..errors import first_line
+
+NOISE = 1.03
+"""A ratio of two timings up to this is a tie."""
+WORST_RATIO = 0.95
+"""A part that serves every batch size may fall this far behind at one of them, if it wins on average."""
+SEARCH_SECONDS = 300
+"""After this no more tiles are tried, which leaves time to compare the rest with the engine."""
+
+
+class OursFailed(Exception):
+    """Our kernel raised, or gave a wrong result."""
+
+
+def wins_each(ratios: Sequence[float]) -> bool:
+    """A ratio is the engine's time over ours."""
+    return min(ratios) > NOISE
+
+
+def wins_overall(ratios: Sequence[float]) -> bool:
+    return statistics.geometric_mean(ratios) > NOISE and min(ratios) >= WORST_RATIO
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
+def run_ours(run: Callable[[], Any]) -> Any:
+    try:
+        return run()
+    except torch.OutOfMemoryError:  # That says nothing about our kernel.
+        raise
+    except Exception as error:
+        raise OursFailed(first_line(error)) from error
+
+
+@dataclass
+class Session:
+    engine: str
+    family: str
+    tiles: dict[str, Tile]
+    """The table from which this process's kernels take their tiles."""
+    found: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Entries for the tuned file, by table."""
+    rows: list[tuple[str, str, str]] = field(default_factory=list)
+    """What was timed, the choice, and the engine's time over ours."""
+    complete: bool = True
+    started: float = field(default_factory=time.monotonic)
+
+    def progress(self, text: str) -> None:
+        print(f"[{time.monotonic() - self.started:3.0f} s] {text}", file=sys.stderr, flush=True)
+
+    def record(self, table: str, key: str, value: Any) -> None:
+        self.found.setdefault(table, {})[f"{self.engine} {self.family} {key}"] = value
+
+    def attempt(self, part: str, step: Callable[[], None]) -> None:
+        """The engine's code may fail in any way. That drops the part's findings, and the others go on."""
+        found, rows = copy.deepcopy(self.found), self.rows.copy()
+        try:
+            step()
+        except Exception as error:
+            rows.append((part, f"not timed, so left as it was: {first_line(error)}", ""))
+            self.found, self.rows, self.complete = found, rows, False
+
+    def failed(self, what: str, error: OursFailed) -> None:
+        self.complete = False
+        self.rows.append((what, f"the engine, since ours failed: {error}", ""))
+
+    def search(self, name: str, microseconds: Callable[[], Sequence[float]]) -> None:
+        """Keep the present tile, unless another is quicker by more than the noise.
+
+        `microseconds` times some batches, and raises if a result is wrong.
+        """
+        present, times = self.tiles[name], dict[Tile, float]()
+        for tile in dict.fromkeys([present, *CANDIDATES[name]]):
+            if time.monotonic() - self.started > SEARCH_SECONDS:
+                self.progress(f"{name}: there is no time for more tiles")
+                break
+            self.use(name, tile)
+            try:
+                times[tile] = statistics.geometric_mean(microseconds())
+                self.progress(f"{name} {list(tile)}: {times[tile]:.1f} µs")
+            except Exception as error:
+                self.progress(f"{name} {list(tile)} is left out: {first_line(error)}")
+        best = min(times, key=lambda tile: times[tile] / (NOISE if tile == present else 1), default=present)
+        self.use(name, best)
+        if times:
+            self.found.setdefault("tiles", {})[name] = best
+            self.rows.append((name, f"{list(best)}, the best of {len(times)}", ""))
+
+    def use(self, name: str, tile: Tile) -> None:
+        self.tiles[name] = tile
+        for operation in (fused_experts, select_blocks, sparse_attention):
+            operation._OP.cache.clear()  # A cached launch has its tile bound.

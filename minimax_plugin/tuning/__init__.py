@@ -1,0 +1,121 @@
+"""What was measured on each kind of GPU: our tile configs, and where our kernels beat the engines'.
+
+The user's file, from `minimax-plugin tune`, is laid over a shipped one. Importing this imports no torch.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..checkpoint.config_file import ConfigError
+from . import schema
+from .schema import TIMED_PARTS, ExpertSizes, TunedFile, file_name
+
+T = TypeVar("T")
+FOLDER_VARIABLE = "MINIMAX_PLUGIN_TUNED_DIR"
+CACHE_NAME = "minimax_plugin"
+SHIPPED = Path(__file__).parent
+SHIPPED_MARK = " (shipped)"
+H100, OTHER = "NVIDIA H100 80GB HBM3", "other"
+UNTIMED = "ours has not been timed on this GPU; run `minimax-plugin tune`, or name the part to run it"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    values: TunedFile
+    source: str
+    """The path of the user's file, or the name of the shipped one."""
+    problem: str | None = None
+    """Why the user's file is not used, if there is one."""
+
+    def held_back(self, part: str, engine: str, family: str | None, dtype: object = None) -> str | None:
+        """Why a part runs only if it is named, or `None`. Without `dtype`, a win in any is enough."""
+        if not family or part not in (*TIMED_PARTS, "experts"):
+            return None
+        wins: list[Any] | None
+        if part == "experts":
+            kinds = {schema.SCOPE.sub("", key) for key in self.values.experts}
+            timed = [each for kind in kinds if (each := self.expert_sizes(kind, engine, family))]
+            wins = [each for each in timed if each.small or each.large] if timed else None
+        else:
+            wins = _find(self.values.parts, part, engine, family)
+        if wins is None:
+            return UNTIMED
+        if not wins:
+            return f"for {family.upper()}, ours is slower in some batches; name the part to run it"
+        if dtype is not None and (name := str(dtype).removeprefix("torch.")) not in wins:
+            return f"ours has not been measured to win in {name} on this GPU; name the part to run it"
+        return None
+
+    def expert_sizes(self, key: str, engine: str, family: str | None) -> ExpertSizes | None:
+        return _find(self.values.experts, key, engine, family)
+
+    def min_draft_rows(self, engine: str) -> int | None:
+        return _find(self.values.min_draft_rows, "attention", engine, "m3")
+
+    @property
+    def checksum(self) -> str:
+        """Of the choices alone, so that two kinds of GPU with the same choices can serve together."""
+        choices = json.dumps(self.values.model_dump(exclude={"gpu", "measured"}), sort_keys=True)
+        return f"{zlib.crc32(choices.encode()):08x}"
+
+    def summary(self) -> dict[str, Any]:
+        return {"file": self.source, "checksum": self.checksum, "problem": self.problem}
+
+
+def _find(table: Mapping[str, T], key: str, engine: str, family: str | None) -> T | None:
+    scoped = (f"{engine} {family} {key}", f"{family} {key}", key)
+    return next((table[each] for each in scoped if each in table), None)
+
+
+def folder() -> Path:
+    """Where the user's files are."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    # Unlike `Path.expanduser`, this does not raise for a container's user who has no home.
+    return Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or caches / CACHE_NAME))  # noqa: PTH111
+
+
+@cache
+def shipped(gpu: str = H100, hopper: bool = True) -> Tuning:
+    """A GPU without a file of its own takes the H100's tiles, and on Hopper its choices too."""
+    path = SHIPPED / file_name(gpu)
+    if not path.is_file():
+        path = SHIPPED / file_name(H100 if hopper else OTHER)
+    values = schema.read(path)
+    tiles = values.tiles or dict(shipped().values.tiles)
+    return Tuning(values.model_copy(update={"tiles": tiles}), path.name + SHIPPED_MARK)
+
+
+def load(gpu: str, hopper: bool) -> Tuning:
+    base, path = shipped(gpu, hopper), folder() / file_name(gpu)
+    try:
+        if path.exists():
+            return Tuning(base.values.updated(schema.read(path)), str(path))
+        if os.environ.get(FOLDER_VARIABLE):
+            return Tuning(base.values, base.source, f"{FOLDER_VARIABLE} is set, but there is no {path}")
+    except ConfigError as error:
+        return Tuning(base.values, base.source, str(error))
+    except OSError as error:
+        return Tuning(base.values, base.source, f"{path}: {error.strerror}")
+    return base
+
+
+@cache
+def for_gpu(gpu: str, hopper: bool) -> Tuning:
+    """Read once in a process, so that its kernels and its adapters agree."""
+    return load(gpu, hopper)
+
+
+def current() -> Tuning:
+    """For this process's GPU. Without one, as in Triton's interpreter, the H100's."""
+    import torch
+
+    if not torch.cuda.is_available() or torch.version.hip:
+        return shipped()
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return for_gpu(card.name, card.major == 9)
