@@ -25,10 +25,13 @@ class Report:
         disabled: Iterable[str] = (),
         target: "Report | None" = None,
         tuned: tuning.Tuning | None = None,
+        repairing: Collection[str] = (),
     ) -> None:
         """`disabled` adds to `MINIMAX_PLUGIN_DISABLE`. Given a `target`, this reports on its draft model."""
         self.engine, self.choice, self.family, self.target = engine, choice, family, target
         self.tuned = tuned or tuning.current()
+        self.repairing = repairing
+        """The parts without which the engine would misread this checkpoint. They run even if slower."""
         self.disabled: set[str] = {*options.disabled(), *disabled, *(target.disabled if target else ())}
         self.required = [] if target else [part for part in choice.named if part not in self.disabled]
         """Named in the flag, so that a fallback stops the start."""
@@ -64,7 +67,7 @@ class Report:
 
     def held_back(self, part: str, dtype: object = None) -> str | None:
         """Why the tuned file leaves a part to the engine. A part that was named runs regardless."""
-        if part in self.choice.named:
+        if part in self.choice.named or part in self.repairing:
             return None
         return self.tuned.held_back(part, self.engine.distribution, self.family, dtype)
 

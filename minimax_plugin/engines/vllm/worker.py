@@ -14,7 +14,7 @@ from ..core.patching import Missing, layer_of
 from ..core.publishing import publish
 from ..core.report import Report
 from ..swiglu_guard import nvfp4_scales, rules
-from . import logger, swiglu, targets
+from . import INDEXER_KEY, logger, swiglu, targets
 from .compat import VLLM
 
 
@@ -23,7 +23,9 @@ def hook(worker: Any, choice: Choice, disabled: Iterable[str]) -> None:
 
     def load_with_plugin(*args: Any, **kwargs: Any) -> None:
         family = family_of(VLLM.read(worker, "vllm_config.model_config.hf_config"))
-        report = Report(VLLM, choice, family, disabled)
+        ignored_by_vllm = worker.vllm_config.additional_config.get(INDEXER_KEY, {})
+        repairing = ["indexer"] if "sparse_init_block" in ignored_by_vllm else []
+        report = Report(VLLM, choice, family, disabled, repairing=repairing)
         must_agree = ranks.compare_before_load(report)
         _load(worker, report, partial(load_model, *args, **kwargs))
         publish(report, logger)

@@ -50,8 +50,9 @@ def parts(checkpoint: Checkpoint, stack: Stack) -> dict[str, Part]:
         found["attention"] = _attention(checkpoint, stack, indexer)
     found["gate"], tuned, family = found["router"], stack.tuned(), checkpoint.settings.family
     dtypes = {"attention": "float8_e4m3fn" if _has_fp8_cache(checkpoint, stack) else "bfloat16"}
+    repairing = ["indexer"] if indexer and indexer.init_blocks and stack.engine == "vllm" else []
     for name, part in found.items():
-        reason = tuned.held_back(name, stack.engine, family, dtypes.get(name))
+        reason = None if name in repairing else tuned.held_back(name, stack.engine, family, dtypes.get(name))
         found[name] = Part(ENGINE, reason) if reason and part.runs != ENGINE else part
     if found["router"].runs == ENGINE != found["gate"].runs:
         found["gate"] = Part(ENGINE, "it is fused with the plugin's router, which does not run")

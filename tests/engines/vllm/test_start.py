@@ -190,6 +190,12 @@ def with_sparse_keys(tiny, tmp_path, **keys):
     return config_for(edited(tiny["m3"], tmp_path / "m3", edit), "--plugin", "minimax")
 
 
+def test_initial_blocks_bring_the_indexer_to_a_gpu_without_a_tuned_file(tiny, tmp_path, status, tuned_as):
+    tuned_as(hopper=False)
+    build(with_sparse_keys(tiny, tmp_path, sparse_init_block=1))
+    assert [row[0] for row in status() if row[1] == "plugin"] == ["swiglu", "indexer"]
+
+
 @pytest.mark.window
 def test_the_checkpoints_initial_blocks_are_chosen(tiny, tmp_path, status):
     model = build(with_sparse_keys(tiny, tmp_path, sparse_init_block=1))

@@ -220,6 +220,12 @@ def test_the_sizes_at_which_the_experts_are_the_plugins(check, tuned_as, flags, 
     assert (experts["runs"], experts["reason"][-len(reason) :]) == (who, reason)
 
 
+@pytest.mark.parametrize(("initial", "runs"), [(0, "engine"), (1, "plugin")])
+def test_initial_blocks_bring_the_indexer_to_a_gpu_without_a_tuned_file(check, initial, runs):
+    findings = check("--engine", "vllm", "--gpu", "A100", sparse={"sparse_init_block": initial})[1]
+    assert findings["servers"][0]["parts"]["indexer"]["runs"] == runs
+
+
 def test_a_release_that_was_not_read_is_promised_nothing(check):
     code, findings = check("--engine", "vllm", "--engine-version", "v0.20.2", "--gpu", "H100", config=m2())
     assert (code, runs(findings)) == (0, [{"router": "either", "gate": "either", "experts": "either"}])
