@@ -21,9 +21,9 @@ def no_slow_self_tests():
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="package")
 def no_slow_experts():
-    """The probe calls them dozens of times in each layer, so here they are their reference."""
+    """The probe calls them dozens of times in each layer, so in this folder they are their reference."""
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
             patch.setattr(EXPERTS_RUN_KERNELS, lambda tensor: False)
