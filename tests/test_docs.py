@@ -3,7 +3,10 @@ import re
 import pytest
 
 from docs import publish
-from minimax_plugin.tools.bench import stored
+from minimax_plugin import tuning
+from minimax_plugin.engines.core.expert_sizes import taken_over, weights_per_token
+from minimax_plugin.tools.bench import experts, stored
+from minimax_plugin.tuning.schema import experts_key
 
 ROOT = publish.DOCS.parent
 
@@ -24,3 +27,19 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_no_size_that_the_experts_take_over_is_slower_in_the_stored_result():
+    runs, compared = stored.read(publish.DOCS / "performance.json"), 0
+    times = {row["shape"]: row["microseconds"] for row in publish.gather(runs, "rows")}
+    for problem in (each for each in experts.problems() if each.setup.layout):
+        setup = problem.setup
+        key = experts_key(setup.weight_format, setup.layout, setup.ep > 1)
+        timed = tuning.shipped("NVIDIA H200").expert_sizes(
+            key, setup.engine.lower(), setup.model.name.lower()
+        )
+        weights = weights_per_token(setup.slots, setup.model.hidden, setup.width, setup.ep)
+        if taken_over(timed, True, weights).include(problem.tokens):
+            assert times[problem.label]["ours"] < times[problem.label]["default"], problem.label
+            compared += 1
+    assert compared > 80
