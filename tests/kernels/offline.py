@@ -123,7 +123,7 @@ def main(capability):
         {
             "name": k.name,
             "shared": k.metadata.shared,
-            **{word: word in k.asm["ptx"] for word in ("wgmma", "prefetch")},
+            **{word: word in k.asm["ptx"] for word in ("wgmma", "prefetch", "cp.async")},
         }
         for k in kernels.values()
     ]

@@ -56,6 +56,8 @@ def test_kernels_compile_once_and_fit(capability, shared_kib):
     # Prefill and decode agree to the bit only while they use the same matrix instruction.
     scorers = [kernel for kernel in report["kernels"] if kernel["name"].startswith("_block_scores")]
     assert {kernel["wgmma"] for kernel in scorers} == {capability == 90}
+    # If Triton loses track of the pages' alignment, it silently loads them one element at a time.
+    assert all(kernel["cp.async"] for kernel in report["kernels"] if kernel["name"] == "_attend_q_major")
     # Little shared memory costs decode a stage of its pipeline, and nothing else.
     assert any(kernel["prefetch"] for kernel in scorers) == (capability >= 90)
 

@@ -49,17 +49,23 @@ def prefers_split_kv(max_query_len: int, tokens: int) -> bool:
 def tile_for(gpu: Gpu, max_query_len: int, group_pad: int, top_k_pad: int) -> tuple[Config, int]:
     """The config, and `BLOCK_Q`, the tokens in a tile."""
     if max_query_len == 1:
-        config, limit = DECODE, 1
+        config, limit = _fitted(gpu, DECODE), 1
     elif max_query_len <= MAX_DRAFT_LEN:
-        config, limit = VERIFY, MAX_LIST_LEN.value // top_k_pad
+        config, limit = _fitted(gpu, VERIFY), MAX_LIST_LEN.value // top_k_pad
     else:
-        config, limit = PREFILL, MAX_TILE_IDS // top_k_pad
-        if not gpu.takes_sm90:
-            block_n, warps, stages = gpu.tiles["attention"]
-            config = config._replace(block_n=block_n, num_warps=warps, num_stages=stages)
-    if (config.block_m * 2 + 2 * config.num_stages * config.block_n * 2) * HEAD_DIM > gpu.shared_bytes:
-        config = config._replace(block_n=64, num_stages=2)
+        config, limit = PREFILL if gpu.takes_sm90 else _tuned_prefill(gpu), MAX_TILE_IDS // top_k_pad
     return config, max(1, min(config.block_m // group_pad, limit, MAX_BLOCK_Q))
+
+
+def _fitted(gpu: Gpu, config: Config) -> Config:
+    shared_bytes = 2 * HEAD_DIM * (config.block_m + 2 * config.num_stages * config.block_n)
+    return config if shared_bytes <= gpu.shared_bytes else config._replace(block_n=64, num_stages=2)
+
+
+def _tuned_prefill(gpu: Gpu) -> Config:
+    """Every tunable tile fits in shared memory from sm_80 on. An SM has the registers for 8 such warps."""
+    block_n, warps, stages = gpu.tiles["attention"]
+    return PREFILL._replace(block_n=block_n, num_warps=warps, num_stages=stages, occupancy=8 // warps)
 
 
 def splits_for(gpu: Gpu, config: Config, tiles: int, top_k: int) -> int:

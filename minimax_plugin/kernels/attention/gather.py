@@ -8,8 +8,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.device import narrow
 from ..common.paging import BLOCK
-from .tensors import DIM, ROWS, Heads, Partials, dot, head_ptrs, lse_ptrs, narrow, partial_rows, slot_ptrs
+from .tensors import DIM, ROWS, Heads, Partials, dot, head_ptrs, lse_ptrs, partial_rows, slot_ptrs
 
 SLOT_RANGE = tl.constexpr(64)
 """A list entry is the token's index within its request times this, plus the block's slot in its ids."""

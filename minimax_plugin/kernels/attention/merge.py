@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..common.device import prefetch_to_l2, provided, wait_for_inputs, widen
+from ..common.device import narrow, prefetch_to_l2, provided, wait_for_inputs, widen
 from ..common.paging import LANES
 from .softmax import M_INIT
 from .tensors import (
@@ -14,7 +14,6 @@ from .tensors import (
     head_ptrs,
     kernel,
     lse_ptrs,
-    narrow,
     partial_rows,
     partials_view,
 )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.device import wait_for_inputs
+from ..common.device import narrow, wait_for_inputs
 from ..common.paging import BLOCK, Batch, BlockTable, TableRows, Vector
 from .block_list import SelectedBlocks, Tile, list_entry, pack_list
 from .softmax import M_INIT, initial_sum, online_softmax, store_result, to_fp16
@@ -23,7 +23,6 @@ from .tensors import (
     head_ptrs,
     kernel,
     lse_ptrs,
-    narrow,
     partials_view,
     slot_ptrs,
 )
@@ -48,6 +47,7 @@ def _attend_blocks(
     list_range: tl.tuple,
     only_token: tl.tensor,
     BLOCK_N: tl.constexpr,
+    DECODE: tl.constexpr,
 ) -> tl.tuple:
     """Each row's `acc`, `m_i` and `l_i`. Unless `only_token` is -1, only that token's keys are loaded."""
     ROWS: tl.constexpr = rows.q.shape[0]
@@ -57,8 +57,11 @@ def _attend_blocks(
     key = tl.arange(0, BLOCK_N)
     acc = tl.zeros([ROWS, DIM], tl.float32)
     m_i, l_i = tl.full([ROWS], M_INIT, tl.float32), initial_sum(rows.invalid >> rows.tile_token & 1 != 0)
-    for n in range(list_range[0] * STEPS, list_range[1] * STEPS):
-        index, offset = tl.cast(n, tl.int32) // STEPS, tl.cast(n, tl.int32) % STEPS * BLOCK_N
+    # Count from 0. If the start depends on an earlier loop's result, as the list's length can, Triton's
+    # analysis misses the pointers' alignment, and it neither vectorizes nor pipelines the loads.
+    for step in range((list_range[1] - list_range[0]) * STEPS):
+        n = list_range[0] * STEPS + tl.cast(step, tl.int32)
+        index, offset = n // STEPS, n % STEPS * BLOCK_N
         start = list_entry(block_list, index, 1) * BLOCK + offset
         page = list_entry(block_list, index, 2)
         token_mask = list_entry(block_list, index, 3)
@@ -66,7 +69,9 @@ def _attend_blocks(
         k = tl.load(slot_ptrs(caches[0], page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
         v = tl.load(slot_ptrs(caches[1], page, offset, key, tl.arange(0, DIM)), mask=readable, other=0.0)
         qk = dot(rows.q, k.T, tl.zeros([ROWS, BLOCK_N], tl.float32))
-        if start + BLOCK_N > tile.position:
+        # Prefill always masks. A branch here would hide that one dot feeds the other, and without WGMMA
+        # Triton would then spread each row over several warps.
+        if not DECODE or start + BLOCK_N > tile.position:
             last_key = tile.position - start + rows.tile_token
             qk = tl.where(key[None, :] <= last_key[:, None], qk, float("-inf"))
         chose = (token_mask >> rows.tile_token & 1) != 0
@@ -155,7 +160,9 @@ def _attend_q_major(
             rows = Rows(q, scale, tile_token, invalid)
         only_token, retry_tokens = tl.where(split < splits, -1, 0), tl.cast(0, tl.int32)
         while only_token < retry_tokens:
-            acc, m_i, l_i = _attend_blocks(rows, tile, caches, block_list, list_range, only_token, BLOCK_N)
+            acc, m_i, l_i = _attend_blocks(
+                rows, tile, caches, block_list, list_range, only_token, BLOCK_N, DECODE
+            )
             store_mask = live & (tile_token == tl.where(only_token < 0, tile_token, only_token))
             result = narrow(acc * tl.where(l_i == 0, 0.0, v_scale / l_i)[:, None], q.dtype)
             store_result(result, out, partials, split, (token, head, dim), store_mask)
