@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -110,6 +113,24 @@ def test_another_gpu_runs_the_guard_and_named_parts_and_says_how_to_get_the_rest
     named = report(tuned, named=("attention", "experts"))
     assert (named.wanted, named.held_back("attention", "bfloat16")) == (["attention", "experts"], None)
     assert tuned.values.tiles.keys() == tiles.CANDIDATES.keys()
+
+
+def test_the_stand_in_is_a_gpu_without_wgmma_or_a_tuned_file(tmp_path):
+    program = """
+from unittest import mock
+import torch
+from tests.live import stand_in
+stand_in.install()
+from minimax_plugin import tuning
+from minimax_plugin.kernels.common.device import describe
+torch.cuda.is_available, torch.cuda.get_device_properties = lambda: True, mock.Mock()
+gpu = describe(torch.device("cuda"))
+print(gpu.takes_sm90, gpu.shared_bytes // 1024, tuning.current().source)
+"""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", tuning.FOLDER_VARIABLE: str(tmp_path)}
+    root = Path(__file__).parents[1]
+    said = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=root, text=True)
+    assert said == "False 99 other.json (shipped)\n"
 
 
 def test_a_users_file_counts_for_its_engine_model_and_dtype(file):

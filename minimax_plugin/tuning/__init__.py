@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..checkpoint.config_file import ConfigError
+from ..common.card import card_of
 from . import schema
 from .schema import TIMED_PARTS, ExpertSizes, TunedFile, file_name
 
@@ -117,5 +118,5 @@ def current() -> Tuning:
 
     if not torch.cuda.is_available() or torch.version.hip:
         return shipped()
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return for_gpu(card.name, card.major == 9)
+    card = card_of()
+    return for_gpu(card.name, card.is_hopper)

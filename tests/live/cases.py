@@ -172,6 +172,11 @@ SPOILED_AND_NAMED = [
     Case(engine, "m3", True, f"spoiled-{part}") for engine in ENGINES for part in ("router", "indexer")
 ]
 DISABLED = [Case(engine, "m3", True, "disabled") for engine in ENGINES]
+UNTUNED = [Case(engine, "m3", True, "stand_in") for engine in ENGINES]
+UNTUNED_AND_NAMED = [Case(engine, "m3", True, "stand_in-named") for engine in ENGINES]
+TUNED = [Case(engine, "m3", True, "default-stand_in-tuned") for engine in ENGINES]
+"""`tune` times the default MoE backend, so these serve on it."""
+ON_THE_STAND_IN = [*UNTUNED, *UNTUNED_AND_NAMED, *TUNED]
 WITH_OUR_EXPERTS = {
     **{
         Case(engine, "m2_fp8_block", True, variant): "fp8_block weights in the gate_up layout"
@@ -213,6 +218,7 @@ CASES = {
         *OVERRIDDEN,
         *(*RANKS, *ODD_RANK, MTP, *SPOILED, *SPOILED_AND_NAMED, *DISABLED),
         *ASKED_FOR_EXPERTS,
+        *ON_THE_STAND_IN,
     ]
 }
 

@@ -9,7 +9,9 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import re
+import subprocess
 import sys
 import tempfile
 import threading
@@ -17,6 +19,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from minimax_plugin import tuning
 from minimax_plugin.engines.core.options import DISABLE_VARIABLE, OVERRIDE_VARIABLE, TIMEOUT_VARIABLE
 from minimax_plugin.engines.core.status import STATUS_VARIABLE
 from minimax_plugin.tools.errors import CannotRun
@@ -26,7 +29,7 @@ from minimax_plugin.tools.smoke.recipe import load_recipe
 from minimax_plugin.tools.smoke.runs import under_test
 from minimax_plugin.tools.smoke.server import running, started
 
-from . import cases, faulty_experts, faulty_vllm, ranks, spoiled, wrong_activation
+from . import cases, faulty_experts, faulty_vllm, ranks, spoiled, stand_in, wrong_activation
 
 READY_SECONDS = 900
 BESIDE_THE_README = ("kv-cache-memory-bytes", "gpu-memory-utilization", "enable-prompt-tokens-details")
@@ -90,7 +93,7 @@ def ask(case, tested, work, found):
             (work / "fault").write_text(fault)
             found[fault] = text_logprobs(tested)
         return
-    if case in (*cases.COMPARED, *cases.PUBLISHED):
+    if case in (*cases.COMPARED, *cases.PUBLISHED, *cases.ON_THE_STAND_IN):
         found["smoke"] = [dataclasses.asdict(result) for result in run_checks(tested)]
     with ThreadPoolExecutor(len(cases.PROMPTS)) as pool:
         found["continuations"] = list(pool.map(lambda prompt: continuation(tested, prompt), cases.PROMPTS))
@@ -115,6 +118,12 @@ def table(command, port, log, environment):
     return {"started": bool(status), "status": status, "log": log.read_text(errors="replace")}
 
 
+def tuned_on_the_stand_in(engine, model, folder):
+    command = [sys.executable, "-m", stand_in.__name__, "tune", model, "--engine", engine]
+    subprocess.run(command, env={**os.environ, tuning.FOLDER_VARIABLE: str(folder)}, check=True)
+    return json.loads((folder / tuning.file_name(stand_in.NAME)).read_text())
+
+
 def record(case, folder, checkpoints):
     model, log = checkpoint(case.checkpoint, checkpoints), folder / f"{case.name}.log"
     recipe = load_recipe(f"tiny-{case.checkpoint[:2]}-{case.engine}").but(model=str(model))
@@ -126,7 +135,7 @@ def record(case, folder, checkpoints):
         flags += readme_flags()
     if case in cases.SPOILED_AND_NAMED:
         recipe = recipe.but(plugin=case.variant.replace("spoiled-", "minimax:"))
-    if case.names_the_gate:
+    if case.names_the_gate or case in cases.UNTUNED_AND_NAMED:
         recipe = recipe.but(plugin=f"minimax:{','.join(case.parts)}")
     sharing, variables = ranks.placement(case.engine, case.ranks) if case.ranks > 1 else ([], {})
     if case in cases.ODD_RANK:
@@ -141,6 +150,8 @@ def record(case, folder, checkpoints):
         command[1:3] = ["-m", faulty_vllm.__name__]
     if case in cases.FAULTY_EXPERTS:
         command[1:3] = ["-m", faulty_experts.__name__]
+    if case in cases.ON_THE_STAND_IN:
+        command[1:3] = ["-m", stand_in.__name__]
     if case.fault:
         command[1:3] = ["-m", wrong_activation.__name__]
     found = {}
@@ -157,6 +168,9 @@ def record(case, folder, checkpoints):
             OVERRIDE_VARIABLE: str(int(case in cases.OVERRIDDEN)),
             "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
+        if case in cases.TUNED:
+            environment[tuning.FOLDER_VARIABLE] = str(work / "tuned")
+            found["tuned"] = tuned_on_the_stand_in(case.engine, model, work / "tuned")
         if case.variant == "silu" or case in (
             *cases.STATIC,
             *cases.NVFP4_SABOTAGED,

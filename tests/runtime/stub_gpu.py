@@ -59,7 +59,7 @@ class StubGpu:
         self.on_launch.value = ctypes.cast(self._callback, ctypes.c_void_p).value
 
         card = SimpleNamespace(
-            name="Stub", multi_processor_count=132, major=9, shared_memory_per_block_optin=227 * 1024
+            name="Stub", multi_processor_count=132, major=9, minor=0, shared_memory_per_block_optin=227 * 1024
         )
         torch.cuda.get_device_properties, torch.cuda.get_device_capability = lambda _: card, lambda _: (9, 0)
         torch.cuda.current_device, torch.cuda.device = lambda: self.device, self._switch_to

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from ... import tuning
+from ...common.card import card_of
 from ...tuning.tiles import Tile
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
@@ -49,18 +50,18 @@ class Gpu(NamedTuple):
 def describe(device: torch.device) -> Gpu:
     if INTERPRETED:
         return Gpu()
-    card = torch.cuda.get_device_properties(device)
-    major = card.major if torch.version.hip is None else 0
-    size = (card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 2**16))
+    card = card_of(device)
+    major = card.capability[0]
     return Gpu(
-        *size,
-        has_fp8=major >= 9 or (major == 8 and card.minor >= 9),
+        card.num_sms,
+        card.shared_bytes,
+        has_fp8=card.capability >= (8, 9),
         has_pdl=major >= 9,
         has_tma=major >= 9,
-        has_wgmma=major == 9,
+        has_wgmma=card.is_hopper,
         takes_ptx=major > 0,
         takes_gluon=major >= 9 and _gluon_imports(),
-        tiles=tuning.for_gpu(card.name, major == 9).values.tiles,
+        tiles=tuning.for_gpu(card.name, card.is_hopper).values.tiles,
     )
 
 

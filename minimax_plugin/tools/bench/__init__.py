@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ...common.card import card_of
 from ..errors import CannotRun, first_line
 from . import baselines, experts, labels, serve, timing
 from .attention import AttentionProblem
@@ -78,7 +79,7 @@ def _measure(suites: Sequence[str], options: Options) -> Results:
     chosen = [(suite, each) for suite, each in cases if labels.is_chosen(each.label, only)]
     loaded, missing = _load_baselines() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
     ceilings = measure_ceilings()
-    results: Results = {"card": torch.cuda.get_device_name(), "versions": _versions()}
+    results: Results = {"card": card_of().name, "versions": _versions()}
     results |= {"ceilings": asdict(ceilings), "missing": missing}
     results |= {"rows": [], "host": [], "servers": [], "traces": []}
     for problems in _by_setup(only) if "experts" in suites else ():

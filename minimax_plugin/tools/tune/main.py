@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from ... import tuning
 from ...checkpoint.config_file import ConfigError
+from ...common.card import card_of
 from ...kernels.common.device import Gpu, describe
 from ...tuning import schema
 from ...tuning.schema import FORMAT_VERSION, Measured, TunedFile
@@ -61,7 +62,7 @@ def _this_gpu() -> tuple[str, Gpu]:
     if not torch.cuda.is_available() or torch.version.hip:
         raise CannotRun("it needs an NVIDIA GPU, and none is visible")
     device = torch.device("cuda", torch.cuda.current_device())
-    return torch.cuda.get_device_name(device), describe(device)
+    return card_of(device).name, describe(device)
 
 
 def _earlier(path: Path, gpu: str) -> TunedFile:
