@@ -13,8 +13,9 @@ from pathlib import Path
 from minimax_plugin.tools.bench import stored, table
 from minimax_plugin.tools.bench.baselines import OURS
 from minimax_plugin.tools.bench.plot import plot
-from minimax_plugin.tools.bench.serve.workloads import SCATTERED
 from minimax_plugin.tools.bench.table import Row
+
+from . import headline
 
 DOCS = Path(__file__).parent
 PAGES = (DOCS.parent / "README.md", DOCS / "benchmarks.md")
@@ -28,8 +29,9 @@ def gather(runs: list[stored.Run], key: str) -> list[Row]:
 def first_runs(runs: list[stored.Run], key: str) -> list[Row]:
     """Each row of servers or host time from the first run that has it, with its changes in the others."""
     found: dict[str, list[Row]] = {}
-    for row in gather(runs, key):
-        found.setdefault(table.label(row), []).append(row)
+    for run in runs:
+        for row in run.get(key, ()):
+            found.setdefault(table.label(row), []).append({**row, "card": run["card"]})
     return [{**first, "others": [row["change"] for row in rest]} for first, *rest in found.values()]
 
 
@@ -42,15 +44,6 @@ def conditions(runs: list[stored.Run], key: str) -> str:
     if len(labels) == 1:
         return next(iter(labels))
     return "\n".join(f"- {', '.join(names)}: {stack}" for stack, names in labels.items())
-
-
-def clock_headline(rows: list[Row]) -> str:
-    """The workload with scattered block choices is left out, because it would overstate the gain."""
-    changes: dict[str, dict[str, str]] = {}
-    for row in (row for row in rows if row["what"] != SCATTERED.name):
-        unsure = "~" if row["low"] <= 0 <= row["high"] else ""
-        changes.setdefault(row["what"], {})[row["server"]] = f"{unsure}{row['change']:+z.0%}"
-    return table.markdown({"Change in time": what, **cells} for what, cells in changes.items())
 
 
 def prefill_summary(rows: list[Row]) -> str:
@@ -81,8 +74,7 @@ def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
     rows, servers = gather(runs, "rows"), first_runs(runs, "servers")
     failed = table.failures([row for row in rows if row["suite"] == "experts"])
     return {
-        "published": [clock_headline([row for row in servers if "starts" in row])],
-        "clock": [clock_headline([row for row in servers if "starts" not in row and "M3" in row["server"]])],
+        "headline": [headline.table(servers)],
         "servers": [conditions(runs, "servers"), table.servers(servers)],
         "traces": [table.traces(gather(runs, "traces"))],
         "host": [conditions(runs, "host"), table.host(first_runs(runs, "host"))],
@@ -127,10 +119,9 @@ if __name__ == "__main__":
     saved = stored.read(DOCS / "performance.json")
     for each in PAGES:
         each.write_text(redrawn(each, saved), "utf-8")
-    drawn = [
-        row for row in gather(saved, "rows") if row["suite"] != "experts"
-    ]  # Those would triple its height.
-    together = {"rows": drawn, "servers": first_runs(saved, "servers")}
+    headline.plot(first_runs(saved, "servers"), DOCS / "headline.png")
+    # The experts' rows would triple the height of the kernels' plot.
+    drawn = [row for row in gather(saved, "rows") if row["suite"] != "experts"]
+    cards = dict.fromkeys(run["card"] for run in saved if any(row in drawn for row in run["rows"]))
     (DOCS / "performance.png").unlink(missing_ok=True)  # `plot` never overwrites a file.
-    cards = " or ".join(dict.fromkeys(run["card"] for run in saved))
-    plot({"card": cards, **together}, DOCS / "performance.png")
+    plot({"card": " or ".join(cards), "rows": drawn, "servers": []}, DOCS / "performance.png")

@@ -1,11 +1,12 @@
 import re
 
 import pytest
+from PIL import Image
 
-from docs import publish
+from docs import headline, publish
 from minimax_plugin import tuning
 from minimax_plugin.engines.core.expert_sizes import taken_over, weights_per_token
-from minimax_plugin.tools.bench import experts, stored
+from minimax_plugin.tools.bench import experts, serve, stored
 from minimax_plugin.tuning.schema import experts_key
 
 ROOT = publish.DOCS.parent
@@ -17,6 +18,21 @@ def test_the_figures_are_those_of_the_stored_result(page):
     assert publish.redrawn(page, runs) == text, "run: python -m docs.publish"
     next(run for run in runs if run["servers"])["servers"][0]["change"] += 0.5
     assert publish.redrawn(page, runs) != text
+
+
+def test_the_readmes_plot_was_drawn_from_the_stored_result():
+    rows = publish.first_runs(stored.read(publish.DOCS / "performance.json"), "servers")
+    with Image.open(publish.DOCS / "headline.png") as picture:
+        assert picture.text["Description"] == headline.checksum(rows), "run: python -m docs.publish"
+
+
+def test_every_set_up_that_bench_times_fits_the_readmes_table_and_plot(tmp_path):
+    timed = {"card": "NVIDIA H200", "change": -0.1, "low": -0.2, "high": 0.1}
+    rows = [{"server": case.pair.label, "what": case.workload.name, **timed} for case in serve.cases()]
+    lines = headline.table(rows).splitlines()[2:]
+    assert [line.count("~-10%") for line in lines] == [len(headline.COLUMNS)] * 5
+    headline.plot(rows, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *publish.DOCS.glob("*.md")], ids=lambda page: page.name)
