@@ -20,6 +20,7 @@ from minimax_plugin.kernels.attention import configs as attention
 from minimax_plugin.kernels.common.device import Gpu
 from minimax_plugin.kernels.indexer import configs as indexer
 from minimax_plugin.kernels.moe.experts import configs as experts
+from minimax_plugin.tools.check.stacks import candidates
 from minimax_plugin.tuning import schema, tiles
 
 HOPPERS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA H20")
@@ -187,6 +188,24 @@ def test_the_log_and_the_status_file_say_which_file_is_used(file, monkeypatch, c
     file.write_text(json.dumps(OWN))
     assert start() == (str(file), None)
     assert [each.levelname for each in caplog.records if str(file) in each.message] == ["INFO"]
+
+
+@pytest.mark.parametrize(
+    ("name", "same", "others"),
+    [
+        ("NVIDIA H100 80GB HBM3", ["H100", "8xH100 SXM5"], ["H800", "H100 NVL", "hopper", "sm_90"]),
+        ("NVIDIA A100-SXM4-40GB", ["40GB A100"], ["A100", "A800 40GB"]),
+        ("NVIDIA GeForce RTX 4090", ["rtx4090"], ["L4"]),
+        ("NVIDIA GeForce RTX 5080", ["RTX 5080"], ["RTX 5070", "rtx blackwell"]),
+        ("NVIDIA GB10", ["DGX Spark", "GB10"], ["RTX PRO 6000"]),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", ["RTX 6000 Pro"], ["RTX PRO 5000"]),
+    ],
+)
+def test_check_reads_a_users_file_only_for_its_model_of_gpu(file, name, same, others):
+    own = file.with_name(tuning.file_name(name))
+    own.write_text(json.dumps({**OWN, "gpu": name}))
+    read = [typed for typed in same + others if candidates("vllm", gpu=typed)[0].tuned().source == str(own)]
+    assert read == same
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(file):

@@ -66,7 +66,7 @@ def gpu_named(text: str) -> Gpu:
     """By model, architecture or compute capability. A stated size, as in `A100 40GB`, is used."""
     typed = text.strip().lower()
     count, memory = COUNT.search(typed), MEMORY.search(typed)
-    names = [name for name in SEPARATOR.split(MEMORY.sub(" ", COUNT.sub(" ", typed))) if name.strip()]
+    names = [name for name in SEPARATOR.split(_without_sizes(typed)) if name.strip()]
     found = [_candidates(name.strip()) for name in names]
     if not found or not all(found):
         raise CannotRun(
@@ -78,6 +78,17 @@ def gpu_named(text: str) -> Gpu:
         raise CannotRun(f"--gpu {reprlib.repr(text)} names more than one kind of GPU; check each on its own")
     gib = float(memory[1]) / (1024 if memory[2] == "m" else 1) if memory else gpu.memory_gib
     return Gpu(gpu.architecture, gib, int(count[1] or count[2]) if count else None)
+
+
+def is_same_model(typed: str, name: str) -> bool:
+    """Whether what a user typed can mean the GPU with this full name. An architecture alone means none."""
+    gpu = gpu_named(typed)
+    number, own_number = (re.findall(r"\d+", _without_sizes(each))[:1] for each in (typed, name))
+    return gpu[:2] == gpu_named(name)[:2] and (number == own_number if number else bool(gpu.memory_gib))
+
+
+def _without_sizes(text: str) -> str:
+    return MEMORY.sub(" ", COUNT.sub(" ", text.strip().lower()))
 
 
 def _candidates(name: str) -> set[Gpu]:

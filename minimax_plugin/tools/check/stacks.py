@@ -10,7 +10,7 @@ from ...engines.core.releases import older_than, release
 from ...engines.sglang.compat import SGLANG
 from ...engines.vllm.compat import VLLM
 from ..errors import CannotRun
-from .gpus import BLACKWELL, HOPPER, Architecture, Gpu, gpu_named
+from .gpus import BLACKWELL, HOPPER, Architecture, Gpu, gpu_named, is_same_model
 
 ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 ASSUMED_VERSIONS = {"vllm": "0.36.0", "sglang": "0.5.23"}
@@ -29,6 +29,8 @@ class Stack(NamedTuple):
     ep: int
     pp: int
     kv_cache_dtype: str
+    gpu_name: str | None
+    """As the user typed it."""
 
     @property
     def is_known(self) -> bool:
@@ -37,10 +39,10 @@ class Stack(NamedTuple):
         return not (older_than(self.version, tested[0]) or older_than(tested[-1], self.version))
 
     def tuned(self) -> tuning.Tuning:
-        """That of the first GPU with a file that has this architecture and memory."""
+        """The user's file for this model of GPU, or else the shipped one."""
         for file in (*sorted(tuning.folder().glob("*.json")), *sorted(tuning.SHIPPED.glob("*.json"))):
             with contextlib.suppress(CannotRun):  # Its name is no GPU's.
-                if self.memory_gib and gpu_named(file.stem)[:2] == (self.gpu, self.memory_gib):
+                if self.gpu_name and is_same_model(self.gpu_name, file.stem):
                     return tuning.load(file.stem, self.gpu == HOPPER)
         return tuning.shipped() if self.gpu == HOPPER else tuning.shipped(tuning.OTHER, False)
 
@@ -66,7 +68,7 @@ def candidates(
     versions = {name: engine_version or _installed(name) for name in ([engine] if engine else ENGINES)}
     cache = KV_CACHE_ALIASES.get(kv_cache_dtype, kv_cache_dtype)
     return [
-        Stack(name, each.removeprefix("v"), card.architecture, card.memory_gib, tp, ep, pp, cache)
+        Stack(name, each.removeprefix("v"), card.architecture, card.memory_gib, tp, ep, pp, cache, gpu)
         for name, each in versions.items()
         for card in gpus
     ]
