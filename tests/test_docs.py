@@ -5,7 +5,7 @@ from PIL import Image
 
 from docs import headline, publish
 from minimax_plugin import tuning
-from minimax_plugin.engines.core.expert_sizes import taken_over, weights_per_token
+from minimax_plugin.engines.core.expert_sizes import params_per_token, scaled_sizes
 from minimax_plugin.tools.bench import experts, serve, stored
 from minimax_plugin.tuning.schema import experts_key
 
@@ -54,8 +54,8 @@ def test_no_size_that_the_experts_take_over_is_slower_in_the_stored_result():
         timed = tuning.shipped("NVIDIA H200").expert_sizes(
             key, setup.engine.lower(), setup.model.name.lower()
         )
-        weights = weights_per_token(setup.slots, setup.model.hidden, setup.width, setup.ep)
-        if taken_over(timed, True, weights).include(problem.tokens):
+        params = params_per_token(setup.slots, setup.model.hidden, setup.width, setup.ep)
+        if scaled_sizes(timed, True, params).include(problem.tokens):
             assert times[problem.label]["ours"] < times[problem.label]["default"], problem.label
             compared += 1
     assert compared > 80

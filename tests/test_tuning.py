@@ -30,7 +30,7 @@ OWN = {
     "gpu": B200,
     "tiles": {"attention": [64, 4, 2]},
     "parts": {"vllm m3 indexer": ["bfloat16"], "vllm m3 router": []},
-    "experts": {"vllm m2 fp8_block gate_up tp": {"small": 2, "weights": 1000}},
+    "experts": {"vllm m2 fp8_block gate_up tp": {"max_gemv_tokens": 2, "params_per_token": 1000}},
 }
 GEMV = {
     ("plain", "gate_up"): ((1, 8, 3), (8, 2, 3)),
@@ -76,8 +76,8 @@ def test_what_hopper_takes_over(gpu):
         assert [report(tuned, engine, family).wanted for family in ("m2", "m3")] == [m2, m3]
         for kind, (tp, ep, millions) in SIZES.items():
             found = [tuned.expert_sizes(f"{kind} {split}", engine, "m3") for split in ("tp", "ep")]
-            assert [(each.small, each.large) for each in found] == [tp, ep]
-            assert {each.weights for each in found} == {millions * 10**6}
+            assert [(each.max_gemv_tokens, each.min_gemm_tokens) for each in found] == [tp, ep]
+            assert {each.params_per_token for each in found} == {millions * 10**6}
     for dtype in ("bfloat16", "float16", "float8_e4m3fn"):
         assert not any(tuned.held_back(part, "vllm", "m3", dtype) for part in ("indexer", "attention"))
         assert (tuned.held_back("gate", "sglang", "m2", dtype) is None) == (dtype == "bfloat16")
@@ -160,7 +160,10 @@ def test_a_users_file_counts_for_its_engine_model_and_dtype(file):
         ({"tiles": {"router": [1, 1, 1]}}, "tiles has the unknown key 'router'"),
         ({"parts": {"vllm indexer": []}}, "parts has the unknown key 'vllm indexer'"),
         ({"parts": {"indexer": ["int4"]}}, "parts.indexer must be 'float32'"),
-        ({"experts": {"plain gate_up tp": {"small": 9, "weights": 1}}}, "small must be less than or equal"),
+        (
+            {"experts": {"plain gate_up tp": {"max_gemv_tokens": 9, "params_per_token": 1}}},
+            "max_gemv_tokens must be less than or equal",
+        ),
     ],
 )
 def test_a_damaged_file_is_named_and_not_used(file, text, words):

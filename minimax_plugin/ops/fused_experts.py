@@ -53,7 +53,7 @@ def fused_experts(
         expert_map: for each id, its index in `w13` and `w2`, or -1 for an expert of another rank.
         out: a contiguous tensor like `hidden`, to receive the result. It must not overlap another argument.
         scratch: a contiguous tensor to work in, or a limit in bytes on what is allocated. A batch that needs
-            more is done in pieces.
+            more is done in several passes.
     """
     if swiglu is not None and not isinstance(swiglu, SwigluParams):
         raise TypeError(f"swiglu must be the SwigluParams from resolve_swiglu, got {type(swiglu).__name__}")

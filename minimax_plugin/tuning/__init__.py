@@ -42,7 +42,7 @@ class Tuning:
         if part == "experts":
             kinds = {schema.SCOPE.sub("", key) for key in self.values.experts}
             timed = [each for kind in kinds if (each := self.expert_sizes(kind, engine, family))]
-            wins = [each for each in timed if each.small or each.large] if timed else None
+            wins = [each for each in timed if each.any_win] if timed else None
         else:
             wins = _find(self.values.parts, part, engine, family)
         if wins is None:

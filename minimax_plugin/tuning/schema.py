@@ -37,12 +37,16 @@ class Measured(_Closed):
 
 
 class ExpertSizes(_Closed):
-    small: Annotated[CountOrZero, Field(le=MAX_GEMV_TOKENS)]
-    """Ours win from 1 token up to this many."""
-    large: Annotated[Count, Field(gt=MAX_GEMV_TOKENS)] | None = None
-    """And from this many on."""
-    weights: Count
-    """The weights that a token met on the rank that was timed."""
+    max_gemv_tokens: Annotated[CountOrZero, Field(le=MAX_GEMV_TOKENS)]
+    """Our GEMV kernels win from 1 token up to this many."""
+    min_gemm_tokens: Annotated[Count, Field(gt=MAX_GEMV_TOKENS)] | None = None
+    """Our grouped GEMMs win from this many tokens on."""
+    params_per_token: Count
+    """A token's active expert parameters, on the rank that was timed."""
+
+    @property
+    def any_win(self) -> bool:
+        return bool(self.max_gemv_tokens or self.min_gemm_tokens)
 
 
 class TunedFile(_Closed):
@@ -53,7 +57,7 @@ class TunedFile(_Closed):
     parts: dict[str, list[Dtype]] = {}
     """The dtypes in which each part wins: those of the logits, hidden states, index keys or KV cache."""
     min_draft_rows: dict[str, Count | None] = {}
-    """On a 16-bit cache, the attention wins vLLM's decode batches from this many drafts times KV heads on."""
+    """On a 16-bit cache, our attention wins vLLM's draft batches if tokens times KV heads is this or more."""
     experts: dict[str, ExpertSizes] = {}
     """By `experts_key`."""
 

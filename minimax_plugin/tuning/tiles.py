@@ -7,7 +7,7 @@ sum. The indexer's keep each score in one dot product, with the same instruction
 Tile = tuple[int, int, int]
 
 TP_WIDTH = 768
-"""The widest experts under tensor parallelism. Wider ones are whole, and most slots are other ranks'."""
+"""The widest experts at TP4 or more. Wider ones get the tiles tuned for expert parallelism."""
 GEMV: dict[tuple[str, bool], tuple[Tile, ...]] = {
     # Rows, warps and depth, by kernel and whether the layout is Humming's. Rows must divide 32.
     ("up", False): ((1, 8, 3), (1, 4, 3), (2, 4, 3), (2, 2, 3), (4, 2, 3)),

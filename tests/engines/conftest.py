@@ -40,7 +40,11 @@ def early_large_batches(tuned_as):
     """A large batch starts at 64 tokens, since thousands take long without a GPU."""
     tuned_as(
         experts={
-            key: {"small": 4, "large": 64 if key.startswith("fp8_block") else None, "weights": sizes.weights}
+            key: {
+                "max_gemv_tokens": 4,
+                "min_gemm_tokens": 64 if key.startswith("fp8_block") else None,
+                "params_per_token": sizes.params_per_token,
+            }
             for key, sizes in tuning.shipped().values.experts.items()
         }
     )

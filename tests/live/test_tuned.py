@@ -36,6 +36,6 @@ def test_with_a_file_just_the_parts_that_won_run(recorded, case):
     record = recorded(case)
     (worker,), file = record["status"], record["tuned"]
     won = {key.split()[-1] for key, dtypes in file["parts"].items() if {"float32", "bfloat16"} & {*dtypes}}
-    won |= {"experts" for sizes in file["experts"].values() if sizes["small"]}
+    won |= {"experts" for sizes in file["experts"].values() if sizes["max_gemv_tokens"]}
     assert {*running(worker)} == {"swiglu", *won}
     assert worker["tuning"]["file"].endswith(tuning.file_name(stand_in.NAME))

@@ -109,7 +109,7 @@ def test_a_slow_or_wrong_kernel_is_left_to_the_engine_and_other_entries_stay(mac
     assert (code, "since ours failed: ValueError: wrong output" in text) == (1, True), text
     values = tuning.load(GPU, False).values
     assert values.parts == {"m3 gate": ["float16"], "sglang m2 router": [], "sglang m2 gate": []}
-    assert [sizes.small for sizes in values.experts.values()] == [0]
+    assert [sizes.max_gemv_tokens for sizes in values.experts.values()] == [0]
 
 
 def test_nothing_is_written_if_the_engines_kernels_do_not_run(machine, monkeypatch):

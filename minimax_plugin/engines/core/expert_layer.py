@@ -68,19 +68,19 @@ class ExpertLayer:
         return self.tensors()["w13"].device
 
     @cached_property
-    def timed(self) -> ExpertSizes | None:
+    def tuned_sizes(self) -> ExpertSizes | None:
         """If the part was named, and has won at no size on this GPU, it takes the H100's sizes."""
         report = self.report
         key = experts_key(self.weight_format, self.weight_layout, self.expert_parallel)
         where = (key, report.engine.distribution, report.family)
-        timed = report.tuned.expert_sizes(*where)
-        if "experts" in report.choice.named and not (timed and (timed.small or timed.large)):
+        tuned = report.tuned.expert_sizes(*where)
+        if "experts" in report.choice.named and not (tuned and tuned.any_win):
             return tuning.shipped().expert_sizes(*where)
-        return timed
+        return tuned
 
     @cached_property
     def sizes(self) -> Sizes:
-        if self.timed is None:
+        if self.tuned_sizes is None:
             return Sizes(0)
         tensors = self.tensors()
         whole_blocks = self.weight_format == "fp8_block" and all(
@@ -90,12 +90,12 @@ class ExpertLayer:
         )
         kind = (self.weight_format, self.weight_layout)
         width = stacked.width_of(tensors["w2"], *kind)
-        weights = expert_sizes.weights_per_token(self.slots, self.hidden, width, self.expert_ranks)
-        sizes = expert_sizes.taken_over(self.timed, whole_blocks, weights)
+        params = expert_sizes.params_per_token(self.slots, self.hidden, width, self.expert_ranks)
+        sizes = expert_sizes.scaled_sizes(self.tuned_sizes, whole_blocks, params)
         return sizes if self.max_tokens is None else sizes.within(self.max_tokens)
 
     def scratch_bytes(self, tokens: int) -> int:
-        """For a large batch. Beyond the operator's limit, it is done in pieces."""
+        """For a large batch. Beyond the operator's limit, it is done in several passes."""
         from ...kernels.moe.experts.workspace import Shape, scratch_bytes  # It imports Triton.
 
         experts, hidden, width = self.tensors()["w2"].shape
@@ -104,7 +104,7 @@ class ExpertLayer:
     def unsupported_reason(self) -> str | None:
         if not runs_kernels(self.tensors()["w13"]):
             return "its weights are not on a GPU"
-        if self.timed is None:
+        if self.tuned_sizes is None:
             return tuning.UNTIMED
         axes = ((self.hidden, self.dtype), (self.slots, torch.float32), (self.slots, torch.int32))
         no_tokens = (torch.empty(0, size, dtype=dtype, device=self.device) for size, dtype in axes)

@@ -109,24 +109,24 @@ class LoadedExperts(SelfTest):
 
     @cached_property
     def _experts(self) -> tuple[list[int], list[int]]:
-        """The ids that the tokens choose from, and the places in the weights of those that are on this rank.
+        """The ids that the tokens choose from, and the local indices of those that are on this rank.
 
         There is one more id than slots. This rank's experts are spread from its first to its last.
         """
         tensors, slots = self.layer.tensors(), self.layer.slots
         count = len(tensors["w13"])
-        places = tensors["expert_map"].tolist() if "expert_map" in tensors else list(range(count))
-        elsewhere = [number for number, place in enumerate(places) if place < 0] or [-1] * slots
+        expert_map = tensors["expert_map"].tolist() if "expert_map" in tensors else list(range(count))
+        remote_ids = [number for number, index in enumerate(expert_map) if index < 0] or [-1] * slots
         wanted = min(count, slots if self.layer.expert_parallel else slots + 1)
         local = [step * (count - 1) // max(wanted - 1, 1) for step in range(wanted)]
-        ids = [places.index(place) for place in local]
-        return [*ids, *(elsewhere if self.layer.expert_parallel else ())][: slots + 1], local
+        ids = [expert_map.index(index) for index in local]
+        return [*ids, *(remote_ids if self.layer.expert_parallel else ())][: slots + 1], local
 
     @cached_property
     def _batch(self) -> Batch:
         """The gates are about 1, where alpha and beta matter most. Each token counts about equally."""
         layer, draw, (ids, local) = self.layer, Draw(), self._experts
-        gain = max(self._gain(layer.tensors(), place) for place in local)
+        gain = max(self._gain(layer.tensors(), index) for index in local)
         hidden = draw.around_zero(1000, TOKENS, layer.hidden) / (500 * (gain if gain > 0 else 1))
         weights = (8 + draw.below(9, TOKENS, layer.slots).float()) / (12 * layer.slots)
         chosen = [[ids[(token + slot) % len(ids)] for slot in range(layer.slots)] for token in range(TOKENS)]
@@ -136,12 +136,12 @@ class LoadedExperts(SelfTest):
             torch.tensor(chosen, dtype=torch.int32, device=self.device),
         )
 
-    def _gain(self, tensors: Tensors, place: int) -> float:
+    def _gain(self, tensors: Tensors, index: int) -> float:
         """The size of an expert's gates and ups for inputs of size 1."""
         scales, global_scales = tensors.get("w13_scale"), tensors.get("w13_global_scale")
         kind = (self.layer.weight_format, self.layer.weight_layout)
-        matrix = stacked.dequantize(*kind, tensors["w13"][place], None if scales is None else scales[place])
-        factor = 1.0 if global_scales is None else float(global_scales[place].abs().max())
+        matrix = stacked.dequantize(*kind, tensors["w13"][index], None if scales is None else scales[index])
+        factor = 1.0 if global_scales is None else float(global_scales[index].abs().max())
         return factor * float(matrix.norm()) / len(matrix) ** 0.5
 
     @cached_property
@@ -156,7 +156,7 @@ class LoadedExperts(SelfTest):
         if not self.dummy:
             return True
         scales = [each for name, each in self.layer.tensors().items() if name.endswith("scale")]
-        if not all((each[place].float() >= 0).all() for each in scales for place in self._experts[1]):
+        if not all((each[index].float() >= 0).all() for each in scales for index in self._experts[1]):
             return False
         limit = min(PLAUSIBLE_RANGE, torch.finfo(self.layer.dtype).max ** 0.5)
         sizes = (float(each.float().abs().mean()) for each in (self._batch.hidden, self._expected))

@@ -30,16 +30,17 @@ NEVER_FASTER = "the engine's kernel is as fast at every batch size"
 QUANTIZED_ACTIVATIONS = "the checkpoint was trained with quantised activations, which ours keep in 16 bits"
 
 
-def weights_per_token(slots: int, hidden: int, width: int, expert_ranks: int) -> int:
-    """On average, on one of the ranks that share the experts. `width` is that rank's."""
+def params_per_token(slots: int, hidden: int, width: int, expert_ranks: int) -> int:
+    """A token's active expert parameters on one rank, on average. `width` is that rank's."""
     return 3 * hidden * width * slots // expert_ranks
 
 
-def taken_over(timed: ExpertSizes, whole_blocks: bool, weights: int) -> Sizes:
-    """`whole_blocks` says that this rank's weights have one scale for each 128 by 128.
+def scaled_sizes(tuned: ExpertSizes, whole_blocks: bool, params: int) -> Sizes:
+    """The tuned sizes, for a rank with this many `params` for each token.
 
-    Our small-batch kernels do each token's work apart, while the engines' share an expert among its tokens.
-    So on fewer ranks than were timed, where a token meets more `weights`, we take fewer tokens in proportion.
+    Our GEMV kernels repeat the work for each token, while the engines' share an expert among its tokens. So
+    a rank with more parameters than the one that was timed gives us fewer tokens, in proportion.
+    `whole_blocks` says that its weights have one scale for each 128 by 128, as the grouped GEMMs need.
     """
-    fitting = max(1, timed.small * timed.weights // max(weights, 1))
-    return Sizes(min(timed.small, fitting), timed.large if whole_blocks else None)
+    fitting = max(1, tuned.max_gemv_tokens * tuned.params_per_token // max(params, 1))
+    return Sizes(min(tuned.max_gemv_tokens, fitting), tuned.min_gemm_tokens if whole_blocks else None)

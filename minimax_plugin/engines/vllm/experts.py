@@ -98,7 +98,7 @@ class Forward:
         self.starting = False
         """Whether vLLM is still measuring its memory or warming up."""
         self._scratch: Callable[[], Any] = expert_layer.scratch_limit
-        """Until `use_workspace`, each call allocates its own, so that vLLM's memory profile counts it."""
+        """Until `use_workspace`, the calls are the self-test's and the probe's, and allocate their own."""
         self._reserve: Callable[[], None] = lambda: None
 
     def use_workspace(self) -> None:
@@ -123,7 +123,7 @@ class Forward:
             return layer.run(x, topk_weights, topk_ids, **layer.tensors())
         if self.starting and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             # vLLM sizes its workspace and tunes its kernel on its largest batch alone, which is ours now. So
-            # the kernel is shown the most tokens that it can still get.
+            # run its kernel too, on the largest batch that is left to it.
             self.stock(*(each[: sizes.large] for each in (x, topk_weights, topk_ids)))
             self._reserve()
         return layer.run(x, topk_weights, topk_ids, **layer.tensors(), scratch=self._scratch())

@@ -105,8 +105,8 @@ def _experts(checkpoint: Checkpoint, stack: Stack, tuned: Tuning) -> Part:
         return Part(ENGINE, UNTIMED)
     whole_blocks = _groups(checkpoint) == {FP8_BLOCK} and width % FP8_BLOCK == 0
     slots, hidden = checkpoint.settings.routing.top_k, checkpoint.count("hidden_size") or 0
-    weights = expert_sizes.weights_per_token(slots, hidden, width, stack.ep)
-    sizes = expert_sizes.taken_over(timed, whole_blocks, weights)
+    params = expert_sizes.params_per_token(slots, hidden, width, stack.ep)
+    sizes = expert_sizes.scaled_sizes(timed, whole_blocks, params)
     return Part(PLUGIN, f"for {sizes}") if any(sizes) else Part(ENGINE, expert_sizes.NEVER_FASTER)
 
 

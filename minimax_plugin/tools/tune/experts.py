@@ -21,7 +21,7 @@ from ..check.stacks import ENGINES
 from .session import OursFailed, Session, run_ours, spread, wins_each
 
 SMALL, LARGE = (1, 2, 4, 8), (8192, 2048, 1024, 300)
-"""Ours take each list from its start, up to the first size at which they do not win."""
+"""Each list of batch sizes is tried in order, until the first size at which ours do not win."""
 SEARCHED = (1, 4)
 MAX_GEMV_ERROR = 0.005
 """What `docs/api.md` promises for small batches."""
@@ -57,8 +57,9 @@ def tune(session: Session, setup: Setup, device: str) -> None:
     except OursFailed as error:
         sizes = Sizes(0)
         session.failed(f"experts, {key}", error)
-    timed = expert_sizes.weights_per_token(setup.slots, setup.model.hidden, setup.width, setup.ep)
-    session.record("experts", key, ExpertSizes(small=sizes.small, large=sizes.large, weights=timed))
+    params = expert_sizes.params_per_token(setup.slots, setup.model.hidden, setup.width, setup.ep)
+    found = ExpertSizes(max_gemv_tokens=sizes.small, min_gemm_tokens=sizes.large, params_per_token=params)
+    session.record("experts", key, found)
 
 
 def _layout(engine: str, kernel: str) -> str | None:

@@ -20,7 +20,7 @@ PREFILLS = ((8 * K, 8 * K), (512, 128 * K), (8 * K, 128 * K))
 """New tokens and context. These and the other shapes are among those of `bench`."""
 DRAFT_LEN = 4
 DRAFT_REQUESTS = (64, 16, 4, 1)
-"""On vLLM's 16-bit cache, ours takes this list from its start, up to the first size that it does not win."""
+"""For vLLM's 16-bit cache, these are tried in order, until the first at which ours does not win."""
 DTYPE_NAMES = {torch.bfloat16: ["bfloat16", "float16"], FP8: ["float8_e4m3fn"]}
 """What a win in a cache's dtype counts for. float16 runs the same kernels as bfloat16."""
 

@@ -41,4 +41,4 @@ def test_tune_builds_the_layer_of_a_checkpoints_config(tiny, kernel_device, monk
     )
     session = Session("sglang", "m3", dict(tuning.shipped().values.tiles))
     tune.tune(session, tune.setup_for(read_checkpoint(str(tiny["m3"])), "sglang", 1, 1), kernel_device)
-    assert session.found["experts"]["sglang m3 plain gate_up tp"].small == 8
+    assert session.found["experts"]["sglang m3 plain gate_up tp"].max_gemv_tokens == 8

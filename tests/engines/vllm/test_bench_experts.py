@@ -97,7 +97,9 @@ def test_tune_times_ours_on_the_layout_of_the_default_backend(label, key, monkey
     monkeypatch.setattr(tune.bench, "check_and_time", times)
     session = Session("vllm", "m2", dict(tuning.shipped().values.tiles))
     tune.tune(session, replace(narrow(f"vLLM M2, fp8_block {label}"), layout=None), DEVICE)
-    found = {name: (each.small, each.large) for name, each in session.found["experts"].items()}
+    found = {
+        name: (each.max_gemv_tokens, each.min_gemm_tokens) for name, each in session.found["experts"].items()
+    }
     assert found == {f"vllm m2 {key}": (4, 2048)}
 
 

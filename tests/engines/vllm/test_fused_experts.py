@@ -372,7 +372,7 @@ def test_it_steps_aside(config, path, value, words):
 
 def test_other_gpus_run_it_only_by_name(config, tuned_as):
     layer = loaded(config, "bf16 triton")
-    tuned_as(hopper=False, experts={"mxfp8 humming tp": {"small": 4, "weights": 1}})
+    tuned_as(hopper=False, experts={"mxfp8 humming tp": {"max_gemv_tokens": 4, "params_per_token": 1}})
     assert layer.install() == ("engine", tuning.UNTIMED)
     tuned_as(hopper=False)
     assert layer.install() == ("engine", tuning.UNTIMED)

@@ -212,7 +212,8 @@ def test_the_sizes_at_which_the_experts_are_the_plugins(check, tuned_as, flags, 
         "nvfp4 humming tp": (0, None),
     }
     timed = {
-        key: {"small": small, "large": large, "weights": 29 * 10**6} for key, (small, large) in sizes.items()
+        key: {"max_gemv_tokens": small, "min_gemm_tokens": large, "params_per_token": 29 * 10**6}
+        for key, (small, large) in sizes.items()
     }
     if "B200" not in flags:
         tuned_as(experts=timed)

@@ -42,6 +42,7 @@ def _fitted(config: GemvConfig, matrix: Matrix, experts: int) -> GemvConfig:
 
 
 def slot_programs(w2: Matrix, slots: int) -> int:
+    """Wide experts are assumed to be expert-parallel, where most of a token's slots are other ranks'."""
     return slots if w2.columns <= TP_WIDTH else cdiv(slots, 4)
 
 

@@ -28,7 +28,7 @@ UNALIGNED = ["topk_weights_ptr", "topk_ids_ptr", "expert_map_ptr"]
 
 
 @triton.jit
-def _after_loads(first_token: tl.tensor) -> tl.tensor:
+def _scheduling_barrier(first_token: tl.tensor) -> tl.tensor:
     """Always true, but the compiler cannot know. Arithmetic under this condition follows all earlier loads.
 
     Left alone, ptxas saves registers by delaying each load until its use, so that few are in flight. No load
@@ -65,7 +65,7 @@ def _experts_gemv_up(
 ) -> None:
     """`ROWS` of a pair's activations, in bf16, times the router's weight, `scale` and `w2`'s global scale.
 
-    A token's slots are shared among `SLOT_PROGRAMS`. That is fewer than `SLOTS` where most are other ranks'.
+    A token's slots are shared among `SLOT_PROGRAMS`. Wide experts get fewer: see `slot_programs`.
     """
     DTYPE: tl.constexpr = hidden_ptr.dtype.element_ty
     token = (tl.program_id(0) // SLOT_PROGRAMS).to(tl.int64)
@@ -92,7 +92,7 @@ def _experts_gemv_up(
                     gate_tiles += (load_tile(weights, expert, gate_row, chunk, live, ROWS, W13),)
                     up_tiles += (load_tile(weights, expert, up_row, chunk, live, ROWS, W13),)
                     inputs += (load_inputs(inputs_ptr, chunk, live, ROWS, W13),)
-                if _after_loads(first_token):
+                if _scheduling_barrier(first_token):
                     x = unpack_inputs(inputs, DTYPE)
                     gate = accumulate(gate, gate_tiles, x, DTYPE, W13)
                     up = accumulate(up, up_tiles, x, DTYPE, W13)
@@ -162,7 +162,7 @@ def _experts_gemv_down(
             inputs += (
                 load_inputs(input_loads[step][0], input_loads[step][1], input_loads[step][2], ROWS, W2),
             )
-        if _after_loads(first_token):
+        if _scheduling_barrier(first_token):
             acc = accumulate(acc, tiles, unpack_inputs(inputs, tl.bfloat16), DTYPE, W2)
     result = tl.where(any_invalid, float("nan"), tl.sum(fold_rows(acc, ROWS), 0))
     tl.store(out_ptr + (first_token + token) * W2.rows + rows, narrow(result, DTYPE))

@@ -133,17 +133,17 @@ def _product(
     ring: Ring,
     stage: tl.tensor,
     last: tl.tensor,
-    never: tl.tensor,
+    opaque_false: tl.tensor,
     FIRST_ROW: tl.constexpr,
     WHICH: tl.constexpr,
 ) -> tl.tuple:
     """The consumer's rows times one of the stage's two blocks of weights, and each row's scale.
 
-    `never` is false, but not known to be. So ptxas must reuse the `last` product's registers, where it would
-    otherwise take new ones and spill.
+    ptxas cannot see that `opaque_false` is false. So it must reuse the `last` product's registers, where it
+    would otherwise take new ones and spill.
     """
     inputs, weights = ring.inputs.index(stage).slice(FIRST_ROW, ROWS), ring.weights.index(2 * stage + WHICH)
-    pending = hopper.warpgroup_mma(inputs, weights.permute((1, 0)), last, use_acc=never, is_async=True)
+    pending = hopper.warpgroup_mma(inputs, weights.permute((1, 0)), last, use_acc=opaque_false, is_async=True)
     scale = ring.scales.index(3 * stage).slice(FIRST_ROW, ROWS).load(MMA_ROWS)
     scale *= ring.scales.index(3 * stage + 1 + WHICH).slice(FIRST_ROW, ROWS).load(MMA_ROWS)
     return hopper.warpgroup_mma_wait(0, deps=[pending]), scale[:, None]

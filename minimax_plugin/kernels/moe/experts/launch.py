@@ -24,7 +24,7 @@ from .rows import BLOCK_COLUMNS, BLOCK_GROUPS, _experts_quantize, _experts_sum
 from .sort import _experts_count, _experts_place
 from .workspace import MIN_BLOCK_M, QUANT_GROUP, SORT_CHUNK, Offsets, Shape, lay_out, max_tiles
 
-MAX_PIECE_PAIRS = 2**19
+MAX_PASS_PAIRS = 2**19
 """Keeps the sort quick, and the indices of rows and scales within 32 bits."""
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -39,18 +39,17 @@ def plan(settings: Experts, tensors: Values, shape: Shape, scratch_limit: int) -
 
     grouped = tokens > MAX_GEMV_TOKENS and settings.weight_layout != "humming"
     layout = partial(lay_out, shape, grouped=grouped, quantized=grouped and call.quantizes)
-    sizes = range(1, min(tokens, MAX_PIECE_PAIRS // shape.slots) + 1)
-    piece = bisect_right(sizes, scratch_limit, key=lambda size: layout(size)[1])
-    if not piece:
+    sizes = range(1, min(tokens, MAX_PASS_PAIRS // shape.slots) + 1)
+    per_pass = bisect_right(sizes, scratch_limit, key=lambda size: layout(size)[1])
+    if not per_pass:
         raise ValueError(
             f"scratch must have at least {layout(1)[1]} bytes, for one token, got {scratch_limit}"
         )
-    piece = cdiv(
-        tokens, cdiv(tokens, piece)
-    )  # Each piece reads all the weights, so a short one gains nothing.
-    (offsets, scratch_bytes), launches = layout(piece), []
-    for first in range(0, tokens, piece):
-        count = min(piece, tokens - first)
+    # Each pass reads all the weights, so a short one gains nothing. Make them equal.
+    per_pass = cdiv(tokens, cdiv(tokens, per_pass))
+    (offsets, scratch_bytes), launches = layout(per_pass), []
+    for first in range(0, tokens, per_pass):
+        count = min(per_pass, tokens - first)
         launches += call.grouped(first, count, offsets) if grouped else call.gemv(first, count)
     work = launches if gpu.has_fp8 else partial(_launch_on_bytes, launches)
     return Program(work, {"scratch": ((scratch_bytes,), torch.uint8)})
@@ -92,7 +91,7 @@ def _launch_on_bytes(launches: list[Launch], values: Values) -> None:
 
 @dataclass(frozen=True)
 class _Call:
-    """What all of a call's launches share. Its methods give the launches for one piece of the batch."""
+    """What all of a call's launches share. Its methods give the launches for one pass."""
 
     settings: Experts
     shape: Shape

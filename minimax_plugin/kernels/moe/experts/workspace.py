@@ -72,7 +72,7 @@ def lay_out(shape: Shape, tokens: int, grouped: bool, quantized: bool) -> tuple[
 
 
 def scratch_bytes(shape: Shape, tokens: int) -> int:
-    """Enough to do this many tokens in one piece, in any format."""
+    """Enough to do this many tokens in one pass, in any format."""
     kinds = ((True, False), (True, True)) if tokens > MAX_GEMV_TOKENS else ((False, False),)
     return max(lay_out(shape, tokens, *kind)[1] for kind in kinds)
 
