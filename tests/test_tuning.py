@@ -81,6 +81,8 @@ def test_what_hopper_takes_over(gpu):
     for dtype in ("bfloat16", "float16", "float8_e4m3fn"):
         assert not any(tuned.held_back(part, "vllm", "m3", dtype) for part in ("indexer", "attention"))
         assert (tuned.held_back("gate", "sglang", "m2", dtype) is None) == (dtype == "bfloat16")
+    m2 = [tuned.expert_sizes("fp8_block gate_up tp", engine, "m2") for engine in ("vllm", "sglang")]
+    assert [each.min_gemm_tokens for each in m2] == [1024, 300]
     assert tuned.min_draft_rows("vllm") == 64
 
 
@@ -209,6 +211,12 @@ def test_check_reads_a_users_file_only_for_its_model_of_gpu(file, name, same, ot
     own.write_text(json.dumps({**OWN, "gpu": name}))
     read = [typed for typed in same + others if candidates("vllm", gpu=typed)[0].tuned().source == str(own)]
     assert read == same
+
+
+def test_a_users_general_key_replaces_the_shipped_specific_ones(file):
+    file.write_text(json.dumps({**OWN, "parts": {"gate": ["bfloat16"]}}))
+    tuned = tuning.load(B200, True)
+    assert [tuned.held_back("gate", "vllm", family) for family in ("m2", "m3")] == [None, None]
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(file):

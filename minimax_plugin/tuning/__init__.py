@@ -24,6 +24,10 @@ SHIPPED = Path(__file__).parent
 SHIPPED_MARK = " (shipped)"
 H100, OTHER = "NVIDIA H100 80GB HBM3", "other"
 UNTIMED = "ours has not been timed on this GPU; run `minimax-plugin tune`, or name the part to run it"
+UNUSABLE = {
+    "failed": "ours raised an error or gave a wrong result during `minimax-plugin tune`",
+    "unsupported": "`minimax-plugin tune` found that ours cannot replace the engine's default kernel here",
+}
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,21 @@ class Tuning:
             wins = [each for each in timed if each.any_win] if timed else None
         else:
             wins = _find(self.values.parts, part, engine, family)
+        name = str(dtype).removeprefix("torch.")
+        if wins and (dtype is None or name in wins):
+            return None
+        if reason := self.unusable(part, engine, family):
+            return reason
         if wins is None:
             return UNTIMED
         if not wins:
             return f"for {family.upper()}, ours is slower in some batches; name the part to run it"
-        if dtype is not None and (name := str(dtype).removeprefix("torch.")) not in wins:
-            return f"ours has not been measured to win in {name} on this GPU; name the part to run it"
-        return None
+        return f"ours has not been measured to win in {name} on this GPU; name the part to run it"
+
+    def unusable(self, part: str, engine: str, family: str | None) -> str | None:
+        """Why `tune` left a part to the engine, if that was not for its speed."""
+        why = _find(self.values.unusable, part, engine, family)
+        return UNUSABLE[why] if why else None
 
     def expert_sizes(self, key: str, engine: str, family: str | None) -> ExpertSizes | None:
         return _find(self.values.experts, key, engine, family)

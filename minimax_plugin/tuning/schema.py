@@ -25,6 +25,7 @@ TIMED_PARTS = ("router", "gate", "indexer", "attention")
 SCOPE = re.compile(r"^((vllm|sglang) )?m[23] ")
 """A key may start with a model, or with an engine and a model. The most specific key counts."""
 Dtype = Literal["float32", "bfloat16", "float16", "float8_e4m3fn"]
+Unusable = Literal["failed", "unsupported"]
 
 
 class _Closed(BaseModel):
@@ -60,9 +61,17 @@ class TunedFile(_Closed):
     """On a 16-bit cache, our attention wins vLLM's draft batches if tokens times KV heads is this or more."""
     experts: dict[str, ExpertSizes] = {}
     """By `experts_key`."""
+    unusable: dict[str, Unusable | None] = {}
+    """For each part that `tune` tried: why it lost, if that was not for its speed."""
 
     def updated(self, newer: "TunedFile") -> "TunedFile":
-        tables = {name: {**getattr(self, name), **value} for name, value in newer if isinstance(value, dict)}
+        """A newer key also replaces its more specific ones: `gate` replaces `vllm m2 gate`."""
+
+        def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+            endings = tuple(f" {key}" for key in new)
+            return {key: value for key, value in old.items() if not key.endswith(endings)} | new
+
+        tables = {name: merged(getattr(self, name), new) for name, new in newer if isinstance(new, dict)}
         return newer.model_copy(update=tables)
 
 
@@ -91,7 +100,8 @@ def read(path: Path) -> TunedFile:
 
 def _check_names(file: TunedFile) -> None:
     kinds = [experts_key(*kind, parallel) for kind in EXPERT_KINDS for parallel in (False, True)]
-    for table, known in (("parts", TIMED_PARTS), ("min_draft_rows", ["attention"]), ("experts", kinds)):
+    tables = {"parts": TIMED_PARTS, "min_draft_rows": ["attention"], "experts": kinds}
+    for table, known in (tables | {"unusable": [*TIMED_PARTS, "experts"]}).items():
         for key in getattr(file, table):
             if SCOPE.sub("", key) not in known:
                 raise ValueError(f"{table} has the unknown key {key[:80]!r}")

@@ -120,8 +120,9 @@ def table(command, port, log, environment):
 
 def tuned_on_the_stand_in(engine, model, folder):
     command = [sys.executable, "-m", stand_in.__name__, "tune", model, "--engine", engine]
-    subprocess.run(command, env={**os.environ, tuning.FOLDER_VARIABLE: str(folder)}, check=True)
-    return json.loads((folder / tuning.file_name(stand_in.NAME)).read_text())
+    done = subprocess.run(command, env={**os.environ, tuning.FOLDER_VARIABLE: str(folder)})
+    file = json.loads((folder / tuning.file_name(stand_in.NAME)).read_text())
+    return {"tuned": file, "tune_exit_code": done.returncode}
 
 
 def record(case, folder, checkpoints):
@@ -168,9 +169,10 @@ def record(case, folder, checkpoints):
             OVERRIDE_VARIABLE: str(int(case in cases.OVERRIDDEN)),
             "SGLANG_TRITON_LOAD_WARNING_THRESHOLD_GB": "1000000",  # It then reports every late kernel.
         }
-        if case in cases.TUNED:
+        if case in cases.ON_THE_STAND_IN:  # Never a file that an earlier `tune` left in the user's folder.
             environment[tuning.FOLDER_VARIABLE] = str(work / "tuned")
-            found["tuned"] = tuned_on_the_stand_in(case.engine, model, work / "tuned")
+        if case in cases.TUNED:
+            found |= tuned_on_the_stand_in(case.engine, model, work / "tuned")
         if case.variant == "silu" or case in (
             *cases.STATIC,
             *cases.NVFP4_SABOTAGED,

@@ -39,3 +39,4 @@ def test_with_a_file_just_the_parts_that_won_run(recorded, case):
     won |= {"experts" for sizes in file["experts"].values() if sizes["max_gemv_tokens"]}
     assert {*running(worker)} == {"swiglu", *won}
     assert worker["tuning"]["file"].endswith(tuning.file_name(stand_in.NAME))
+    assert record["tune_exit_code"] == 0

@@ -2,14 +2,16 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from minimax_plugin import tuning
+from minimax_plugin import fused_experts, tuning
 from minimax_plugin.kernels.common.device import Gpu
 from minimax_plugin.tools.bench import experts as bench, stored, timing
 from minimax_plugin.tools.bench.experts import ours
@@ -110,15 +112,49 @@ def test_a_slow_or_wrong_kernel_is_left_to_the_engine_and_other_entries_stay(mac
     values = tuning.load(GPU, False).values
     assert values.parts == {"m3 gate": ["float16"], "sglang m2 router": [], "sglang m2 gate": []}
     assert [sizes.max_gemv_tokens for sizes in values.experts.values()] == [0]
+    reasons = [tuning.load(GPU, False).held_back(part, "sglang", "m2") for part in ("experts", "router")]
+    assert (reasons[0], "slower" in reasons[1]) == (tuning.UNUSABLE["failed"], True)
+
+    monkeypatch.setattr(ours, "fused_experts", fused_experts)
+    assert machine.run(config=configs.m2())[0] == 0
+    assert "slower" in tuning.load(GPU, False).held_back("experts", "sglang", "m2")
 
 
 def test_nothing_is_written_if_the_engines_kernels_do_not_run(machine, monkeypatch):
-    machine.kernel = "marlin"
+    monkeypatch.setattr(bench, "build", lambda *_: 1 / 0)
     monkeypatch.setattr(parts, "time_engine", lambda *_: 1 / 0)
     code, text = machine.run(config=configs.m2())
     assert (code, list(machine.path.parent.iterdir())) == (2, [])
-    assert "we do not read the weights of marlin" in text
     assert "router not timed, so left as it was: ZeroDivisionError" in text
+
+
+def test_parts_that_cannot_replace_the_engines_are_not_timed_and_say_so_later(machine, monkeypatch):
+    name, (_, gpu) = "NVIDIA RTX PRO 6000 Blackwell Server Edition", command._this_gpu()
+    monkeypatch.setattr(command, "_this_gpu", lambda: (name, gpu))
+    monkeypatch.setattr(experts, "_layout", lambda *_: None)
+    code, text = machine.run("--engine", "vllm")
+    assert (code, "we do not read the weights of triton" in text) == (0, True), text
+    tuned = tuning.load(name, False)
+    reasons = {tuned.held_back(part, "vllm", "m3") for part in ("experts", "indexer", "attention")}
+    assert (reasons, tuned.held_back("router", "vllm", "m3")) == ({tuning.UNUSABLE["unsupported"]}, None)
+
+
+def test_a_cuda_fault_keeps_the_earlier_findings_and_records_no_loss(monkeypatch):
+    found = session.Session("vllm", "m2", {})
+    found.attempt("router", lambda: found.record("parts", "router", ["float32"]))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch, "manual_seed", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", mock.Mock(side_effect=RuntimeError("illegal address")))
+    found.attempt("gate", lambda: found.failed("gate", session.OursFailed("illegal address")))
+    assert found.found == {"parts": {"vllm m2 router": ["float32"]}, "unusable": {"vllm m2 router": None}}
+    assert (found.complete, "not timed" in found.rows[-1][1]) == (False, True)
+
+
+def test_vllms_decode_is_timed_as_a_servers_graph_has_it(monkeypatch):
+    vllm = SimpleNamespace(calls=lambda _: {"": 19.0, parts.baselines.AT_MAX_CONTEXT: 29.0})
+    monkeypatch.setitem(sys.modules, f"{parts.baselines.__name__}.vllm", vllm)
+    monkeypatch.setattr(parts, "_time", lambda _, microseconds: microseconds)
+    assert parts.time_engine("vllm", None) == 29.0
 
 
 def test_bad_input_stops_it_before_any_timing(machine):
@@ -137,11 +173,12 @@ def test_no_tile_is_tried_once_the_time_is_up_or_kept_if_it_selects_other_blocks
         parts.ours, "calls", lambda _: {"": [lambda: torch.tensor(found.tiles["indexer fp8"][0])]}
     )
     first = {}
+    found.started -= 2 * session.SEARCH_SECONDS  # What the engine took to compile does not count.
     found.search("indexer fp8", lambda: parts._time_with_same_ids([SimpleNamespace(label="")], first))
     assert found.rows == [("indexer fp8", "[128, 4, 3], the best of 2", "")]
-    found.started -= session.SEARCH_SECONDS
+    found.searched_seconds += session.SEARCH_SECONDS
     found.search("attention", pytest.fail)
-    assert list(found.found["tiles"]) == ["indexer fp8"]
+    assert (list(found.found["tiles"]), "no time" in found.rows[-1][1]) == (["indexer fp8"], True)
 
 
 @pytest.mark.parametrize("engine", ["vLLM", "SGLang"])

@@ -112,7 +112,10 @@ class ExpertLayer:
             self.run(*no_tokens, **self.tensors())
         except (TypeError, ValueError) as error:
             return f"fused_experts does not take its weights: {error}"
-        return None if any(self.sizes) else expert_sizes.NEVER_FASTER
+        if any(self.sizes):
+            return None
+        where = (self.report.engine.distribution, self.report.family)
+        return self.report.tuned.unusable("experts", *where) or expert_sizes.NEVER_FASTER
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.") if self.weight_format == "plain" else self.weight_format

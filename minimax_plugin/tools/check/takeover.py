@@ -33,6 +33,7 @@ EXPERT_LAYOUTS = {
 }
 """What `fused_experts` calls each format, and the layout that each MoE backend leaves the weights in."""
 UNREAD_FORMAT = "the plugin reads only 16-bit weights, fp8 in blocks, MXFP8 and NVFP4"
+OWN_INDEXER = "the engine has its own indexer for this GPU"
 WIDTH_STEP, HUMMING_WIDTH_STEP = 32, 64
 
 
@@ -91,12 +92,13 @@ def _experts(checkpoint: Checkpoint, stack: Stack, tuned: Tuning) -> Part:
         return Part(ENGINE, expert_sizes.QUANTIZED_ACTIVATIONS)
     if (weight_format := expert_format(checkpoint)) is None:
         return Part(ENGINE, UNREAD_FORMAT)
+    layout = EXPERT_LAYOUTS.get(backend or "", "")
+    if backend and (weight_format, layout) not in EXPERT_KINDS:
+        return Part(ENGINE, f"the engine picks {backend}, whose weights the plugin does not read")
     if reason := tuned.held_back("experts", stack.engine, family):
         return Part(ENGINE, reason)
     if backend is None:
         return Part(EITHER, "that depends on the MoE kernel that the engine picks")
-    if (weight_format, layout := EXPERT_LAYOUTS.get(backend, "")) not in EXPERT_KINDS:
-        return Part(ENGINE, f"the engine picks {backend}, whose weights the plugin does not read")
     width = (checkpoint.count("intermediate_size") or 0) // max(1, stack.tp // stack.ep)
     if width % (step := HUMMING_WIDTH_STEP if layout == "humming" else WIDTH_STEP):
         return Part(ENGINE, f"a rank's experts are {width} wide, which is no multiple of {step}")
@@ -107,14 +109,21 @@ def _experts(checkpoint: Checkpoint, stack: Stack, tuned: Tuning) -> Part:
     slots, hidden = checkpoint.settings.routing.top_k, checkpoint.count("hidden_size") or 0
     params = expert_sizes.params_per_token(slots, hidden, width, stack.ep)
     sizes = expert_sizes.scaled_sizes(timed, whole_blocks, params)
-    return Part(PLUGIN, f"for {sizes}") if any(sizes) else Part(ENGINE, expert_sizes.NEVER_FASTER)
+    if any(sizes):
+        return Part(PLUGIN, f"for {sizes}")
+    return Part(ENGINE, tuned.unusable("experts", stack.engine, family) or expert_sizes.NEVER_FASTER)
+
+
+def has_own_indexer(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> bool:
+    """If so, the engine keeps its attention too."""
+    return _indexer(checkpoint, stack, indexer).reason == OWN_INDEXER
 
 
 def _indexer(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> Part:
     top_k, score_type = indexer.top_k, "max" if stack.engine == "vllm" else indexer.score_type
     if reason := unsupported_reason(indexer.block_size, top_k, indexer.dim, score_type):
         return Part(ENGINE, reason)
-    own = Part(ENGINE, "the engine has its own indexer for this GPU")
+    own = Part(ENGINE, OWN_INDEXER)
     if stack.engine == "vllm":
         flashinfer = (
             stack.gpu == RTX_BLACKWELL

@@ -46,7 +46,7 @@ def tune(session: Session, setup: Setup, device: str) -> None:
     theirs = bench.build(setup, DEFAULT, weights)
     layout = _layout(session.engine, theirs.kernel) or ""
     if (setup.weight_format, layout) not in EXPERT_KINDS:
-        session.rows.append(("experts", f"the engine: we do not read the weights of {theirs.kernel}", ""))
+        session.unsupported("experts", f"we do not read the weights of {theirs.kernel}")
         return
     setup = replace(setup, layout=layout)
     key = experts_key(setup.weight_format, layout, setup.ep > 1)

@@ -1,6 +1,6 @@
 """The sequence of `tune`: check the arguments, time each part, and add the findings to the GPU's file."""
 
-import gc
+import contextlib
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +19,7 @@ from ...tuning.schema import FORMAT_VERSION, Measured, TunedFile
 from ..bench.problems import FP8
 from ..check import ranks, stacks, takeover
 from ..check.checkpoint import Checkpoint, read_checkpoint
+from ..check.gpus import gpu_named
 from ..errors import CannotRun, require
 from ..terminal import one_line
 from . import experts, parts
@@ -34,6 +35,8 @@ def tune(model: str, engine: str, tp: int, ep: int) -> tuple[str, bool]:
         raise CannotRun(f"{problem[0]}. {problem[1]}")
     require(engine, engine)
     name, gpu = _this_gpu()
+    with contextlib.suppress(CannotRun):  # On a model that `check` does not know, every part is timed.
+        stack = stack._replace(gpu=gpu_named(name).architecture)
     path = tuning.folder() / schema.file_name(name)
     _earlier(path, name)  # These three raise now, and not after minutes of timing.
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,10 +44,7 @@ def tune(model: str, engine: str, tp: int, ep: int) -> tuple[str, bool]:
 
     session = Session(engine, checkpoint.settings.family, gpu.tiles)
     for part, step in _steps(session, checkpoint, stack, gpu).items():
-        torch.manual_seed(0)
         session.attempt(part, step)
-        gc.collect()
-        torch.cuda.empty_cache()
     rows = [list(map(one_line, row)) for row in session.rows]
     table = tabulate(rows, HEADINGS, disable_numparse=True)
     if not session.found:
@@ -78,11 +78,15 @@ def _steps(
 ) -> dict[str, Callable[[], None]]:
     steps: dict[str, Callable[[], None]] = {}
     if isinstance(setup := experts.setup_for(checkpoint, stack.engine, stack.tp, stack.ep), str):
-        steps["experts"] = lambda: session.rows.append(("experts", f"the engine: {setup}", ""))
+        steps["experts"] = partial(session.unsupported, "experts", setup)
     else:
         steps["experts"] = partial(experts.tune, session, setup, "cuda")
     steps |= {"router": partial(parts.router, session), "gate": partial(parts.gate, session)}
-    if indexer := checkpoint.settings.indexer:
+    indexer = checkpoint.settings.indexer
+    if indexer and takeover.has_own_indexer(checkpoint, stack, indexer):
+        for part in ("indexer", "attention"):
+            steps[part] = partial(session.unsupported, part, "it has its own kernel for this GPU")
+    elif indexer:
         kernels = ([torch.bfloat16, FP8] if gpu.has_fp8 else [torch.bfloat16], not gpu.takes_sm90)
         steps["indexer"] = partial(parts.indexer, session, max(1, indexer.heads // stack.tp), *kernels)
         steps["attention"] = partial(parts.attention, session, takeover.group(checkpoint, stack), *kernels)

@@ -115,8 +115,10 @@ def time_ours(problem: Problem) -> float:
 
 
 def time_engine(engine: str, problem: Problem) -> float:
-    """That of its quickest kernel for the problem."""
+    """That of its quickest kernel. A decode is sized for 1M tokens, as in a server's graph."""
     variants = importlib.import_module(f"{baselines.__name__}.{engine}").calls(problem)
+    if baselines.AT_MAX_CONTEXT in variants:
+        return _time(problem, variants[baselines.AT_MAX_CONTEXT])
     return min(_time(problem, calls) for calls in variants.values())
 
 

@@ -1,6 +1,7 @@
 """What one run of `tune` has found so far, and the rules by which it judges timings."""
 
 import copy
+import gc
 import statistics
 import sys
 import time
@@ -18,8 +19,8 @@ NOISE = 1.03
 """A ratio of two timings up to this is a tie."""
 WORST_RATIO = 0.95
 """A part that serves every batch size may fall this far behind at one of them, if it wins on average."""
-SEARCH_SECONDS = 300
-"""After this no more tiles are tried, which leaves time to compare the rest with the engine."""
+SEARCH_SECONDS = 240
+"""For all searches of tiles together, which leaves time for the comparisons with the engine."""
 
 
 class OursFailed(Exception):
@@ -60,6 +61,7 @@ class Session:
     """What was timed, the choice, and the engine's time over ours."""
     complete: bool = True
     started: float = field(default_factory=time.monotonic)
+    searched_seconds: float = 0
 
     def progress(self, text: str) -> None:
         print(f"[{time.monotonic() - self.started:3.0f} s] {text}", file=sys.stderr, flush=True)
@@ -68,17 +70,32 @@ class Session:
         self.found.setdefault(table, {})[f"{self.engine} {self.family} {key}"] = value
 
     def attempt(self, part: str, step: Callable[[], None]) -> None:
-        """The engine's code may fail in any way. That drops the part's findings, and the others go on."""
+        """The engine's code may fail in any way. That drops the part's findings, and the others go on.
+
+        After a CUDA fault every kernel fails, ours too. So such a part counts as not timed, and not as lost.
+        """
         found, rows = copy.deepcopy(self.found), self.rows.copy()
         try:
+            self.record("unusable", part, None)
+            torch.manual_seed(0)
             step()
+            gc.collect()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
         except Exception as error:
             rows.append((part, f"not timed, so left as it was: {first_line(error)}", ""))
             self.found, self.rows, self.complete = found, rows, False
 
     def failed(self, what: str, error: OursFailed) -> None:
+        """`what` starts with the part's name."""
         self.complete = False
+        self.record("unusable", what.partition(",")[0], "failed")
         self.rows.append((what, f"the engine, since ours failed: {error}", ""))
+
+    def unsupported(self, part: str, why: str) -> None:
+        self.record("unusable", part, "unsupported")
+        self.rows.append((part, f"the engine: {why}", ""))
 
     def search(self, name: str, microseconds: Callable[[], Sequence[float]]) -> None:
         """Keep the present tile, unless another is quicker by more than the noise.
@@ -86,9 +103,10 @@ class Session:
         `microseconds` times some batches, and raises if a result is wrong.
         """
         present, times = self.tiles[name], dict[Tile, float]()
+        started = time.monotonic() - self.searched_seconds
         for tile in dict.fromkeys([present, *CANDIDATES[name]]):
-            if time.monotonic() - self.started > SEARCH_SECONDS:
-                self.progress(f"{name}: there is no time for more tiles")
+            if time.monotonic() - started > SEARCH_SECONDS:
+                self.rows.append((name, "there was no time to try all tiles; run tune again", ""))
                 break
             self.use(name, tile)
             try:
@@ -96,6 +114,7 @@ class Session:
                 self.progress(f"{name} {list(tile)}: {times[tile]:.1f} µs")
             except Exception as error:
                 self.progress(f"{name} {list(tile)} is left out: {first_line(error)}")
+        self.searched_seconds = time.monotonic() - started
         best = min(times, key=lambda tile: times[tile] / (NOISE if tile == present else 1), default=present)
         self.use(name, best)
         if times:

@@ -201,6 +201,7 @@ M3_RANK = {"quant": MXFP8, "hidden_size": 6144}
         ("vllm --gpu H200", FLASH, "engine", expert_sizes.QUANTIZED_ACTIVATIONS),
         ("vllm --gpu H200", {"quant": {"quant_method": "fp8"}}, "engine", "fp8 in blocks, MXFP8 and NVFP4"),
         ("vllm --gpu B200", {}, "engine", UNTIMED),
+        ("vllm --gpu B200", {"quant": NVFP4}, "engine", "trtllm, whose weights the plugin does not read"),
     ],
 )
 def test_the_sizes_at_which_the_experts_are_the_plugins(check, tuned_as, flags, model, who, reason):

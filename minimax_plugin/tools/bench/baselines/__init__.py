@@ -6,6 +6,8 @@ It is empty if there is no kernel for the problem. A call only takes views of it
 from types import ModuleType
 
 OURS = "ours"
+AT_MAX_CONTEXT = " at 1M"
+"""The suffix of a decode that is sized for the longest context, as in a server's graph."""
 PACKAGES = {
     OURS: "minimax_plugin",
     "torch": "torch",

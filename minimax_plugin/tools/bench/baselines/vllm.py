@@ -13,7 +13,7 @@ from ..attention import AttentionProblem
 from ..gate import Choice, GateProblem
 from ..problems import DIM, FP8, MAX_CONTEXT, TOP_BLOCKS, Calls, IndexerProblem, RouterProblem, TopkProblem
 from ..shapes import Problem
-from . import retune
+from . import AT_MAX_CONTEXT, retune
 
 TOPK_WORKSPACE_BYTES = 2**20
 MAX_COOPERATIVE_ROWS = 64
@@ -33,14 +33,16 @@ def calls(p: Problem) -> dict[str, Calls]:
         return {"": [partial(_prefill, p, p.seq_lens - p.query_start.diff())]}
     return {
         "": [partial(_decode, p, table, p.max_seq_len) for table in p.tables],
-        " at 1M": [partial(_decode, p, table, MAX_CONTEXT) for table in p.padded_tables],
+        AT_MAX_CONTEXT: [partial(_decode, p, table, MAX_CONTEXT) for table in p.padded_tables],
     }
 
 
 def _gate(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """What `GateLinear` calls for these two shapes on Hopper and Blackwell."""
+    """What `GateLinear` calls for these two shapes. It has kernels of its own only for sm_90 and sm_100."""
     from vllm.model_executor.layers.fused_moe.router.gate_linear import fp32_router_gemm_dispatch_impl
 
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        return torch.nn.functional.linear(hidden.float(), weight)
     return fp32_router_gemm_dispatch_impl(hidden, weight, True)
 
 

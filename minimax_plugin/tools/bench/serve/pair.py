@@ -53,9 +53,11 @@ class Pair:
         return replace(self, model=model, workloads=tuple(chosen))
 
     def overrides(self) -> str:
-        """The variables and flags that may have kept the engine from its default backends."""
+        """The variables and flags that may have changed the engine's backends, and a user's tuned file."""
         own = sorted(name for name in os.environ if name.startswith(f"{self.model.engine.upper()}_"))
         variables = [f"{name}={os.environ[name]}" for name in own if BACKEND_VARIABLE.search(name)]
+        if not (source := tuning.current().source).endswith(tuning.SHIPPED_MARK):
+            variables.append(f"own-tuned-file={Path(source).name}")
         return secrets.masked(shlex.join([*variables, *secrets.without_values(self.flags)]))
 
     def start(self, stack: contextlib.ExitStack) -> Sides:
