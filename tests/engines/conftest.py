@@ -42,7 +42,7 @@ def early_large_batches(tuned_as):
         experts={
             key: {
                 "max_gemv_tokens": 4,
-                "min_gemm_tokens": 64 if key.startswith("fp8_block") else None,
+                "min_gemm_tokens": 64 if "fp8_block" in key else None,
                 "params_per_token": sizes.params_per_token,
             }
             for key, sizes in tuning.shipped().values.experts.items()
