@@ -144,10 +144,20 @@ def test_a_cuda_fault_keeps_the_earlier_findings_and_records_no_loss(monkeypatch
     found.attempt("router", lambda: found.record("parts", "router", ["float32"]))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch, "manual_seed", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
     monkeypatch.setattr(torch.cuda, "synchronize", mock.Mock(side_effect=RuntimeError("illegal address")))
     found.attempt("gate", lambda: found.failed("gate", session.OursFailed("illegal address")))
     assert found.found == {"parts": {"vllm m2 router": ["float32"]}, "unusable": {"vllm m2 router": None}}
     assert (found.complete, "not timed" in found.rows[-1][1]) == (False, True)
+
+
+def test_memory_is_freed_after_a_part_that_ran_out_of_it(monkeypatch):
+    found, events = session.Session("vllm", "m2", {}), []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
+    found.attempt("experts", mock.Mock(side_effect=torch.OutOfMemoryError("full")))
+    events.clear()
+    found.attempt("router", lambda: events.append("timed"))
+    assert events == ["freed", "timed"]
 
 
 def test_vllms_decode_is_timed_as_a_servers_graph_has_it(monkeypatch):

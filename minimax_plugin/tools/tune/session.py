@@ -77,12 +77,12 @@ class Session:
         found, rows = copy.deepcopy(self.found), self.rows.copy()
         try:
             self.record("unusable", part, None)
+            gc.collect()  # The previous part may have failed with its tensors still allocated.
+            torch.cuda.empty_cache()
             torch.manual_seed(0)
             step()
-            gc.collect()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-                torch.cuda.empty_cache()
         except Exception as error:
             rows.append((part, f"not timed, so left as it was: {first_line(error)}", ""))
             self.found, self.rows, self.complete = found, rows, False
