@@ -114,8 +114,7 @@ class ExpertLayer:
             return f"fused_experts does not take its weights: {error}"
         if any(self.sizes):
             return None
-        where = (self.report.engine.distribution, self.report.family)
-        return self.report.tuned.unusable("experts", *where) or expert_sizes.NEVER_FASTER
+        return expert_sizes.why_none(self.report.tuned, self.report.engine.distribution, self.report.family)
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.") if self.weight_format == "plain" else self.weight_format

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...tuning import Tuning
 from ...tuning.schema import ExpertSizes
 
 FP8_BLOCK = 128
@@ -28,6 +29,11 @@ class Sizes(NamedTuple):
 
 NEVER_FASTER = "the engine's kernel is as fast at every batch size"
 QUANTIZED_ACTIVATIONS = "the checkpoint was trained with quantised activations, which ours keep in 16 bits"
+
+
+def why_none(tuned: Tuning, engine: str, family: str | None) -> str:
+    """Why our kernels take no batch size."""
+    return tuned.unusable("experts", engine, family) or NEVER_FASTER
 
 
 def params_per_token(slots: int, hidden: int, width: int, expert_ranks: int) -> int:

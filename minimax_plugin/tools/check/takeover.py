@@ -111,7 +111,7 @@ def _experts(checkpoint: Checkpoint, stack: Stack, tuned: Tuning) -> Part:
     sizes = expert_sizes.scaled_sizes(timed, whole_blocks, params)
     if any(sizes):
         return Part(PLUGIN, f"for {sizes}")
-    return Part(ENGINE, tuned.unusable("experts", stack.engine, family) or expert_sizes.NEVER_FASTER)
+    return Part(ENGINE, expert_sizes.why_none(tuned, stack.engine, family))
 
 
 def has_own_indexer(checkpoint: Checkpoint, stack: Stack, indexer: Indexer) -> bool:
