@@ -104,7 +104,7 @@ def test_the_configs_that_hopper_launches(name, monkeypatch):
         (128, 8, 2, 4, 4, False, (128, 256), 2),
     ]
     assert attention.tile_for(gpu, 999, 16, 16) == ((128, 128, 8, 3, 1, 8, False), 8)
-    assert attention.tile_for(gpu._replace(takes_gluon=False), 999, 16, 16)[0][:4] == (128, 64, 8, 3)
+    assert attention.tile_for(gpu._replace(takes_gluon=False), 999, 16, 16)[0][:4] == (128, 128, 8, 2)
 
 
 def test_another_gpu_runs_the_guard_and_named_parts_and_says_how_to_get_the_rest():
@@ -158,7 +158,7 @@ def test_a_users_file_counts_for_its_engine_model_and_dtype(file):
         ({"format_version": None}, "format_version is missing"),
         ({"gpu": "NVIDIA A100\x1b"}, r"tuned on another GPU, 'NVIDIA A100\x1b'"),
         ({"tile": {}}, "tile is not a known key"),
-        ({"tiles": {"attention": [64, 4, 9]}}, "tiles.attention must be one of [64, 8, 3]"),
+        ({"tiles": {"attention": [64, 4, 9]}}, "tiles.attention must be one of [128, 8, 2]"),
         ({"tiles": {"router": [1, 1, 1]}}, "tiles has the unknown key 'router'"),
         ({"parts": {"vllm indexer": []}}, "parts has the unknown key 'vllm indexer'"),
         ({"parts": {"indexer": ["int4"]}}, "parts.indexer must be 'float32'"),

@@ -18,7 +18,7 @@ GEMV: dict[tuple[str, bool], tuple[Tile, ...]] = {
 GEMV_FORMATS = {False: ("plain", "fp8_block", "mxfp8", "nvfp4"), True: ("mxfp8", "nvfp4")}
 INDEXER: tuple[Tile, ...] = ((256, 8, 3), (128, 4, 3), (128, 4, 2), (64, 4, 2))
 """`block_m`, warps and stages of the portable scorer in prefill."""
-ATTENTION: tuple[Tile, ...] = ((64, 8, 3), (128, 8, 2), (32, 8, 4), (64, 4, 2), (32, 4, 3))
+ATTENTION: tuple[Tile, ...] = ((128, 8, 2), (64, 4, 2), (64, 8, 3), (32, 8, 4), (32, 4, 3))
 """`block_n`, warps and stages of the portable q-major kernel in prefill."""
 
 
