@@ -89,11 +89,9 @@ def tuned_as(monkeypatch):
 
 
 @pytest.fixture
-def router_and_indexer_win(monkeypatch):
-    """On every GPU, as one line each in `other.json` would say."""
-    parts = tuning.shipped(tuning.OTHER, False).values.parts
-    monkeypatch.setitem(parts, "router", ["float32"])
-    monkeypatch.setitem(parts, "indexer", ["bfloat16"])
+def indexer_wins(monkeypatch):
+    """On every GPU, as one line in `other.json` would say."""
+    monkeypatch.setitem(tuning.shipped(tuning.OTHER, False).values.parts, "indexer", ["bfloat16"])
 
 
 @pytest.fixture(autouse=True)

@@ -40,6 +40,7 @@ GEMV = {
     ("mxfp8", "humming"): ((8, 8, 1), (8, 2, 3)),
     ("nvfp4", "humming"): ((16, 8, 3), (8, 2, 6)),
 }
+WIDE_UP = {("plain", "gate_up"): (2, 4, 3), ("mxfp8", "humming"): (16, 4, 3), ("nvfp4", "humming"): (8, 4, 3)}
 SIZES = {
     "plain gate_up": ((4, None), (2, None), 36),
     "plain up_gate": ((2, None), (2, None), 36),
@@ -83,7 +84,7 @@ def test_what_hopper_takes_over(gpu):
         assert (tuned.held_back("gate", "sglang", "m2", dtype) is None) == (dtype == "bfloat16")
     m2 = [tuned.expert_sizes("fp8_block gate_up tp", engine, "m2") for engine in ("vllm", "sglang")]
     assert [each.min_gemm_tokens for each in m2] == [1024, 300]
-    assert tuned.min_draft_rows("vllm") == 64
+    assert tuned.min_draft_rows("vllm") == 256
 
 
 @pytest.mark.parametrize("name", HOPPERS)
@@ -93,12 +94,12 @@ def test_the_configs_that_hopper_launches(name, monkeypatch):
     for (weight_format, layout), (up, down) in GEMV.items():
         for width in (384, 768, 1536):
             matrix = SimpleNamespace(format=weight_format, layout=layout, columns=width)
-            wide_nvfp4 = (weight_format, layout, width) == ("nvfp4", "humming", 1536)
-            assert experts.gemv_configs(gpu, matrix, matrix, 4) == ((8, 4, 3) if wide_nvfp4 else up, down)
+            own_up = WIDE_UP.get((weight_format, layout), up) if width == 1536 else up
+            assert experts.gemv_configs(gpu, matrix, matrix, 4) == (own_up, down)
     assert [
         indexer.config_for(gpu, 999, 9, 128, size, sm90) for sm90 in (False, True) for size in (2, 1)
     ] == [
-        (256, 8, 1, 8, 3, False, (), 1),
+        (128, 8, 1, 4, 2, False, (), 1),
         (128, 8, 2, 4, 3, False, (), 1),
         (128, 8, 2, 4, 3, False, (128,), 1),
         (128, 8, 2, 4, 4, False, (128, 256), 2),
@@ -107,14 +108,25 @@ def test_the_configs_that_hopper_launches(name, monkeypatch):
     assert attention.tile_for(gpu._replace(takes_gluon=False), 999, 16, 16)[0][:4] == (128, 128, 8, 2)
 
 
-def test_another_gpu_runs_the_guard_and_named_parts_and_says_how_to_get_the_rest():
+@pytest.mark.parametrize(("shared_kib", "stages"), [(99, [2, 3]), (163, [3, 3])])
+def test_with_only_mma_sync_the_indexer_decodes_16_rows_with_two_programs_on_an_sm(shared_kib, stages):
+    gpu = Gpu(shared_bytes=shared_kib * 1024, has_only_mma_sync=True)
+    decodes = [indexer.config_for(gpu, 16, 999, 128, size, False) for size in (2, 1)]
+    assert {(each.decode, each.block_m, each.occupancy) for each in decodes} == {(True, 16, 2)}
+    assert [each.num_stages for each in decodes] == stages
+    assert not indexer.config_for(gpu, 17, 999, 128, 2, False).decode
+
+
+def test_another_gpu_runs_what_wins_on_the_stand_in_and_says_how_to_get_the_rest():
     tuned = tuning.load(B200, False)
     m2, m3 = (report(tuned, family=family) for family in ("m2", "m3"))
-    assert (m2.wanted, m2.checks_config, m3.wanted) == ([], True, ["swiglu"])
+    assert (m2.wanted, m3.wanted) == (["router", "experts"], ["router", "swiglu", "attention"])
     kept = {row.part: row.detail for row in m3.rows() if row.runs == "engine"}
-    assert kept == dict.fromkeys(["router", "indexer", "attention", "gate", "experts"], tuning.UNTIMED)
-    named = report(tuned, named=("attention", "experts"))
-    assert (named.wanted, named.held_back("attention", "bfloat16")) == (["attention", "experts"], None)
+    assert kept == dict.fromkeys(["indexer", "gate", "experts"], tuning.UNTIMED)
+    assert report(tuned, "sglang").wanted == ["router", "swiglu", "attention", "experts"]
+    assert "in float8_e4m3fn" in report(tuned, "sglang").held_back("attention", "float8_e4m3fn")
+    named = report(tuned, named=("indexer", "experts"))
+    assert (named.wanted, named.held_back("indexer", "bfloat16")) == (["indexer", "experts"], None)
     assert tuned.values.tiles.keys() == tiles.CANDIDATES.keys()
 
 
@@ -140,9 +152,10 @@ def test_a_users_file_counts_for_its_engine_model_and_dtype(file):
     file.write_text(json.dumps(OWN))
     tuned = tuning.load(B200, False)
     assert (tuned.source, tuned.problem) == (str(file), None)
-    assert report(tuned).wanted == ["swiglu", "indexer"]
-    assert report(tuned, family="m2").wanted == ["experts"]
-    assert report(tuned, "sglang").wanted == ["swiglu"]
+    assert report(tuned).wanted == ["swiglu", "indexer", "attention"]
+    assert tuned.expert_sizes("fp8_block gate_up tp", "vllm", "m2").max_gemv_tokens == 2
+    assert tuned.expert_sizes("fp8_block gate_up tp", "sglang", "m2").max_gemv_tokens == 4
+    assert report(tuned, "sglang").wanted == ["router", "swiglu", "attention", "experts"]
     assert "in float8_e4m3fn" in report(tuned).held_back("indexer", "torch.float8_e4m3fn")
     assert attention.tile_for(Gpu(tiles=tuned.values.tiles), 999, 16, 16)[0][1:4] == (64, 4, 2)
     on_hopper = tuning.load(B200, True)

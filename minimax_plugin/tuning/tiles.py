@@ -16,7 +16,7 @@ GEMV: dict[tuple[str, bool], tuple[Tile, ...]] = {
     ("down", True): ((8, 1, 6), (8, 2, 3), (8, 2, 6), (8, 4, 3), (16, 4, 3)),
 }
 GEMV_FORMATS = {False: ("plain", "fp8_block", "mxfp8", "nvfp4"), True: ("mxfp8", "nvfp4")}
-INDEXER: tuple[Tile, ...] = ((256, 8, 3), (128, 4, 3), (128, 4, 2), (64, 4, 2))
+INDEXER: tuple[Tile, ...] = ((128, 4, 2), (128, 4, 3), (256, 8, 3), (64, 4, 2))
 """`block_m`, warps and stages of the portable scorer in prefill."""
 ATTENTION: tuple[Tile, ...] = ((128, 8, 2), (64, 4, 2), (64, 8, 3), (32, 8, 4), (32, 4, 3))
 """`block_n`, warps and stages of the portable q-major kernel in prefill."""

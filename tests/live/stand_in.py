@@ -2,9 +2,9 @@
 
     python -m tests.live.stand_in bench attention
 
-It takes any command of `minimax-plugin`. Triton avoids WGMMA in the engines' kernels too, and the plugin sees
-an sm_120 card for which no tuned file is shipped. The caches, the bandwidth and the engines' choice of
-kernels remain Hopper's.
+It takes any command of `minimax-plugin`, or `pytest` and its arguments. Triton avoids WGMMA in the engines'
+kernels too, and the plugin sees an sm_120 card for which no tuned file is shipped. The caches, the bandwidth
+and the engines' choice of kernels remain Hopper's.
 """
 
 import importlib
@@ -28,6 +28,9 @@ def install():
 
 if __name__ in ("__main__", "__mp_main__"):  # A spawned worker imports this under the second name.
     install()
+
+if __name__ == "__main__" and sys.argv[1:2] == ["pytest"]:
+    sys.exit(importlib.import_module("pytest").main(sys.argv[2:]))
 
 if __name__ == "__main__":
     from .wrong_activation import COMMANDS, VARIABLE

@@ -18,9 +18,10 @@ def test_it_passes_smoke_and_is_as_close_to_transformers_as_stock(recorded, erro
 
 
 @each(cases.UNTUNED)
-def test_without_a_file_only_the_activation_is_checked(recorded, case):
+def test_without_a_file_just_the_clear_winners_run(recorded, case):
+    """The attention then reads the blocks that the engine's own indexer selects."""
     (worker,) = recorded(case)["status"]
-    assert running(worker) == ["swiglu"]
+    assert running(worker) == ["router", "swiglu", "attention", *["experts"] * (case.engine == "sglang")]
     assert {row["detail"] for row in worker["parts"] if row["runs"] == "engine"} == {tuning.UNTIMED}
     assert worker["tuning"]["file"] == "other.json" + tuning.SHIPPED_MARK
 

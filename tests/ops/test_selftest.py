@@ -76,7 +76,7 @@ def test_a_cache_with_wide_gaps_gets_small_pages_that_do_not_overlap(strides):
     assert torch.arange(2**21).as_strided(pages.shape, closed).unique().numel() == pages.numel()
 
 
-@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize("capability", [90, 100, 120])
 def test_they_reach_the_variants_that_a_servers_tensors_do_and_no_others(capability):
     command = [sys.executable, "-m", "tests.ops.variants", str(capability)]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

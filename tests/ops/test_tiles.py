@@ -5,6 +5,7 @@ import torch
 
 from minimax_plugin import fused_experts
 from minimax_plugin.kernels.common.device import Gpu, describe
+from minimax_plugin.kernels.indexer import launch
 from minimax_plugin.ops import select_blocks
 from minimax_plugin.tuning import tiles
 
@@ -23,7 +24,14 @@ def use(kernel_device, monkeypatch):
 
 @pytest.mark.parametrize("index", range(5))
 @pytest.mark.parametrize(
-    "kind", [("plain", "gate_up"), ("fp8_block", "gate_up"), ("mxfp8", "humming"), ("nvfp4", "humming")]
+    "kind",
+    [
+        ("plain", "gate_up"),
+        ("plain", "interleaved_32"),
+        ("fp8_block", "gate_up"),
+        ("mxfp8", "humming"),
+        ("nvfp4", "humming"),
+    ],
 )
 def test_the_experts(kernel_device, use, kind, index):
     humming = kind[1] == "humming"
@@ -40,6 +48,18 @@ def test_the_indexer_selects_the_same_blocks_with_each(kernel_device, use):
         select_blocks._OP.cache.clear()
         found.append(batch.ids(top_k=3))
     assert all(torch.equal(ids, found[0]) for ids in found)
+
+
+@pytest.mark.parametrize(
+    ("heads", "new", "shared"), [(1, 1, False), (4, 4, False), (1, 4, True), (4, 5, False)]
+)
+def test_the_indexers_decode_for_mma_sync(kernel_device, monkeypatch, heads, new, shared):
+    """The last case has more rows than its tile, and is scored as a prefill."""
+    monkeypatch.setattr(launch, "describe", lambda device: describe(device)._replace(has_only_mma_sync=True))
+    batch = make_batch([(new, 2400), (new, 700), (new, 2600)], kernel_device, heads=heads)
+    if shared:
+        batch.block_table[2, :18] = batch.block_table[0, :18]
+    assert torch.equal(batch.ids(top_k=4, max_query_len=new), batch.expected(top_k=4))
 
 
 @pytest.mark.parametrize("tile", tiles.ATTENTION)

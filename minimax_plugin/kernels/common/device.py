@@ -33,6 +33,8 @@ class Gpu(NamedTuple):
     has_wgmma: bool = False
     takes_ptx: bool = False
     takes_gluon: bool = False
+    has_only_mma_sync: bool = False
+    """Whether every `tl.dot` uses `mma.sync`, as on sm_8x and sm_12x. Others have a wider instruction."""
     tiles: dict[str, Tile] = tuning.shipped().values.tiles
     """From the tuned file."""
 
@@ -61,6 +63,7 @@ def describe(device: torch.device) -> Gpu:
         has_wgmma=card.is_hopper,
         takes_ptx=major > 0,
         takes_gluon=major >= 9 and _gluon_imports(),
+        has_only_mma_sync=major in (8, 12),
         tiles=tuning.for_gpu(card.name, card.is_hopper).values.tiles,
     )
 

@@ -27,6 +27,9 @@ class Config(NamedTuple):
 
 
 DECODE = Config(block_m=64, store_blocks=1, occupancy=2, num_warps=4, num_stages=3, decode=True)
+MMA_SYNC_DECODE = DECODE._replace(block_m=16)
+"""One `mma.sync` has 16 rows. With 64, multiplying the padding takes longer than loading the keys. A GPU with
+a wider instruction cannot use this tile: its prefill would not give a token the same bits as its decode."""
 SM90_16_BIT = Config(
     block_m=128, store_blocks=8, occupancy=2, num_warps=4, num_stages=3, sm90_block_ms=(128,)
 )
@@ -37,12 +40,17 @@ LARGE_PREFILL = 2**21
 PREFILL_SPLIT_BLOCKS = 96
 """Blocks in a split, given enough work. Shorter splits balance better, but each pays for a prologue."""
 MAX_WAVES = 16
+REDUCTION_BYTES = 2**11
+"""An upper bound on the shared memory that the maximum over a page's keys takes."""
 
 
 def config_for(gpu: Gpu, max_rows: int, max_blocks: int, dim: int, itemsize: int, sm90: bool) -> Config:
     """For requests of up to `max_rows` rows. The tile shrinks if it would not fit in shared memory."""
-    if max_rows <= DECODE.block_m:
-        config = DECODE
+    decode = MMA_SYNC_DECODE if gpu.has_only_mma_sync else DECODE
+    if max_rows <= decode.block_m:
+        config = decode
+        if gpu.has_only_mma_sync and 2 * _shared_bytes(gpu, config, dim * itemsize) > gpu.shared_bytes:
+            config = config._replace(num_stages=2)  # So that two programs share an SM.
     elif sm90:
         config = SM90_FP8 if itemsize == 1 else SM90_16_BIT
         if max_rows * max_blocks >= LARGE_PREFILL:
@@ -51,9 +59,15 @@ def config_for(gpu: Gpu, max_rows: int, max_blocks: int, dim: int, itemsize: int
         block_m, warps, stages = gpu.tiles["indexer fp8" if itemsize == 1 else "indexer 16_bit"]
         occupancy = 2 if itemsize == 1 else 1
         config = Config(block_m, store_blocks=8, occupancy=occupancy, num_warps=warps, num_stages=stages)
-    if (config.block_m + config.num_stages * BLOCK_SIZE) * dim * itemsize <= gpu.shared_bytes:
+    if _shared_bytes(gpu, config, dim * itemsize) <= gpu.shared_bytes:
         return config
     return config._replace(block_m=64, occupancy=1, num_warps=4, num_stages=2, sm90_block_ms=())
+
+
+def _shared_bytes(gpu: Gpu, config: Config, row_bytes: int) -> int:
+    """`mma.sync` reads its operands from registers, so Triton keeps one page fewer than there are stages."""
+    pages = config.num_stages - gpu.has_only_mma_sync
+    return (config.block_m + pages * BLOCK_SIZE) * row_bytes + REDUCTION_BYTES
 
 
 def grid_for(

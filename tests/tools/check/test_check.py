@@ -93,14 +93,14 @@ def test_expert_parallelism_as_each_engine_has_it(check, tp, ep, experts, engine
     assert [server["engine"] for server in findings["servers"]] == engines
 
 
-@pytest.mark.usefixtures("router_and_indexer_win")
+@pytest.mark.usefixtures("indexer_wins")
 def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     code, findings = check("--engine", "sglang", "--gpu", "H200", quant=MXFP8)
     assert (code, problems(findings)) == (1, "it loads MXFP8 only on Blackwell")
     code, findings = check("--engine", "sglang", "--gpu", "B200", quant=MXFP8)
     assert (code, findings["warnings"]) == (0, [])
     assert runs(findings) == [
-        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "engine"}
+        {"router": "plugin", "swiglu": "plugin", "indexer": "either", "attention": "either"}
         | {"gate": "engine", "experts": "engine"}
     ]
     code, findings = check("--engine", "sglang", quant=MXFP8)
@@ -115,9 +115,9 @@ def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
 
 @pytest.mark.parametrize(
     ("gpu", "indexer", "attention"),
-    [("A100", "plugin", "engine"), ("H100", "plugin", "plugin"), ("B200", "engine", "engine")],
+    [("A100", "plugin", "plugin"), ("H100", "plugin", "plugin"), ("B200", "engine", "engine")],
 )
-@pytest.mark.usefixtures("router_and_indexer_win")
+@pytest.mark.usefixtures("indexer_wins")
 def test_the_takeover_follows_the_gpu(check, gpu, indexer, attention):
     findings = check("--engine", "vllm", "--gpu", gpu)[1]
     (parts,) = runs(findings)

@@ -109,7 +109,7 @@ def test_several_gpus_are_an_error(check, names):
     ("flags", "indexer", "attention"),
     [
         ("vllm --gpu sm_120", "engine", "engine"),
-        ("vllm --gpu sm_120 --engine-version 0.34.0", "plugin", "engine"),
+        ("vllm --gpu sm_120 --engine-version 0.34.0", "plugin", "plugin"),
         ("vllm --gpu sm_120 --kv-cache-dtype fp8_e5m2", "plugin", "engine"),
         ("vllm --gpu H100 --kv-cache-dtype fp8", "plugin", "plugin"),
         ("vllm --gpu H100 --kv-cache-dtype FP8_E5M2", "plugin", "engine"),
@@ -118,7 +118,7 @@ def test_several_gpus_are_an_error(check, names):
         ("sglang --gpu A100", "engine", "engine"),  # Its pages hold one token there.
     ],
 )
-@pytest.mark.usefixtures("router_and_indexer_win")
+@pytest.mark.usefixtures("indexer_wins")
 def test_the_takeover_follows_the_gpu_and_the_cache(check, flags, indexer, attention):
     (parts,) = runs(check("--engine", *flags.split())[1])
     assert (parts["indexer"], parts["attention"]) == (indexer, attention)
