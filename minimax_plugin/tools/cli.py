@@ -176,16 +176,20 @@ def _tune(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot_path(args.plot)
-    from .bench import Options, bench, is_complete, stored, table
+    from .bench import Options, Results, bench, is_complete, stored, table
 
     earlier = stored.read(args.compare) if args.compare else None
     backends, starts = args.backend or Options.backends, args.starts or Options.starts
     options = Options(args.only, backends, starts, tuple(args.engine_flags))
-    with _stdout_to_stderr():
-        results = bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), options, args.turns)
-    if earlier:
-        results["compared"] = stored.compare(results, earlier)
-    print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)
+    results: Results = {}
+    try:
+        with _stdout_to_stderr():
+            bench(list(dict.fromkeys(args.suites or KERNEL_SUITES)), options, results, args.turns)
+    finally:  # A run can take an hour, so its finished rows are printed even if it is stopped.
+        if results:
+            if earlier:
+                results["compared"] = stored.compare(results, earlier)
+            print(json.dumps(results, indent=2) if args.json else table.render(results), flush=True)
     if args.plot:
         from .bench.plot import plot
 

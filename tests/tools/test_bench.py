@@ -4,14 +4,17 @@ import math
 import os
 import random
 import re
+import signal
 import statistics
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from minimax_plugin import formats
+from minimax_plugin.tools import bench
 from minimax_plugin.tools.bench import is_complete, stored, table
 from minimax_plugin.tools.bench.floors import Ceilings
 from minimax_plugin.tools.bench.problems import FP8, IndexerProblem, RouterProblem, TopkProblem
@@ -323,6 +326,39 @@ def test_every_start_is_timed_with_as_many_servers_as_fit(free_gib, together, no
     assert all(row["low"] < -0.2 < 0 < row["high"] for row in rows)
 
 
+def test_a_stop_ends_the_servers_and_prints_the_finished_rows(no_servers, monkeypatch, capsys):
+    running = []
+
+    def start(pair, stack):
+        running.append(pair)
+        stack.callback(running.pop)
+        return {"off": 10, "on": 9}
+
+    steps = [
+        workloads.Workload("finished", 2, lambda time, turn: time),
+        workloads.Workload("stopped", 2, lambda *_: signal.raise_signal(signal.SIGTERM)),
+    ]
+    monkeypatch.setattr(Pair, "start", start)
+    monkeypatch.setattr(bench.serve, "pairs_for", lambda *_: [PAIRS[0].with_only(steps)])
+    monkeypatch.setattr(bench.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(bench, "card_of", lambda: SimpleNamespace(name="H200"))
+    monkeypatch.setattr(bench, "measure_ceilings", lambda: Ceilings(**RESULTS["ceilings"]))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(Pair, "overrides", lambda pair: "")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40, 2**40))
+    assert main(["bench", "serve", "--json"]) == 128 + signal.SIGTERM
+    printed = json.loads(capsys.readouterr().out)
+    assert [(row["what"], row["starts"]) for row in printed["servers"]] == [("finished", 1)]
+    assert (printed["missing"], running) == ({"The rest": "stopped by SIGTERM"}, [])
+
+
+def test_the_warm_up_ends_in_the_same_chunk_as_the_longest_prompt():
+    side = mock.Mock()
+    workloads.warm(side, PAIRS[-1].with_only([workloads.COLD_1M]).model)
+    ((prompt,),) = side.ask.call_args.args
+    assert len(prompt) % models.CHUNK == 1_000_000 % models.CHUNK > 0
+
+
 def test_the_interval_includes_the_difference_between_starts():
     """Each server has a bias of its own, twice the size of a round's noise."""
     rng = random.Random(0)
@@ -342,7 +378,7 @@ def test_the_longest_prompt_is_the_one_for_which_two_servers_fit(free_gib, name)
     chosen = [case for case in cases() if case.pair == PAIRS[-1]]
     (pair,) = pairs_for(chosen, free_gib * 2**30)
     assert [each.name for each in pair.workloads] == [f"TTFT, {name} cold", "TPOT, 4 requests on 128K"]
-    assert 2 * pair.model.gpu_bytes < free_gib * 2**30
+    assert pair.model.pair_bytes < free_gib * 2**30
 
 
 def test_agents_give_their_total_time_and_mean_ttft(no_servers, monkeypatch):

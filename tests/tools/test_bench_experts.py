@@ -129,7 +129,7 @@ def test_processes_warm_up_together_and_are_timed_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(experts, "warm", note)
     monkeypatch.setattr(bench, "_measure", note)
-    bench.bench(["experts"], bench.Options([M2]), tmp_path / "turns")
+    bench.bench(["experts"], bench.Options([M2]), {}, tmp_path / "turns")
     note()
     assert seen == [(True, False), (False, False), (True, True)]
 

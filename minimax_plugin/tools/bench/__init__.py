@@ -17,6 +17,7 @@ import torch
 
 from ...common.card import card_of
 from ..errors import CannotRun, first_line
+from ..signals import Stopped
 from . import baselines, experts, labels, serve, timing
 from .attention import AttentionProblem
 from .experts.problem import ExpertsProblem
@@ -47,8 +48,10 @@ class Options:
     """For every server that `serve` starts."""
 
 
-def bench(suites: Sequence[str], options: Options, turns: Path | None = None) -> Results:
-    """Progress goes to stderr.
+def bench(suites: Sequence[str], options: Options, results: Results, turns: Path | None = None) -> None:
+    """Fills `results` as it goes, so that the caller has the finished rows if it is stopped.
+
+    Progress goes to stderr.
 
     Processes that name one file as `turns` warm the experts up side by side, and are timed one at a time.
     """
@@ -59,8 +62,19 @@ def bench(suites: Sequence[str], options: Options, turns: Path | None = None) ->
         raise CannotRun("the flags after -- are for the servers of the suite serve, which was not asked for")
     if not torch.cuda.is_available():
         raise CannotRun("the benchmark needs a CUDA GPU, and none is visible")
-    if turns is None:
-        return _measure(suites, options)
+    with _taking_turns(turns, suites, options) if turns else contextlib.nullcontext():
+        try:
+            _measure(suites, options, results)
+        except (Exception, Stopped) as error:
+            if results:
+                results["missing"]["The rest"] = (
+                    str(error) if isinstance(error, Stopped) else first_line(error)
+                )
+            raise
+
+
+@contextlib.contextmanager
+def _taking_turns(turns: Path, suites: Sequence[str], options: Options) -> Iterator[None]:
     with turns.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         for problems in _by_setup(options.only) if "experts" in suites else ():
@@ -70,18 +84,16 @@ def bench(suites: Sequence[str], options: Options, turns: Path | None = None) ->
         print("waiting for the other processes", file=sys.stderr, flush=True)
         fcntl.flock(lock, fcntl.LOCK_UN)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _measure(suites, options)
+        yield
 
 
-def _measure(suites: Sequence[str], options: Options) -> Results:
-    only, backends = options.only, options.backends
+def _measure(suites: Sequence[str], options: Options, results: Results) -> None:
+    only, backends, ceilings, missing = options.only, options.backends, measure_ceilings(), dict[str, str]()
+    header = {"card": card_of().name, "versions": _versions(), "ceilings": asdict(ceilings)}
+    results |= header | {"missing": missing, "rows": [], "host": [], "servers": [], "traces": []}
     cases = ((suite, each) for suite in suites if suite in (*SUITES, "host") for each in CASES[suite]())
     chosen = [(suite, each) for suite, each in cases if labels.is_chosen(each.label, only)]
-    loaded, missing = _load_baselines() if any(suite in SUITES for suite, _ in chosen) else ({}, {})
-    ceilings = measure_ceilings()
-    results: Results = {"card": card_of().name, "versions": _versions()}
-    results |= {"ceilings": asdict(ceilings), "missing": missing}
-    results |= {"rows": [], "host": [], "servers": [], "traces": []}
+    loaded = _load_baselines(missing) if any(suite in SUITES for suite, _ in chosen) else {}
     for problems in _by_setup(only) if "experts" in suites else ():
         wanted = backends
         if importlib.util.find_spec((engine := problems[0].setup.engine).lower()) is None:
@@ -102,7 +114,6 @@ def _measure(suites: Sequence[str], options: Options) -> Results:
                 results["host"].extend(each.rows())
     if "serve" in suites:
         _serve(options, results)
-    return results
 
 
 def _serve(options: Options, results: Results) -> None:
@@ -141,15 +152,15 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _load_baselines() -> tuple[dict[str, ModuleType], dict[str, str]]:
-    loaded, missing = {}, {}
+def _load_baselines(missing: dict[str, str]) -> dict[str, ModuleType]:
+    loaded = {}
     for name, package in baselines.PACKAGES.items():
         if importlib.util.find_spec(package) is None:
             missing[name] = NOT_INSTALLED
             continue
         with _recording_failure(missing, name):
             loaded[name] = importlib.import_module(f"{baselines.__name__}.{name.lower()}")
-    return loaded, missing
+    return loaded
 
 
 def _time(problem: Problem, loaded: dict[str, ModuleType]) -> Results:

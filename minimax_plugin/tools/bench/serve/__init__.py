@@ -15,6 +15,8 @@ from .models import Model
 from .pair import Pair, Rounds, Sides
 from .workloads import Workload
 
+Times = dict[Pair, dict[str, list[Rounds]]]
+"""For each pair and figure, the rounds of each start."""
 STARTS = 2
 VLLM_M3, SGLANG_M3 = Model("vllm", "m3", "mxfp8"), Model("sglang", "m3", "bf16")
 PAIRS = (
@@ -46,15 +48,23 @@ def pairs_for(chosen: Sequence[Case], free_bytes: int) -> Iterator[Pair]:
     for pair in dict.fromkeys(case.pair for case in chosen):
         own = [case.workload for case in chosen if case.pair == pair]
         if {workloads.COLD_1M, workloads.COLD_512K} <= set(own):
-            fits = 2 * pair.with_only(own).model.gpu_bytes <= free_bytes
+            fits = pair.with_only(own).model.pair_bytes <= free_bytes
             own.remove(workloads.COLD_512K if fits else workloads.COLD_1M)
         yield pair.with_only(own)
 
 
 def serve(pairs: Sequence[Pair], results: dict[str, Any], free_bytes: int, starts: int = STARTS) -> None:
-    """A pair that fails is named in `missing`, and the rest go on."""
-    times: dict[Pair, dict[str, list[Rounds]]] = {pair: defaultdict(list) for pair in pairs}
+    """A pair that fails is named in `missing`, and the rest go on. A stop keeps the finished workloads."""
+    times: Times = {pair: defaultdict(list) for pair in pairs}
+    try:
+        _time_pairs(times, results, free_bytes, starts)
+    finally:
+        for pair, figures in times.items():
+            enough = {what: each for what, each in figures.items() if len(each) > 1 or len(each[0][0]) > 1}
+            results["servers"] += [row(pair, what, each) for what, each in enough.items()]
 
+
+def _time_pairs(times: Times, results: dict[str, Any], free_bytes: int, starts: int) -> None:
     def measure(pair: Pair, sides: Sides) -> None:
         is_first_start = not times[pair]
         for what, rounds in pair.times(sides, min_rounds=2 if starts == 1 else 1):  # An interval needs two.
@@ -62,7 +72,7 @@ def serve(pairs: Sequence[Pair], results: dict[str, Any], free_bytes: int, start
         if is_first_start:
             results["traces"].extend(pair.traces(sides))
 
-    for group in _groups([*pairs] * starts, free_bytes):
+    for group in _groups([*times] * starts, free_bytes):
         with contextlib.ExitStack() as stack:
             servers = []
             for pair in (each for each in group if each.label not in results["missing"]):
@@ -76,9 +86,6 @@ def serve(pairs: Sequence[Pair], results: dict[str, Any], free_bytes: int, start
                     results["missing"][pair.label] = str(error)
                 if pair.label in results["missing"]:
                     own.close()  # A server that still loads would disturb the others' timing.
-    for pair, figures in times.items():
-        enough = {what: each for what, each in figures.items() if len(each) > 1 or len(each[0][0]) > 1}
-        results["servers"] += [row(pair, what, each) for what, each in enough.items()]
 
 
 def row(pair: Pair, what: str, starts: list[Rounds]) -> dict[str, Any]:
@@ -95,7 +102,7 @@ def _groups(pairs: Sequence[Pair], free_bytes: int) -> list[list[Pair]]:
     groups: list[list[Pair]] = []
     for pair in pairs:
         for group in groups:
-            if sum(2 * each.model.gpu_bytes for each in (*group, pair)) <= free_bytes:
+            if sum(each.model.pair_bytes for each in (*group, pair)) <= free_bytes:
                 group.append(pair)
                 break
         else:

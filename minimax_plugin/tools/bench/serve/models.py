@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ....checkpoint.config import Family
+from ....common.limits import BLOCK_SIZE
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, quantized, write_settings
 from .trace import ADMIN_KEY_FLAG
@@ -53,8 +54,13 @@ class Model:
         return self.cached_tokens * LAYERS[self.family] * CACHED_VECTORS[self.family] * 128 * 2
 
     @property
-    def gpu_bytes(self) -> int:
-        return self.cache_bytes + BYTES_BESIDE_CACHE
+    def pair_bytes(self) -> int:
+        """The GPU memory of two servers, one with the plugin.
+
+        The engine's indexer allocates more fp32 scores for each chunk of a prompt, and torch keeps them all.
+        """
+        scores = 4 * self.context * (self.context // BLOCK_SIZE) // 2 if self.family == "m3" else 0
+        return 2 * (self.cache_bytes + BYTES_BESIDE_CACHE) + scores
 
 
 def config_for(family: Family, weight_format: str = "bf16") -> dict[str, Any]:

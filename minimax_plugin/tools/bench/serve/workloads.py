@@ -22,6 +22,7 @@ ARRIVAL_SECONDS = 0.05
 class Workload(NamedTuple):
     name: str
     rounds: int
+    """In each start of the servers."""
     run: Callable[[Side, int], float | dict[str, float]]
     """Takes a server and a round's number, and returns milliseconds, or several such figures by name."""
     context: int = 4 * CHUNK
@@ -88,8 +89,12 @@ def _on_the_long_prompt(signs: int, words: int, side: Side, turn: int) -> float:
 
 
 def warm(side: Side, model: Model) -> None:
-    """The engine compiles and tunes some kernels only when it first sees their shapes."""
-    _cold(model.context if model.family == "m3" else 2 * CHUNK, side, 0)  # Only M3's depend on the context.
+    """The engine compiles and tunes some kernels only when it first sees their shapes.
+
+    Those depend on a chunk's size, and not on how many came before it. So this prompt is short, and ends in
+    the same last chunk as the longest.
+    """
+    _cold(2 * CHUNK + model.context % CHUNK, side, 0)
 
 
 def _long_cold(name: str, length: int, rounds: int) -> Workload:
@@ -97,28 +102,28 @@ def _long_cold(name: str, length: int, rounds: int) -> Workload:
     return Workload(f"TTFT, {name} cold", rounds, partial(_cold, length), length, rehearsed=False)
 
 
-COLD = Workload("TTFT, 8K cold", 5, partial(_cold, CHUNK))
-COLD_LONG = _long_cold("128K", LONG, 2)
+COLD = Workload("TTFT, 8K cold", 3, partial(_cold, CHUNK))
+COLD_LONG = _long_cold("128K", LONG, 1)
 COLD_512K, COLD_1M = _long_cold("512K", 4 * LONG, 1), _long_cold("1M", 1_000_000, 1)
-SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 10, partial(_on_the_long_prompt, 1492, 8), LONG)
+SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 5, partial(_on_the_long_prompt, 1492, 8), LONG)
 M2 = (
-    Workload("TTFT, 300 new tokens on 4K", 30, partial(_on_a_chat, 300), traced=True),
-    Workload("TTFT, 1,500 new tokens on 4K", 30, partial(_on_a_chat, 1500), traced=True),
-    Workload("TPOT, concurrency 1", 8, partial(_decode, 1, 65)),
-    Workload(f"TPOT, concurrency {CONCURRENCY}", 5, partial(_decode, CONCURRENCY, 33), LONG, traced=True),
+    Workload("TTFT, 300 new tokens on 4K", 15, partial(_on_a_chat, 300), traced=True),
+    Workload("TTFT, 1,500 new tokens on 4K", 15, partial(_on_a_chat, 1500), traced=True),
+    Workload("TPOT, concurrency 1", 4, partial(_decode, 1, 65)),
+    Workload(f"TPOT, concurrency {CONCURRENCY}", 3, partial(_decode, CONCURRENCY, 33), LONG, traced=True),
     Workload(f"{CONCURRENCY} staggered agents", 3, partial(_agents, ARRIVAL_SECONDS), LONG),
     Workload(f"{CONCURRENCY} agents at once", 3, partial(_agents, 0), LONG),
     COLD,
     COLD_LONG,
-    Workload("TTFT, 512 new tokens on 128K", 10, partial(_on_the_long_prompt, 0, 512), LONG),
+    Workload("TTFT, 512 new tokens on 128K", 5, partial(_on_the_long_prompt, 0, 512), LONG),
 )
 """The order saves time: each leaves in the prefix cache what the next one needs."""
 M3 = (*M2, SCATTERED)
 DRAFTED = (
-    Workload("TPOT, concurrency 1", 8, partial(_decode_with_drafts, 1, SHORT)),
-    Workload("TPOT, concurrency 4", 8, partial(_decode_with_drafts, 4, SHORT)),
+    Workload("TPOT, concurrency 1", 4, partial(_decode_with_drafts, 1, SHORT)),
+    Workload("TPOT, concurrency 4", 4, partial(_decode_with_drafts, 4, SHORT)),
     COLD,
     COLD_LONG,
-    Workload("TPOT, 1 request on 128K", 5, partial(_decode_with_drafts, 1, LONG), LONG),
+    Workload("TPOT, 1 request on 128K", 3, partial(_decode_with_drafts, 1, LONG), LONG),
 )
-LONGEST = (COLD_1M, COLD_512K, Workload("TPOT, 4 requests on 128K", 5, partial(_decode_long, 4), 4 * LONG))
+LONGEST = (COLD_1M, COLD_512K, Workload("TPOT, 4 requests on 128K", 3, partial(_decode_long, 4), 4 * LONG))
