@@ -40,7 +40,7 @@ GEMV = {
     ("mxfp8", "humming"): ((8, 8, 1), (8, 2, 3)),
     ("nvfp4", "humming"): ((16, 8, 3), (8, 2, 6)),
 }
-WIDE_UP = {("plain", "gate_up"): (2, 4, 3), ("mxfp8", "humming"): (16, 4, 3), ("nvfp4", "humming"): (8, 4, 3)}
+WIDE_UP = {("mxfp8", "humming"): (16, 4, 3), ("nvfp4", "humming"): (8, 4, 3)}
 SIZES = {
     "plain gate_up": ((4, None), (2, None), 36),
     "plain up_gate": ((2, None), (2, None), 36),

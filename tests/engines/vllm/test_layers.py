@@ -49,11 +49,13 @@ def ours_in(model):
 PLAIN_SIZES = "1 to 4 tokens"
 
 
-def test_a_gpu_without_a_tuned_file_runs_only_the_guard(tiny, status, tuned_as):
+def test_a_gpu_without_a_tuned_file_runs_the_guard_and_the_stand_ins_winners(tiny, status, tuned_as):
     tuned_as(hopper=False)
     build(config_for(tiny["m3"], "--plugin", "minimax"))
     assert [row[:2] for row in status() if row[1] != "engine"] == [
+        ("router", "plugin"),
         ("swiglu", "plugin"),
+        ("attention", "plugin"),
         ("probe", "confirmed"),
     ]
     assert {row[3] for row in status() if row[1] == "engine"} == {tuning.UNTIMED}
@@ -216,6 +218,8 @@ def test_a_named_part_that_the_model_lacks_stops_the_start(tiny):
     [(1, "auto", True), (15, "auto", True), (16, "auto", False), (1, "fp8", False)],
 )
 def test_vllm_keeps_plain_decode_and_few_drafts_on_16_bits(tiny, monkeypatch, each, cache, stock_runs):
+    """With four KV heads, 16 drafts reach this threshold."""
+    monkeypatch.setitem(tuning.current().values.min_draft_rows, "vllm m3 attention", 64)
     stock_forward = mock.create_autospec(attention.MiniMaxM3SparseTritonImpl.forward)
     monkeypatch.setattr(attention.MiniMaxM3SparseTritonImpl, "forward", stock_forward)
     config = config_for(tiny["m3"], "--plugin", "minimax", "--kv-cache-dtype", cache)

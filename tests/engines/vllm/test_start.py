@@ -193,7 +193,7 @@ def with_sparse_keys(tiny, tmp_path, **keys):
 def test_initial_blocks_bring_the_indexer_to_a_gpu_without_a_tuned_file(tiny, tmp_path, status, tuned_as):
     tuned_as(hopper=False)
     build(with_sparse_keys(tiny, tmp_path, sparse_init_block=1))
-    assert [row[0] for row in status() if row[1] == "plugin"] == ["swiglu", "indexer"]
+    assert [row[0] for row in status() if row[1] == "plugin"] == ["router", "swiglu", "indexer", "attention"]
 
 
 @pytest.mark.window
