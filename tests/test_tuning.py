@@ -120,7 +120,8 @@ def test_with_only_mma_sync_the_indexer_decodes_16_rows_with_two_programs_on_an_
 def test_another_gpu_runs_what_wins_on_the_stand_in_and_says_how_to_get_the_rest():
     tuned = tuning.load(B200, False)
     m2, m3 = (report(tuned, family=family) for family in ("m2", "m3"))
-    assert (m2.wanted, m3.wanted) == (["router", "experts"], ["router", "swiglu", "attention"])
+    assert (m2.wanted, m2.checks_config) == (["router", "experts"], True)
+    assert m3.wanted == ["router", "swiglu", "attention"]
     kept = {row.part: row.detail for row in m3.rows() if row.runs == "engine"}
     assert kept == dict.fromkeys(["indexer", "gate", "experts"], tuning.UNTIMED)
     assert report(tuned, "sglang").wanted == ["router", "swiglu", "attention", "experts"]
@@ -153,6 +154,7 @@ def test_a_users_file_counts_for_its_engine_model_and_dtype(file):
     tuned = tuning.load(B200, False)
     assert (tuned.source, tuned.problem) == (str(file), None)
     assert report(tuned).wanted == ["swiglu", "indexer", "attention"]
+    assert report(tuned, family="m2").wanted == ["router", "experts"]
     assert tuned.expert_sizes("fp8_block gate_up tp", "vllm", "m2").max_gemv_tokens == 2
     assert tuned.expert_sizes("fp8_block gate_up tp", "sglang", "m2").max_gemv_tokens == 4
     assert report(tuned, "sglang").wanted == ["router", "swiglu", "attention", "experts"]

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -12,14 +13,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from minimax_plugin import fused_experts, tuning
-from minimax_plugin.engines.core.expert_sizes import NEVER_FASTER, why_none
 from minimax_plugin.kernels.common.device import Gpu
 from minimax_plugin.tools.bench import experts as bench, stored, timing
 from minimax_plugin.tools.bench.experts import ours
 from minimax_plugin.tools.cli import main
 from minimax_plugin.tools.tiny import configs
 from minimax_plugin.tools.tune import experts, main as command, parts, session
-from minimax_plugin.tuning import schema
 
 GPU = "NVIDIA A100-SXM4-80GB"
 ENGINE_MICROSECONDS = 10.0
@@ -35,7 +34,13 @@ class OnCpu(TorchFunctionMode):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch, capsys, reference_device):
-    """An A100, with small shapes. `ours(problem)` is our time, and `run` the exit code and the output."""
+    """An A100, with small shapes. `ours(problem)` is our time, and `run` the exit code and the output.
+
+    Nothing runs on it by default, so every choice that the tests read is `tune`'s.
+    """
+    default = tuning.shipped(GPU, False)
+    empty = default.values.model_copy(update={"parts": {}, "min_draft_rows": {}, "experts": {}})
+    monkeypatch.setattr(tuning, "shipped", lambda *_: replace(default, values=empty))
     gpu, path = Gpu(has_fp8=False, tiles=dict(Gpu().tiles)), tmp_path / "tuned" / tuning.file_name(GPU)
     machine = SimpleNamespace(ours=lambda problem: 5.0, tiles=gpu.tiles, path=path, kernel="triton")
     time_ours, check_and_time, tune_experts = parts.time_ours, bench.check_and_time, experts.tune
@@ -93,10 +98,11 @@ def test_it_takes_the_quickest_tiles_and_only_the_sizes_that_win_with_both_choic
     chosen = [tuned.values.tiles[name] for name in (up, "attention", "indexer 16_bit")]
     assert chosen == [(2, 4, 3), (64, 4, 2), (128, 4, 2)]
     assert tuned.values.measured["sglang m3"].versions["triton"] == "1.2.3"
-    assert not any(tuned.held_back(part, "sglang", "m3") for part in (*schema.TIMED_PARTS, "experts"))
-    assert {tuned.held_back(part, "vllm", "m3") for part in ("gate", "indexer", "experts")} == {
-        tuning.UNTIMED
-    }
+    for part in ("router", "gate", "indexer", "attention", "experts"):
+        assert [tuned.held_back(part, engine, "m3") for engine in ("sglang", "vllm")] == [
+            None,
+            tuning.UNTIMED,
+        ]
 
     main(["check", str(machine.path.parents[1]), "--engine", "sglang", "--gpu", "A100", "--json"])
     (server,) = json.loads(capsys.readouterr().out)["servers"]
@@ -110,15 +116,15 @@ def test_a_slow_or_wrong_kernel_is_left_to_the_engine_and_other_entries_stay(mac
     monkeypatch.setattr(ours, "fused_experts", lambda hidden, **_: hidden)
     code, text = machine.run(config=configs.m2())
     assert (code, "since ours failed: ValueError: wrong output" in text) == (1, True), text
-    values = schema.read(machine.path)
+    values = tuning.load(GPU, False).values
     assert values.parts == {"m3 gate": ["float16"], "sglang m2 router": [], "sglang m2 gate": []}
     assert [sizes.max_gemv_tokens for sizes in values.experts.values()] == [0]
-    assert why_none(tuning.load(GPU, False), "sglang", "m2") == tuning.UNUSABLE["failed"]
-    assert "slower" in tuning.load(GPU, False).held_back("router", "sglang", "m2")
+    reasons = [tuning.load(GPU, False).held_back(part, "sglang", "m2") for part in ("experts", "router")]
+    assert (reasons[0], "slower" in reasons[1]) == (tuning.UNUSABLE["failed"], True)
 
     monkeypatch.setattr(ours, "fused_experts", fused_experts)
     assert machine.run(config=configs.m2())[0] == 0
-    assert why_none(tuning.load(GPU, False), "sglang", "m2") == NEVER_FASTER
+    assert "slower" in tuning.load(GPU, False).held_back("experts", "sglang", "m2")
 
 
 def test_nothing_is_written_if_the_engines_kernels_do_not_run(machine, monkeypatch):
@@ -136,7 +142,7 @@ def test_parts_that_cannot_replace_the_engines_are_not_timed_and_say_so_later(ma
     code, text = machine.run("--engine", "vllm")
     assert (code, "we do not read the weights of triton" in text) == (0, True), text
     tuned = tuning.load(name, False)
-    reasons = {tuned.held_back(part, "vllm", "m3") for part in ("experts", "indexer")}
+    reasons = {tuned.held_back(part, "vllm", "m3") for part in ("experts", "indexer", "attention")}
     assert (reasons, tuned.held_back("router", "vllm", "m3")) == ({tuning.UNUSABLE["unsupported"]}, None)
 
 
@@ -215,7 +221,6 @@ def test_the_stored_timings_give_the_shipped_choices(engine, monkeypatch):
             parts.attention(found, 16, dtypes, False)
         for key, won in found.found["parts"].items():
             assert won == tuning._find(shipped.values.parts, key.split()[-1], name, family), key
-    # The stored decodes have 16 heads. With the 8 of TP8, ours needs more drafts to win.
-    assert found.found.get("min_draft_rows", {}).get("vllm m3 attention", 0) <= (
-        shipped.min_draft_rows(name) or 0
-    )
+    # The stored decodes have 16 heads. The shipped threshold is that for the 8 of TP8, which is higher.
+    drafts = found.found.get("min_draft_rows", {}).get("vllm m3 attention"), shipped.min_draft_rows(name)
+    assert drafts == {"vLLM": (64, 256), "SGLang": (None, None)}[engine]

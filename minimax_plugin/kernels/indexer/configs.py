@@ -66,7 +66,7 @@ def config_for(gpu: Gpu, max_rows: int, max_blocks: int, dim: int, itemsize: int
 
 def _shared_bytes(gpu: Gpu, config: Config, row_bytes: int) -> int:
     """`mma.sync` reads its operands from registers, so Triton keeps one page fewer than there are stages."""
-    pages = config.num_stages - gpu.has_only_mma_sync
+    pages = config.num_stages - 1 if gpu.has_only_mma_sync else config.num_stages
     return (config.block_m + pages * BLOCK_SIZE) * row_bytes + REDUCTION_BYTES
 
 

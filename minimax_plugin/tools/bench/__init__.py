@@ -88,7 +88,9 @@ def _taking_turns(turns: Path, suites: Sequence[str], options: Options) -> Itera
 
 
 def _measure(suites: Sequence[str], options: Options, results: Results) -> None:
-    only, backends, ceilings, missing = options.only, options.backends, measure_ceilings(), dict[str, str]()
+    only, backends = options.only, options.backends
+    ceilings = measure_ceilings()
+    missing: dict[str, str] = {}
     header = {"card": card_of().name, "versions": _versions(), "ceilings": asdict(ceilings)}
     results |= header | {"missing": missing, "rows": [], "host": [], "servers": [], "traces": []}
     cases = ((suite, each) for suite in suites if suite in (*SUITES, "host") for each in CASES[suite]())
