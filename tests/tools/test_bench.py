@@ -275,10 +275,11 @@ def served(pairs, free_gib=1000, starts=1):
 def no_servers(monkeypatch):
     monkeypatch.setattr(Pair, "start", lambda pair, stack: {"off": "off", "on": "on"})
     monkeypatch.setattr(Pair, "wait", lambda pair, sides: None)
+    monkeypatch.setattr(Pair, "terminate", lambda pair, sides: None)
     monkeypatch.setattr(workloads, "warm", lambda name, model: None)
 
 
-def test_the_sides_take_turns_and_the_rehearsal_is_left_out(no_servers):
+def test_the_sides_take_turns_and_the_rehearsal_is_left_out(no_servers, capsys):
     calls = []
 
     def run(name, turn):
@@ -288,6 +289,7 @@ def test_the_sides_take_turns_and_the_rehearsal_is_left_out(no_servers):
     (row,) = served([PAIRS[0].with_only([workloads.Workload("w", 2, run)])])["servers"]
     assert calls == [("on", 0), ("off", 0), ("off", 1), ("on", 1), ("on", 2), ("off", 2)]
     assert (row["off"], row["on"], row["change"]) == (10, 9, pytest.approx(-0.1))
+    assert "vLLM M3, mxfp8 TP8, w: 10.0 ms off, 9.0 ms on" in capsys.readouterr().err
 
 
 def test_no_server_warms_up_while_another_starts_and_one_that_fails_costs_only_its_pair(
@@ -324,6 +326,19 @@ def test_every_start_is_timed_with_as_many_servers_as_fit(free_gib, together, no
     assert (len(counts), max(counts)) == (4, together)
     assert [(row["starts"], row["rounds"], row["off"]) for row in rows] == [(2, 2, 12), (2, 2, 13)]
     assert all(row["low"] < -0.2 < 0 < row["high"] for row in rows)
+
+
+def test_the_servers_of_a_group_shut_down_together(no_servers, monkeypatch):
+    done = []
+
+    def start(pair, stack):
+        stack.callback(done.append, "stop")
+        return {"off": 10, "on": 9}
+
+    monkeypatch.setattr(Pair, "start", start)
+    monkeypatch.setattr(Pair, "terminate", lambda pair, sides: done.append("terminate"))
+    served([pair.with_only([workloads.Workload("w", 2, lambda time, turn: time)]) for pair in PAIRS[:2]])
+    assert done == ["terminate", "terminate", "stop", "stop"]
 
 
 def test_a_stop_ends_the_servers_and_prints_the_finished_rows(no_servers, monkeypatch, capsys):

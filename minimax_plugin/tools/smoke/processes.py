@@ -66,11 +66,15 @@ class Tree:
             lines = log.read(LOG_BYTES).decode(errors="replace").splitlines()
         return CannotRun(f"{what}. Its log ends:", lines[-LOG_LINES:])
 
+    def terminate(self) -> None:
+        """Send SIGTERM without waiting, so that several programs shut down at once. `stop` must follow."""
+        self.exit_code()
+        self._process.terminate()
+
     def stop(self) -> None:
         """SIGTERM, then SIGKILL, then check that nothing is left. Touches only this tree's processes."""
         with signals.deferred():
-            self.exit_code()
-            self._process.terminate()
+            self.terminate()
             self.exit_code(STOP_SECONDS)
             deadline = time.monotonic() + STOP_SECONDS
             while left := self._left_behind():

@@ -86,6 +86,8 @@ def _time_pairs(times: Times, results: dict[str, Any], free_bytes: int, starts: 
                     results["missing"][pair.label] = str(error)
                 if pair.label in results["missing"]:
                     own.close()  # A server that still loads would disturb the others' timing.
+            for pair, sides, _ in servers:
+                pair.terminate(sides)
 
 
 def row(pair: Pair, what: str, starts: list[Rounds]) -> dict[str, Any]:

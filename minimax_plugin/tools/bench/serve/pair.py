@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from .... import tuning
@@ -72,7 +73,12 @@ class Pair:
             sides[name] = Side(recipe, server, work)
         return sides
 
+    def terminate(self, sides: Sides) -> None:
+        for side in sides.values():
+            side.server.terminate()
+
     def wait(self, sides: Sides) -> None:
+        self._progress("waiting for its servers")
         for side in sides.values():
             side.server.wait_until_ready(side.recipe.ready_seconds)
         server, model = sides["on"].server, self.model
@@ -86,6 +92,7 @@ class Pair:
 
     def warm(self, sides: Sides) -> None:
         """One server at a time, because an engine that tunes its kernels on a busy GPU may keep slow ones."""
+        self._progress("warming up")
         for side in sides.values():
             with _answering(side):
                 workloads.warm(side, self.model)
@@ -93,11 +100,12 @@ class Pair:
     def times(self, sides: Sides, min_rounds: int = 1) -> Iterator[tuple[str, Rounds]]:
         """Each figure's name and rounds."""
         for workload in self.workloads:
-            print(f"  {self.label}, {workload.name}", file=sys.stderr, flush=True)
             rounds = max(workload.rounds, min_rounds)
             off, on = in_turns(partial(_run, workload, sides), SIDES, rounds, workload.rehearsed)
             for what in off[0]:
-                yield what, ([each[what] for each in off], [each[what] for each in on])
+                before, after = ([each[what] for each in side] for side in (off, on))
+                self._progress(f"{what}: {median(before):,.1f} ms off, {median(after):,.1f} ms on")
+                yield what, (before, after)
 
     def traces(self, sides: Sides) -> Iterator[dict[str, Any]]:
         """After the timings, since a profiler can leave a process slower."""
@@ -109,6 +117,9 @@ class Pair:
                     work = partial(workload.run, side, -2)
                     row[name] = trace.gpu_time(side.server, side.recipe, side.work / "traces", work)
             yield row
+
+    def _progress(self, text: str) -> None:
+        print(f"  {self.label}, {text}", file=sys.stderr, flush=True)
 
 
 def _run(workload: Workload, sides: Sides, name: str, turn: int) -> dict[str, float]:
