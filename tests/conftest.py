@@ -88,12 +88,6 @@ def tuned_as(monkeypatch):
     return tune
 
 
-@pytest.fixture
-def indexer_wins(monkeypatch):
-    """On every GPU, as one line in `other.json` would say."""
-    monkeypatch.setitem(tuning.shipped(tuning.OTHER, False).values.parts, "indexer", ["bfloat16"])
-
-
 @pytest.fixture(autouse=True)
 def no_kept_plans():
     """Some tests change the constants that plans are made from."""

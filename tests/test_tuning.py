@@ -40,7 +40,7 @@ GEMV = {
     ("mxfp8", "humming"): ((8, 8, 1), (8, 2, 3)),
     ("nvfp4", "humming"): ((16, 8, 3), (8, 2, 6)),
 }
-WIDE_UP = {("mxfp8", "humming"): (16, 4, 3), ("nvfp4", "humming"): (8, 4, 3)}
+WIDE_UP = {("plain", "gate_up"): (2, 4, 3), ("mxfp8", "humming"): (16, 4, 3), ("nvfp4", "humming"): (8, 4, 3)}
 SIZES = {
     "plain gate_up": ((4, None), (2, None), 36),
     "plain up_gate": ((2, None), (2, None), 36),
@@ -49,6 +49,14 @@ SIZES = {
     "fp8_block up_gate": ((4, 1024), (4, 300), 29),
     "mxfp8 humming": ((4, None), (4, None), 29),
     "nvfp4 humming": ((4, None), (4, None), 57),
+}
+OTHER_SIZES = {
+    "H100": {
+        "sglang plain gate_up": ((8, None), (8, None), 36),
+        "plain interleaved_32": ((8, None), (4, None), 36),
+        "mxfp8 humming": ((8, None), (8, None), 29),
+    },
+    "H200": {"sglang plain gate_up": ((4, None), (4, None), 36)},
 }
 
 
@@ -67,7 +75,7 @@ def report(tuned, engine="vllm", family="m3", named=()):
 def test_what_hopper_takes_over(gpu):
     tuned = tuning.load(gpu, True)
     assert tuned.source == f"NVIDIA_{'H200' if 'H200' in gpu else 'H100_80GB_HBM3'}.json (shipped)"
-    assert tuned.checksum == tuning.shipped().checksum
+    own = OTHER_SIZES["H200" if "H200" in gpu else "H100"]
     sparse = ["router", "swiglu", "indexer", "attention"]
     for engine, m2, m3 in (
         ("vllm", ["router", "experts"], [*sparse, "experts"]),
@@ -75,7 +83,8 @@ def test_what_hopper_takes_over(gpu):
         ("transformers", ["router", "gate"], sparse),
     ):
         assert [report(tuned, engine, family).wanted for family in ("m2", "m3")] == [m2, m3]
-        for kind, (tp, ep, millions) in SIZES.items():
+        for kind, usual in SIZES.items():
+            tp, ep, millions = own.get(f"{engine} {kind}") or own.get(kind, usual)
             found = [tuned.expert_sizes(f"{kind} {split}", engine, "m3") for split in ("tp", "ep")]
             assert [(each.max_gemv_tokens, each.min_gemm_tokens) for each in found] == [tp, ep]
             assert {each.params_per_token for each in found} == {millions * 10**6}
@@ -83,7 +92,7 @@ def test_what_hopper_takes_over(gpu):
         assert not any(tuned.held_back(part, "vllm", "m3", dtype) for part in ("indexer", "attention"))
         assert (tuned.held_back("gate", "sglang", "m2", dtype) is None) == (dtype == "bfloat16")
     m2 = [tuned.expert_sizes("fp8_block gate_up tp", engine, "m2") for engine in ("vllm", "sglang")]
-    assert [each.min_gemm_tokens for each in m2] == [1024, 300]
+    assert [each.min_gemm_tokens for each in m2] == [1024, 300 if "H200" in gpu else 1024]
     assert tuned.min_draft_rows("vllm") == 256
 
 
@@ -121,13 +130,13 @@ def test_another_gpu_runs_what_wins_on_the_stand_in_and_says_how_to_get_the_rest
     tuned = tuning.load(B200, False)
     m2, m3 = (report(tuned, family=family) for family in ("m2", "m3"))
     assert (m2.wanted, m2.checks_config) == (["router", "experts"], True)
-    assert m3.wanted == ["router", "swiglu", "attention"]
+    assert m3.wanted == ["router", "swiglu", "indexer", "attention"]
     kept = {row.part: row.detail for row in m3.rows() if row.runs == "engine"}
-    assert kept == dict.fromkeys(["indexer", "gate", "experts"], tuning.UNTIMED)
-    assert report(tuned, "sglang").wanted == ["router", "swiglu", "attention", "experts"]
+    assert kept == dict.fromkeys(["gate", "experts"], tuning.UNTIMED)
+    assert report(tuned, "sglang").wanted == ["router", "swiglu", "indexer", "attention", "experts"]
     assert "in float8_e4m3fn" in report(tuned, "sglang").held_back("attention", "float8_e4m3fn")
-    named = report(tuned, named=("indexer", "experts"))
-    assert (named.wanted, named.held_back("indexer", "bfloat16")) == (["indexer", "experts"], None)
+    named = report(tuned, named=("router", "gate", "experts"))
+    assert (named.wanted, named.held_back("gate", "bfloat16")) == (["router", "gate", "experts"], None)
     assert tuned.values.tiles.keys() == tiles.CANDIDATES.keys()
 
 
@@ -157,7 +166,7 @@ def test_a_users_file_counts_for_its_engine_model_and_dtype(file):
     assert report(tuned, family="m2").wanted == ["router", "experts"]
     assert tuned.expert_sizes("fp8_block gate_up tp", "vllm", "m2").max_gemv_tokens == 2
     assert tuned.expert_sizes("fp8_block gate_up tp", "sglang", "m2").max_gemv_tokens == 4
-    assert report(tuned, "sglang").wanted == ["router", "swiglu", "attention", "experts"]
+    assert report(tuned, "sglang").wanted == ["router", "swiglu", "indexer", "attention", "experts"]
     assert "in float8_e4m3fn" in report(tuned).held_back("indexer", "torch.float8_e4m3fn")
     assert attention.tile_for(Gpu(tiles=tuned.values.tiles), 999, 16, 16)[0][1:4] == (64, 4, 2)
     on_hopper = tuning.load(B200, True)

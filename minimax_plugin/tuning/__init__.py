@@ -7,7 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,8 @@ UNUSABLE = {
 
 @dataclass(frozen=True)
 class Tuning:
+    gpu: str
+    """The name of the GPU that it was chosen for."""
     values: TunedFile
     source: str
     """The path of the user's file, or the name of the shipped one."""
@@ -73,7 +75,7 @@ class Tuning:
 
     @property
     def checksum(self) -> str:
-        """Of the choices alone, so that two kinds of GPU with the same choices can serve together."""
+        """Of the choices alone, so that two runs of `tune` that chose alike give the same one."""
         choices = json.dumps(self.values.model_dump(exclude={"gpu", "measured"}), sort_keys=True)
         return f"{zlib.crc32(choices.encode()):08x}"
 
@@ -101,20 +103,20 @@ def shipped(gpu: str = H100, hopper: bool = True) -> Tuning:
         path = SHIPPED / file_name(H100 if hopper else OTHER)
     values = schema.read(path)
     tiles = values.tiles or dict(shipped().values.tiles)
-    return Tuning(values.model_copy(update={"tiles": tiles}), path.name + SHIPPED_MARK)
+    return Tuning(gpu, values.model_copy(update={"tiles": tiles}), path.name + SHIPPED_MARK)
 
 
 def load(gpu: str, hopper: bool) -> Tuning:
     base, path = shipped(gpu, hopper), folder() / file_name(gpu)
     try:
         if path.exists():
-            return Tuning(base.values.updated(schema.read(path)), str(path))
+            return Tuning(gpu, base.values.updated(schema.read(path)), str(path))
         if os.environ.get(FOLDER_VARIABLE):
-            return Tuning(base.values, base.source, f"{FOLDER_VARIABLE} is set, but there is no {path}")
+            return replace(base, problem=f"{FOLDER_VARIABLE} is set, but there is no {path}")
     except ConfigError as error:
-        return Tuning(base.values, base.source, str(error))
+        return replace(base, problem=str(error))
     except OSError as error:
-        return Tuning(base.values, base.source, f"{path}: {error.strerror}")
+        return replace(base, problem=f"{path}: {error.strerror}")
     return base
 
 

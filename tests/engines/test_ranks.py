@@ -22,8 +22,9 @@ ENGINE = Engine("Pytest", "pytest", ())
 TEST = selftest.Route(torch.device("cpu"), Routing(4, "sigmoid", True, 1.0, 0, 1.0, torch.int32), 128)
 
 
-def start(choice=Choice(), outcome=selftest.Outcome(0.0), layers=(1, 2), dropped=False):  # noqa: B008
-    report = Report(ENGINE, choice, "m3", tuned=tuning.shipped())  # A forked process cannot ask CUDA.
+def start(choice=Choice(), outcome=selftest.Outcome(0.0), layers=(1, 2), dropped=False, gpu=None):  # noqa: B008
+    tuned = tuning.shipped(gpu) if gpu else tuning.shipped()
+    report = Report(ENGINE, choice, "m3", tuned=tuned)  # A forked process cannot ask CUDA.
     if ranks.compare_before_load(report):
         with mock.patch.multiple(selftest.Route, runs_kernels=True, run=lambda _: outcome):
             for layer in layers if report.passes("router", layers, TEST) else ():
@@ -96,6 +97,11 @@ def test_ranks_with_different_tuned_files_do_not_start(errors):
     (error,) = set(errors(start, another_tuned_file, start))
     assert "differ in the checksum of the tuned file" in error
     assert f"for rank 1 on {os.uname().nodename}, but {tuning.shipped().checksum} for ranks 0,2" in error
+
+
+def test_two_kinds_of_gpu_serve_together_each_with_its_own_file(errors):
+    assert tuning.shipped("NVIDIA H200").checksum != tuning.shipped().checksum
+    assert errors(start, lambda: start(gpu="NVIDIA H200")) == [None] * 2
 
 
 def test_stages_hold_other_layers(errors):

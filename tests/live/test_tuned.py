@@ -19,9 +19,9 @@ def test_it_passes_smoke_and_is_as_close_to_transformers_as_stock(recorded, erro
 
 @each(cases.UNTUNED)
 def test_without_a_file_just_the_clear_winners_run(recorded, case):
-    """The attention then reads the blocks that the engine's own indexer selects."""
     (worker,) = recorded(case)["status"]
-    assert running(worker) == ["router", "swiglu", "attention", *["experts"] * (case.engine == "sglang")]
+    experts = ["experts"] if case.engine == "sglang" else []
+    assert running(worker) == ["router", "swiglu", "indexer", "attention", *experts]
     assert {row["detail"] for row in worker["parts"] if row["runs"] == "engine"} == {tuning.UNTIMED}
     assert worker["tuning"]["file"] == "other.json" + tuning.SHIPPED_MARK
 

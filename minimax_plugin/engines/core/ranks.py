@@ -30,7 +30,8 @@ def compare_before_load(report: Report) -> bool:
     """Compare versions and parts before the weights load. Returns whether to call `agree` later."""
     facts = {"the plugin's version": importlib.metadata.version("minimax-plugin")}
     if not report.disabled.issuperset(SPEED_PARTS):
-        facts["the checksum of the tuned file"] = report.tuned.checksum
+        # Each kind of GPU has its own file. Between kinds, the parts and the self-tests must still agree.
+        facts[f"the checksum of the tuned file for {report.tuned.gpu}"] = report.tuned.checksum
     facts["the parts that are switched on"] = ", ".join(report.wanted) or "none"
     advice = (
         f"Every node needs the package and {options.FLAG}. "

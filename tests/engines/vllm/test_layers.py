@@ -55,6 +55,7 @@ def test_a_gpu_without_a_tuned_file_runs_the_guard_and_the_stand_ins_winners(tin
     assert [row[:2] for row in status() if row[1] != "engine"] == [
         ("router", "plugin"),
         ("swiglu", "plugin"),
+        ("indexer", "plugin"),
         ("attention", "plugin"),
         ("probe", "confirmed"),
     ]

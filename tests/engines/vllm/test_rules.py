@@ -66,7 +66,6 @@ def test_check_knows_every_quant_method():
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8", "fp8_e5m2"])
-@pytest.mark.usefixtures("indexer_wins")
 def test_the_indexer_on_sm_120_is_left_where_vllm_picks_flashinfers(tiny, monkeypatch, cache):
     from vllm.models.minimax_m3.common import sparse_attention as stock
 

@@ -190,8 +190,8 @@ def with_sparse_keys(tiny, tmp_path, **keys):
     return config_for(edited(tiny["m3"], tmp_path / "m3", edit), "--plugin", "minimax")
 
 
-def test_initial_blocks_bring_the_indexer_to_a_gpu_without_a_tuned_file(tiny, tmp_path, status, tuned_as):
-    tuned_as(hopper=False)
+def test_initial_blocks_bring_the_indexer_to_a_gpu_where_it_lost(tiny, tmp_path, status, tuned_as):
+    tuned_as(hopper=False, parts={"vllm m3 indexer": []})
     build(with_sparse_keys(tiny, tmp_path, sparse_init_block=1))
     assert [row[0] for row in status() if row[1] == "plugin"] == ["router", "swiglu", "indexer", "attention"]
 

@@ -93,7 +93,6 @@ def test_expert_parallelism_as_each_engine_has_it(check, tp, ep, experts, engine
     assert [server["engine"] for server in findings["servers"]] == engines
 
 
-@pytest.mark.usefixtures("indexer_wins")
 def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     code, findings = check("--engine", "sglang", "--gpu", "H200", quant=MXFP8)
     assert (code, problems(findings)) == (1, "it loads MXFP8 only on Blackwell")
@@ -117,7 +116,6 @@ def test_mxfp8_on_sglang_has_one_answer_for_each_gpu(check, run, tmp_path):
     ("gpu", "indexer", "attention"),
     [("A100", "plugin", "plugin"), ("H100", "plugin", "plugin"), ("B200", "engine", "engine")],
 )
-@pytest.mark.usefixtures("indexer_wins")
 def test_the_takeover_follows_the_gpu(check, gpu, indexer, attention):
     findings = check("--engine", "vllm", "--gpu", gpu)[1]
     (parts,) = runs(findings)
@@ -223,8 +221,9 @@ def test_the_sizes_at_which_the_experts_are_the_plugins(check, tuned_as, flags, 
 
 
 @pytest.mark.parametrize(("initial", "runs"), [(0, "engine"), (1, "plugin")])
-def test_initial_blocks_bring_the_indexer_to_a_gpu_without_a_tuned_file(check, initial, runs):
-    findings = check("--engine", "vllm", "--gpu", "A100", sparse={"sparse_init_block": initial})[1]
+def test_initial_blocks_bring_the_indexer_to_a_gpu_where_it_lost(check, tuned_as, initial, runs):
+    tuned_as(parts={"vllm m3 indexer": []})
+    findings = check("--engine", "vllm", "--gpu", "H100", sparse={"sparse_init_block": initial})[1]
     assert findings["servers"][0]["parts"]["indexer"]["runs"] == runs
 
 

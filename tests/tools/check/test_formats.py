@@ -160,7 +160,6 @@ def test_the_default_moe_backend(check, family, quant, flags, backends):
     assert [server["moe_backend"] for server in findings["servers"]] == backends
 
 
-@pytest.mark.usefixtures("indexer_wins")
 def test_only_trtllm_routes_for_itself(check):
     """Its bf16 kernel has no SwiGLU-OAI, so vLLM does not pick it for M3."""
     flags = ("--engine", "vllm", "--gpu", "B200")

@@ -118,7 +118,6 @@ def test_several_gpus_are_an_error(check, names):
         ("sglang --gpu A100", "engine", "engine"),  # Its pages hold one token there.
     ],
 )
-@pytest.mark.usefixtures("indexer_wins")
 def test_the_takeover_follows_the_gpu_and_the_cache(check, flags, indexer, attention):
     (parts,) = runs(check("--engine", *flags.split())[1])
     assert (parts["indexer"], parts["attention"]) == (indexer, attention)
