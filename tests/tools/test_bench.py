@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import math
@@ -399,7 +400,7 @@ def test_the_longest_prompt_is_the_one_for_which_two_servers_fit(free_gib, name)
 def test_agents_give_their_total_time_and_mean_ttft(no_servers, monkeypatch):
     class Server:
         def __init__(self, ttft):
-            self.ttft, self.prompts = ttft, []
+            self.ttft, self.prompts, self.seed = ttft, [], 0
 
         def ask(self, prompts, tokens=1):
             self.prompts += [tuple(prompts[0])] * (tokens > 1)
@@ -416,6 +417,26 @@ def test_agents_give_their_total_time_and_mean_ttft(no_servers, monkeypatch):
         assert rows[f"{name}, mean TTFT"]["change"] == pytest.approx(-0.25)
     assert (max(delays[:64]), max(delays[64:])) == (0.75, 0)
     assert len(set(sides["on"].prompts)) == len(sides["on"].prompts) == 2 * 2 * 16 * 4  # None is cached.
+
+
+def test_staggered_agents_arrive_alike_on_both_sides_and_otherwise_in_each_round_and_start(monkeypatch):
+    monkeypatch.setattr(f"{Pair.__module__}.started", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(side.Side, "ask", lambda *_: Timing(1, 1))
+    (staggered,) = (each for each in workloads.M2 if "staggered" in each.name)
+
+    def arrivals(server, turn):
+        delays = []
+        monkeypatch.setattr(workloads.time, "sleep", delays.append)
+        staggered.run(server, turn)
+        return tuple(sorted(delays))
+
+    random.seed(0)
+    with contextlib.ExitStack() as stack:
+        starts = [PAIRS[1].start(stack) for _ in range(2)]
+    off, on = ([arrivals(sides[name], turn) for sides in starts for turn in (1, 2)] for name in ("off", "on"))
+    assert off == on
+    assert len(set(off)) == 4
+    assert {(len(each), each[0], each[-1]) for each in off} == {(16, 0, 0.75)}
 
 
 def test_servers_get_the_default_backends_and_the_table_names_what_replaced_them(

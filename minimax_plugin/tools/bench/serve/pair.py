@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import shlex
 import sys
@@ -62,7 +63,7 @@ class Pair:
         return secrets.masked(shlex.join([*variables, *secrets.without_values(self.flags)]))
 
     def start(self, stack: contextlib.ExitStack) -> Sides:
-        sides = {}
+        sides, seed = {}, random.getrandbits(32)
         for name in SIDES:
             work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="minimax-bench-")))
             recipe = models.recipe_for(self.model, work)
@@ -70,7 +71,7 @@ class Pair:
             command = [sys.executable, "-m", f"{__package__}.rank", *plan.arguments]
             environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
             server = stack.enter_context(started(command, plan.port, work / "log", environment))
-            sides[name] = Side(recipe, server, work)
+            sides[name] = Side(recipe, server, work, seed)
         return sides
 
     def terminate(self, sides: Sides) -> None:

@@ -20,6 +20,8 @@ class Side:
     recipe: Recipe
     server: Server
     work: Path
+    seed: int = 0
+    """The same for the two servers that are compared, and different for each start of them."""
 
     def ask(self, prompts: Sequence[Prompt], tokens: int = 1) -> Timing:
         """The median over the prompts, which go in one request."""

@@ -16,7 +16,7 @@ SHORT, LONG = 4096, 2**17
 TURNS, TURN_IN, TURN_OUT = 4, 300, 24
 DRAFTED_TOKENS = 65
 ARRIVAL_SECONDS = 0.05
-"""The delay between staggered agents, so that most steps mix a prefill with decodes."""
+"""The mean delay between staggered agents, so that most steps mix a prefill with decodes."""
 
 
 class Workload(NamedTuple):
@@ -66,8 +66,16 @@ def _decode_long(concurrency: int, side: Side, turn: int) -> float:
 
 
 def _agents(delay: float, side: Side, turn: int) -> dict[str, float]:
+    """Agents arrive at random times, which differ between rounds and are the same for both servers.
+
+    With a fixed delay, every round would replay one accident of timing: whether an agent's second turn
+    meets another's first in one step. That can double the mean TTFT, on either side.
+    """
+    window, draw = (CONCURRENCY - 1) * delay, random.Random(repr((side.seed, turn)))
+    arrivals = [0, *(draw.uniform(0, window) for _ in range(CONCURRENCY - 2)), window]
+
     def agent(number: int) -> float:
-        time.sleep(number * delay)
+        time.sleep(arrivals[number])
         prompts = (chats()[number] + _prompt(TURN_IN, delay, turn, number, step) for step in range(TURNS))
         return statistics.fmean(side.ask([prompt], TURN_OUT).ttft for prompt in prompts)
 
