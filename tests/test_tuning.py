@@ -50,13 +50,10 @@ SIZES = {
     "mxfp8 humming": ((4, None), (4, None), 29),
     "nvfp4 humming": ((4, None), (4, None), 57),
 }
-OTHER_SIZES = {
-    "H100": {
-        "sglang plain gate_up": ((8, None), (8, None), 36),
-        "plain interleaved_32": ((8, None), (4, None), 36),
-        "mxfp8 humming": ((8, None), (8, None), 29),
-    },
-    "H200": {"sglang plain gate_up": ((4, None), (4, None), 36)},
+ON_THE_H100 = {
+    "sglang plain gate_up": ((8, None), (8, None), 36),
+    "plain interleaved_32": ((8, None), (4, None), 36),
+    "mxfp8 humming": ((8, None), (8, None), 29),
 }
 
 
@@ -75,7 +72,7 @@ def report(tuned, engine="vllm", family="m3", named=()):
 def test_what_hopper_takes_over(gpu):
     tuned = tuning.load(gpu, True)
     assert tuned.source == f"NVIDIA_{'H200' if 'H200' in gpu else 'H100_80GB_HBM3'}.json (shipped)"
-    own = OTHER_SIZES["H200" if "H200" in gpu else "H100"]
+    own = {} if "H200" in gpu else ON_THE_H100
     sparse = ["router", "swiglu", "indexer", "attention"]
     for engine, m2, m3 in (
         ("vllm", ["router", "experts"], [*sparse, "experts"]),
