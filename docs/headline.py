@@ -20,15 +20,10 @@ MARKERS = "osD^vPX"
 def by_setup(rows: list[Row]) -> dict[tuple[str, str], dict[str, Row]]:
     """For each set-up and GPU, its rows by workload."""
     setups: dict[tuple[str, str], dict[str, Row]] = {}
-    for row in filter(_is_shown, rows):
+    for row in (row for row in rows if row["what"] != SCATTERED.name):  # That one would overstate the gain.
         setup = (row["server"].removesuffix(LONG_CONTEXT), row["card"].split()[1])
         setups.setdefault(setup, {})[row["what"]] = row
     return setups
-
-
-def _is_shown(row: Row) -> bool:
-    """Scattered block choices would overstate the gain, and M2 is not published in bf16."""
-    return row["what"] != SCATTERED.name and not row["server"].endswith("M2")
 
 
 def table(rows: list[Row]) -> str:

@@ -1,7 +1,7 @@
 """`python -m docs.publish [FILE ...]` redraws the pages' figures from `performance.json`, the stored result.
 
-Files from `bench --json` are first merged and put at its start. Their shapes replace those that are stored.
-Where several runs have a row of servers or host time, the first gives the figure.
+Files from `bench --json` are first merged and put at its start. Their rows replace the stored ones that have
+the same label.
 """
 
 import json
@@ -23,16 +23,8 @@ FIGURES = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def gather(runs: list[stored.Run], key: str) -> list[Row]:
-    return [row for run in runs for row in run.get(key, ())]
-
-
-def first_runs(runs: list[stored.Run], key: str) -> list[Row]:
-    """Each row of servers or host time from the first run that has it, with its changes in the others."""
-    found: dict[str, list[Row]] = {}
-    for run in runs:
-        for row in run.get(key, ()):
-            found.setdefault(table.label(row), []).append({**row, "card": run["card"]})
-    return [{**first, "others": [row["change"] for row in rest]} for first, *rest in found.values()]
+    """The rows of one table, each with the GPU that it was measured on."""
+    return [{**row, "card": run["card"]} for run in runs for row in run.get(key, ())]
 
 
 def conditions(runs: list[stored.Run], key: str) -> str:
@@ -43,7 +35,7 @@ def conditions(runs: list[stored.Run], key: str) -> str:
             labels.setdefault(table.conditions(run), {})[row.get("server") or row.get("engine") or ""] = None
     if len(labels) == 1:
         return next(iter(labels))
-    return "\n".join(f"- {', '.join(names)}: {stack}" for stack, names in labels.items())
+    return "\n".join(f"- {'; '.join(names)}: {stack}" for stack, names in labels.items())
 
 
 def prefill_summary(rows: list[Row]) -> str:
@@ -71,13 +63,13 @@ def kernels(runs: list[stored.Run], suites: tuple[str, ...]) -> list[str]:
 
 
 def figures(runs: list[stored.Run]) -> dict[str, list[str]]:
-    rows, servers = gather(runs, "rows"), first_runs(runs, "servers")
+    rows, servers = gather(runs, "rows"), gather(runs, "servers")
     failed = table.failures([row for row in rows if row["suite"] == "experts"])
     return {
         "headline": [headline.table(servers)],
         "servers": [conditions(runs, "servers"), table.servers(servers)],
         "traces": [table.traces(gather(runs, "traces"))],
-        "host": [conditions(runs, "host"), table.host(first_runs(runs, "host"))],
+        "host": [conditions(runs, "host"), table.host(gather(runs, "host"))],
         "kernels": kernels(runs, ("router", "decode", "prefill", "topk")),
         "attention": [prefill_summary(rows), *kernels(runs, ("attention",))],
         "gate": kernels(runs, ("gate",)),
@@ -92,11 +84,12 @@ def redrawn(page: Path, runs: list[stored.Run]) -> str:
 
 def add(files: list[Path], result: Path) -> None:
     new = stored.merge([run for file in files for run in stored.read(file)])
-    replaced = {stored.shape_of(row) for row in gather(new, "rows")}
-    old = [
-        {**run, "rows": [row for row in run["rows"] if stored.shape_of(row) not in replaced]}
-        for run in stored.read(result)
-    ]
+    old = stored.read(result)
+    for key in stored.TABLES:
+        label = stored.shape_of if key == "rows" else table.label
+        replaced = set(map(label, gather(new, key)))
+        for run in old:
+            run[key] = [row for row in run.get(key, ()) if label(row) not in replaced]
     runs = [run for run in new + old if any(run.get(key) for key in stored.TABLES)]
     rounded = json.loads(json.dumps(runs), parse_float=lambda text: float(f"{float(text):.5g}"))
     result.write_text('{"runs": [\n' + ",\n".join(map(_as_lines, rounded)) + "\n]}\n", "utf-8")
@@ -119,9 +112,9 @@ if __name__ == "__main__":
     saved = stored.read(DOCS / "performance.json")
     for each in PAGES:
         each.write_text(redrawn(each, saved), "utf-8")
-    headline.plot(first_runs(saved, "servers"), DOCS / "headline.png")
+    headline.plot(gather(saved, "servers"), DOCS / "headline.png")
     # The experts' rows would triple the height of the kernels' plot.
     drawn = [row for row in gather(saved, "rows") if row["suite"] != "experts"]
-    cards = dict.fromkeys(run["card"] for run in saved if any(row in drawn for row in run["rows"]))
+    cards = dict.fromkeys(row["card"] for row in drawn)
     (DOCS / "performance.png").unlink(missing_ok=True)  # `plot` never overwrites a file.
     plot({"card": " or ".join(cards), "rows": drawn, "servers": []}, DOCS / "performance.png")

@@ -1,4 +1,7 @@
+import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -6,7 +9,7 @@ from PIL import Image
 from docs import headline, publish
 from minimax_plugin import tuning
 from minimax_plugin.engines.core.expert_sizes import params_per_token, scaled_sizes
-from minimax_plugin.tools.bench import experts, serve, stored
+from minimax_plugin.tools.bench import experts, serve, stored, table
 from minimax_plugin.tuning.schema import experts_key
 
 ROOT = publish.DOCS.parent
@@ -16,14 +19,31 @@ ROOT = publish.DOCS.parent
 def test_the_figures_are_those_of_the_stored_result(page):
     runs, text = stored.read(publish.DOCS / "performance.json"), page.read_text("utf-8")
     assert publish.redrawn(page, runs) == text, "run: python -m docs.publish"
-    next(run for run in runs if run["servers"])["servers"][0]["change"] += 0.5
+    next(row for run in runs for row in run["servers"] if row["what"] in headline.COLUMNS)["change"] += 0.5
     assert publish.redrawn(page, runs) != text
 
 
 def test_the_readmes_plot_was_drawn_from_the_stored_result():
-    rows = publish.first_runs(stored.read(publish.DOCS / "performance.json"), "servers")
+    rows = publish.gather(stored.read(publish.DOCS / "performance.json"), "servers")
     with Image.open(publish.DOCS / "headline.png") as picture:
         assert picture.text["Description"] == headline.checksum(rows), "run: python -m docs.publish"
+
+
+def test_no_stored_server_is_slower_by_more_than_2_percent_or_its_interval():
+    rows = publish.gather(stored.read(publish.DOCS / "performance.json"), "servers")
+    assert rows
+    assert [table.label(row) for row in rows if row["change"] > 0.02 and row["low"] > 0] == []
+
+
+def test_a_published_row_replaces_the_stored_one_with_its_label(tmp_path):
+    result = Path(shutil.copy(publish.DOCS / "performance.json", tmp_path))
+    before = stored.read(result)
+    firsts = {key: [publish.gather(before, key)[0]] for key in stored.TABLES}
+    (new := tmp_path / "new.json").write_text(json.dumps({"card": "A card", "versions": {}, **firsts}))
+    publish.add([new], result)
+    for key in stored.TABLES:
+        old, now = (publish.gather(runs, key) for runs in (before, stored.read(result)))
+        assert now == [{**old[0], "card": "A card"}, *old[1:]]
 
 
 def test_every_set_up_that_bench_times_fits_the_readmes_table_and_plot(tmp_path):

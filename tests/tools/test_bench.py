@@ -116,6 +116,7 @@ def test_overlapping_kernels_count_once():
     [
         ("void sglang::moe::route_warp::route_warp_kernel<128u, 4u, 1u>()", "router"),
         ("void vllm::moe::topkGating<8, 256, 4, 16, 32, int, float>()", "router"),
+        ("void vllm::moe::routing_kernel<int, true>()", "router"),
         ("triton_red_fused_fp32_router_gemm_dispatch_fused_add_rms_norm_0", "rest"),
         ("_flash_attn_fwd_with_block_score_kernel", "indexer"),
         ("_gqa_share_sparse_fwd_kernel", "attention"),

@@ -145,13 +145,10 @@ def host(rows: list[Row]) -> str:
 
 
 def _change(row: Row, off: str = "off", on: str = "on") -> dict[str, str]:
-    """A row may have `others`: its changes in other runs."""
     cells = {off: figure(row["off"]), on: figure(row["on"]), "change": f"{row['change']:+.1%}"}
     cells["95% interval"] = f"{row['low']:+.1%} to {row['high']:+.1%}"
     if "starts" in row:
         cells["starts"] = str(row["starts"])
-    if "others" in row:
-        cells["other runs"] = ", ".join(f"{change:+.1%}" for change in row["others"])
     return cells
 
 

@@ -14,7 +14,7 @@ from ...smoke.server import Server
 
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 KINDS = {
-    "router": r"^_route|^_gate|topkGating|topk_?sigmoid|fused_gate|_router_|routergemm|::route_|bf16x3",
+    "router": r"^_route|^_gate|topkGating|topk_?sigmoid|fused_gate|_router_|routergemm|::rout(e|ing)_|bf16x3",
     "indexer": r"^_block_s|index.*(score|topk)|topk.*(index|idx)|with_block_score|decode_score|decode_topk",
     "attention": r"^_attend|sparse|attn|attention|flash(?!infer)|^_fwd",
     "experts": r"^_experts_|fused_moe_kernel|^(void )?humming$|moe_align|count_and_sort|moe_sum|act_and_mul",
