@@ -86,10 +86,9 @@ def add(files: list[Path], result: Path) -> None:
     new = stored.merge([run for file in files for run in stored.read(file)])
     old = stored.read(result)
     for key in stored.TABLES:
-        label = stored.shape_of if key == "rows" else table.label
-        replaced = set(map(label, gather(new, key)))
+        replaced = {stored.label_in(key, row) for row in gather(new, key)}
         for run in old:
-            run[key] = [row for row in run.get(key, ()) if label(row) not in replaced]
+            run[key] = [row for row in run.get(key, ()) if stored.label_in(key, row) not in replaced]
     runs = [run for run in new + old if any(run.get(key) for key in stored.TABLES)]
     rounded = json.loads(json.dumps(runs), parse_float=lambda text: float(f"{float(text):.5g}"))
     result.write_text('{"runs": [\n' + ",\n".join(map(_as_lines, rounded)) + "\n]}\n", "utf-8")

@@ -176,6 +176,15 @@ def test_a_merged_column_comes_whole_from_the_first_run_that_timed_it():
     )
 
 
+def test_a_server_row_that_two_runs_have_comes_from_the_first():
+    def run(*whats, on):
+        rows = [{"server": "vLLM M2", "what": what, "on": on} for what in whats]
+        return {"card": "A card", "versions": {}, "servers": rows}
+
+    (merged,) = stored.merge([run("TPOT", on=1), run("TPOT", "TTFT", on=2)])
+    assert [(row["what"], row["on"]) for row in merged["servers"]] == [("TPOT", 1), ("TTFT", 2)]
+
+
 @pytest.mark.gpu
 def test_json(capfd):
     assert main(["bench", "experts", "--only", f"{M2_EP}, 1, uniform", "--backend", "ours", "--json"]) == 0

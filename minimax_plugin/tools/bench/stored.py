@@ -57,18 +57,19 @@ def merge(runs: list[Run]) -> list[Run]:
     """Join the runs that had the same card and versions, as processes that took turns on one GPU do.
 
     A shape that several of them timed gets all their columns, each from the first run that timed it.
+    Any other row comes from the first run that has it.
     """
     joined: dict[str, Run] = {}
     for run in runs:
         first = joined.setdefault(conditions(run), {**run, "missing": {}, **{key: [] for key in TABLES}})
         first["missing"] |= run.get("missing", {})
-        known = {shape_of(row): row for row in first["rows"]}
         for key in TABLES:
+            known = {label_in(key, row): row for row in first[key]}
             for row in run.get(key, ()):
-                if key == "rows" and (same := known.get(shape_of(row))):
-                    _join(same, row)
-                else:
+                if (same := known.get(label_in(key, row))) is None:
                     first[key].append(dict(row))
+                elif key == "rows":
+                    _join(same, row)
     return list(joined.values())
 
 
@@ -83,6 +84,11 @@ def _join(first: dict[str, Any], later: dict[str, Any]) -> None:
 
 def shape_of(row: dict[str, Any]) -> str:
     return f"{row['suite']} {row['shape']}"
+
+
+def label_in(key: str, row: dict[str, Any]) -> str:
+    """What identifies a row within its table, which is one of `TABLES`."""
+    return shape_of(row) if key == "rows" else label(row)
 
 
 def compare(run: Run, earlier: list[Run]) -> list[dict[str, Any]]:
