@@ -75,7 +75,8 @@ def _time_pairs(times: Times, results: dict[str, Any], free_bytes: int, starts: 
     for group in _groups([*times] * starts, free_bytes):
         with contextlib.ExitStack() as stack:
             servers = []
-            for pair in (each for each in group if each.label not in results["missing"]):
+            alone_last = sorted(group, key=lambda each: each.model.loads_alone)
+            for pair in (each for each in alone_last if each.label not in results["missing"]):
                 own = stack.enter_context(contextlib.ExitStack())
                 servers.append((pair, pair.start(own), own))
             for stage, (pair, sides, own) in itertools.product((Pair.wait, Pair.warm, measure), servers):

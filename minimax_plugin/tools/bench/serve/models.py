@@ -12,6 +12,8 @@ from ...tiny import configs, quantized, write_settings
 from .trace import ADMIN_KEY_FLAG
 
 ENGINE_VARIABLE, MODEL_VARIABLE = "MINIMAX_BENCH_ENGINE", "MINIMAX_BENCH_MODEL"
+RELEASE_VARIABLE = "MINIMAX_BENCH_RELEASE"
+"""If set, the server loads its model only once this file exists."""
 LAYERS = {"m2": 62, "m3": 57}
 """M3's three dense layers are left out."""
 RANKS = {"m2": 4, "m3": 8}
@@ -44,6 +46,11 @@ class Model:
     """The prompt tokens that the cache holds at once."""
     drafts: bool = False
     """Whether it has speculative drafts and an fp8 cache. Only on vLLM."""
+
+    @property
+    def loads_alone(self) -> bool:
+        """SGLang autotunes M3's kernels while it captures graphs, and on a busy GPU it keeps slow ones."""
+        return (self.engine, self.family) == ("sglang", "m3")
 
     @property
     def cached_tokens(self) -> int:

@@ -70,6 +70,8 @@ class Pair:
             plan = launch(recipe, name == "on", Placement(self.flags))
             command = [sys.executable, "-m", f"{__package__}.rank", *plan.arguments]
             environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
+            if self.model.loads_alone:
+                environment[models.RELEASE_VARIABLE] = str(work / "release")
             server = stack.enter_context(started(command, plan.port, work / "log", environment))
             sides[name] = Side(recipe, server, work, seed)
         return sides
@@ -81,6 +83,7 @@ class Pair:
     def wait(self, sides: Sides) -> None:
         self._progress("waiting for its servers")
         for side in sides.values():
+            (side.work / "release").touch()
             side.server.wait_until_ready(side.recipe.ready_seconds)
         server, model = sides["on"].server, self.model
         parts = [row for worker in living_workers(sides["on"].work / "status") for row in worker["parts"]]
