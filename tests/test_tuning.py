@@ -50,6 +50,7 @@ SIZES = {
     "mxfp8 humming": ((4, None), (4, None), 29),
     "nvfp4 humming": ((4, None), (4, None), 57),
 }
+ON_THE_H200 = {"sglang plain gate_up": ((4, None), (4, None), 36)}
 ON_THE_H100 = {
     "sglang plain gate_up": ((8, None), (8, None), 36),
     "plain interleaved_32": ((8, None), (4, None), 36),
@@ -72,7 +73,7 @@ def report(tuned, engine="vllm", family="m3", named=()):
 def test_what_hopper_takes_over(gpu):
     tuned = tuning.load(gpu, True)
     assert tuned.source == f"NVIDIA_{'H200' if 'H200' in gpu else 'H100_80GB_HBM3'}.json (shipped)"
-    own = {} if "H200" in gpu else ON_THE_H100
+    own = ON_THE_H200 if "H200" in gpu else ON_THE_H100
     sparse = ["router", "swiglu", "indexer", "attention"]
     for engine, m2, m3 in (
         ("vllm", ["router", "experts"], [*sparse, "experts"]),
