@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from minimax_plugin.tools.bench import stored, table
+from minimax_plugin.tools.bench import serve, stored, table
 from minimax_plugin.tools.bench.baselines import OURS
 from minimax_plugin.tools.bench.plot import plot
 from minimax_plugin.tools.bench.table import Row
@@ -24,7 +24,14 @@ FIGURES = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def gather(runs: list[stored.Run], key: str) -> list[Row]:
     """The rows of one table, each with the GPU that it was measured on."""
-    return [{**row, "card": run["card"]} for run in runs for row in run.get(key, ())]
+    rows = [{**row, "card": run["card"]} for run in runs for row in run.get(key, ())]
+    return sorted(rows, key=_place_in_the_benchmark) if key in ("servers", "traces") else rows
+
+
+def _place_in_the_benchmark(row: Row) -> int:
+    """One set-up's rows can come from several runs. A label may add a figure's name to its workload's."""
+    label = f"{table.label(row)},"
+    return [label.startswith(f"{case.label},") for case in serve.cases()].index(True)
 
 
 def conditions(runs: list[stored.Run], key: str) -> str:
