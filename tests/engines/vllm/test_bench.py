@@ -1,6 +1,7 @@
 """The benchmark's model in vLLM's real loader, and its mixed step through the real adapter."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import pytest
@@ -145,3 +146,21 @@ def test_tune_leaves_a_kernel_that_was_slowed_to_the_engine(monkeypatch):
     found = session.Session("vllm", "m2", {})
     parts.router(found)
     assert (found.complete, found.found) == (True, {"parts": {"vllm m2 router": []}})
+
+
+@pytest.mark.parametrize("major", [8, 9, 10, 12])
+def test_the_servers_graphs_end_where_vllms_own_do(major, monkeypatch):
+    if not torch.cuda.is_available():  # vLLM's CUDA platform imports its kernels, which need the driver.
+        for name in ("vllm._C", "vllm._C_stable_libtorch"):
+            monkeypatch.setitem(sys.modules, name, mock.Mock())
+    from vllm.platforms.cuda import CudaPlatformBase
+
+    if not hasattr(CudaPlatformBase, "get_cudagraph_capture_defaults"):
+        pytest.skip("this vLLM has no separate range for prefill graphs")
+    platform = type(
+        "Card", (CudaPlatformBase,), {"is_device_capability_family": lambda _, sm: sm == 10 * major}
+    )
+    defaults = platform().get_cudagraph_capture_defaults(mock.Mock(**{"scheduler_config.max_num_seqs": 16}))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    assert max(models.prefill_graphs("vllm")) == (defaults.max_prefill_tokens or defaults.legacy_max_tokens)

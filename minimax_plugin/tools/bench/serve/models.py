@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ....checkpoint.config import Family
 from ....common.limits import BLOCK_SIZE
 from ...smoke.recipe import Recipe, load_recipe
@@ -26,11 +28,7 @@ BYTES_BESIDE_CACHE = 8 * 2**30
 CHUNK = 8192
 CONCURRENCY = 16
 DECODE_GRAPHS = [1, 2, 4, 8, 16]
-PREFILL_GRAPHS = {
-    "vllm": [32, 128, 320, 384, 512],
-    "sglang": [128, 320, 384, 512, 1024, 1536, 2048, 4096, CHUNK],
-}
-"""They span each engine's default range with fewer sizes, so that it starts sooner."""
+SHORT_GRAPHS, LONG_GRAPHS = [128, 320, 384, 512], [1024, 1536, 2048, 4096, CHUNK]
 BACKEND_FLAGS = ("-backend", "-autotune")
 """The endings of the tiny recipes' flags that would keep an engine from its default kernels."""
 DRAFTS, LOOKUP = 3, 4
@@ -88,6 +86,17 @@ def config_for(family: Family, weight_format: str = "bf16") -> dict[str, Any]:
     return config
 
 
+def prefill_graphs(engine: str) -> list[int]:
+    """They span the engine's default range with fewer sizes, so that it starts sooner.
+
+    That range ends at a whole chunk on SGLang. On vLLM it does so only on SM100, and elsewhere at 512 tokens.
+    """
+    if engine == "sglang":
+        return SHORT_GRAPHS + LONG_GRAPHS
+    is_sm100 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
+    return [32, *SHORT_GRAPHS, *(LONG_GRAPHS if is_sm100 else ())]
+
+
 def recipe_for(model: Model, work: Path) -> Recipe:
     """The tiny model's recipe, with the default backends and larger limits. Writes the config into `work`."""
     engine, folder = model.engine, work / model.family
@@ -109,7 +118,7 @@ def recipe_for(model: Model, work: Path) -> Recipe:
             "max-num-seqs": CONCURRENCY,
             "max-num-batched-tokens": CHUNK,
             "kv-cache-memory-bytes": model.cache_bytes,
-            "cudagraph-capture-sizes": DECODE_GRAPHS + PREFILL_GRAPHS[engine],
+            "cudagraph-capture-sizes": DECODE_GRAPHS + prefill_graphs(engine),
             "profiler-config": profiler,
         }
     else:
@@ -119,7 +128,7 @@ def recipe_for(model: Model, work: Path) -> Recipe:
             "chunked-prefill-size": CHUNK,
             "max-total-tokens": model.cached_tokens,
             "mem-fraction-static": 0.97,
-            "cuda-graph-bs-prefill": PREFILL_GRAPHS[engine],
+            "cuda-graph-bs-prefill": prefill_graphs(engine),
             ADMIN_KEY_FLAG: secrets.token_hex(16),
         }
     if model.drafts:
