@@ -1,6 +1,7 @@
 """The README's table and plot: the change in time that each set-up's client sees with the plugin."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from minimax_plugin.tools.bench import serve
 from minimax_plugin.tools.bench.serve.workloads import SCATTERED
 from minimax_plugin.tools.bench.table import Row, markdown
 
-COLUMNS = ("TPOT, concurrency 1", "TTFT, 8K cold", "TTFT, 128K cold")
+COLUMNS = ("TPOT, concurrency 1", "TPOT, concurrency 16", "TTFT, 8K cold", "TTFT, 128K cold", "TTFT, 1M cold")
+"""The table has those that any set-up was timed on."""
 LONG_CONTEXT = " with a long context"
 """Those servers differ from their set-up's others only in the size of the cache."""
 MARKERS = "osD^vPX"
@@ -27,8 +29,9 @@ def by_setup(rows: list[Row]) -> dict[tuple[str, str], dict[str, Row]]:
 
 
 def table(rows: list[Row]) -> str:
+    columns = [what for what in COLUMNS if any(row["what"] == what for row in rows)]
     return markdown(
-        {"Set-up": setup, "GPU": gpu} | {what: _cell(found.get(what)) for what in COLUMNS}
+        {"Set-up": setup, "GPU": gpu} | {what: _cell(found.get(what)) for what in columns}
         for (setup, gpu), found in by_setup(rows).items()
     )
 
@@ -47,7 +50,7 @@ def checksum(rows: list[Row]) -> str:
 def plot(rows: list[Row], file: Path) -> None:
     setups = by_setup(rows)
     workloads = sorted({what for found in setups.values() for what in found}, key=_in_reading_order)
-    figure = Figure(figsize=(9, 1.3 + 0.38 * len(workloads)), layout="constrained")
+    figure = Figure(figsize=(9, 1.5 + 0.38 * len(workloads)), layout="constrained")
     axes = figure.subplots()
     for number, ((setup, gpu), found) in enumerate(setups.items()):
         offset, colour = 0.7 * ((number + 0.5) / len(setups) - 0.5), f"C{number}"
@@ -72,11 +75,13 @@ def plot(rows: list[Row], file: Path) -> None:
     axes.set_axisbelow(True)
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel("Change in time with the plugin, and its 95% interval. Further left is faster.")
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     figure.savefig(file, dpi=100, metadata={"Description": checksum(rows)})
 
 
 def _in_reading_order(what: str) -> tuple[int, int, str]:
-    """TPOT, then TTFT, each in the benchmark's order, and then the agents."""
+    """TPOT by concurrency, then the other TPOT and the TTFT rows as they are timed, and then the agents."""
+    if concurrency := re.search(r"concurrency (\d+)", what):
+        return -1, int(concurrency[1]), what
     names = [case.workload.name for case in serve.cases()]
     return (int(what.startswith("TTFT")), names.index(what), what) if what in names else (2, 0, what)

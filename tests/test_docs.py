@@ -50,7 +50,7 @@ def test_every_set_up_that_bench_times_fits_the_readmes_table_and_plot(tmp_path)
     timed = {"card": "NVIDIA H200", "change": -0.1, "low": -0.2, "high": 0.1}
     rows = [{"server": case.pair.label, "what": case.workload.name, **timed} for case in serve.cases()]
     lines = headline.table(rows).splitlines()[2:]
-    assert [line.count("~-10%") for line in lines] == [len(headline.COLUMNS)] * 5
+    assert [line.count("~-10%") for line in lines] == [5, 4, 5, 4, 3]  # Only M3 without drafts has 1M.
     headline.plot(rows, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").stat().st_size
 
