@@ -187,8 +187,8 @@ def test_servers_that_autotune_as_they_start_load_one_at_a_time_after_the_others
         def wait_until_ready(seconds):
             released.append([gate.exists() for gate in gates])
 
-        if models.RELEASE_VARIABLE in environment:
-            gates.append(Path(environment[models.RELEASE_VARIABLE]))
+        if models.MAY_LOAD_VARIABLE in environment:
+            gates.append(Path(environment[models.MAY_LOAD_VARIABLE]))
         return contextlib.nullcontext(mock.Mock(wait_until_ready=wait_until_ready))
 
     monkeypatch.setattr(f"{Pair.__module__}.started", started)
@@ -199,12 +199,12 @@ def test_servers_that_autotune_as_they_start_load_one_at_a_time_after_the_others
     assert released == [[False, False], [False, False], [True, False], [True, True]]
 
 
-def test_a_server_builds_its_model_only_once_it_is_released(tmp_path, monkeypatch):
-    sleep = mock.Mock(side_effect=lambda _: sleep.call_count == 3 and (tmp_path / "release").touch())
+def test_a_server_builds_its_model_only_when_its_turn_has_come(tmp_path, monkeypatch):
+    sleep = mock.Mock(side_effect=lambda _: sleep.call_count == 3 and (tmp_path / "go").touch())
     monkeypatch.setattr(rank.time, "sleep", sleep)
     monkeypatch.setattr(rank, "FILLS", {"sglang": mock.Mock()})
     monkeypatch.setenv(models.ENGINE_VARIABLE, "sglang")
-    monkeypatch.setenv(models.RELEASE_VARIABLE, str(tmp_path / "release"))
+    monkeypatch.setenv(models.MAY_LOAD_VARIABLE, str(tmp_path / "go"))
     with rank.install():
         torch.nn.Module().w13_weight = torch.nn.Parameter(torch.zeros(1))
     assert sleep.call_count == 3

@@ -162,5 +162,5 @@ def test_the_servers_graphs_end_where_vllms_own_do(major, monkeypatch):
     )
     defaults = platform().get_cudagraph_capture_defaults(mock.Mock(**{"scheduler_config.max_num_seqs": 16}))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    monkeypatch.setattr(models, "card_of", lambda: mock.Mock(capability=(major, 0)))
     assert max(models.prefill_graphs("vllm")) == (defaults.max_prefill_tokens or defaults.legacy_max_tokens)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from ....checkpoint.config import Family
+from ....common.card import card_of
 from ....common.limits import BLOCK_SIZE
 from ...smoke.recipe import Recipe, load_recipe
 from ...tiny import configs, quantized, write_settings
 from .trace import ADMIN_KEY_FLAG
 
 ENGINE_VARIABLE, MODEL_VARIABLE = "MINIMAX_BENCH_ENGINE", "MINIMAX_BENCH_MODEL"
-RELEASE_VARIABLE = "MINIMAX_BENCH_RELEASE"
+MAY_LOAD_VARIABLE = "MINIMAX_BENCH_MAY_LOAD"
 """If set, the server loads its model only once this file exists."""
 LAYERS = {"m2": 62, "m3": 57}
 """M3's three dense layers are left out."""
@@ -93,7 +94,7 @@ def prefill_graphs(engine: str) -> list[int]:
     """
     if engine == "sglang":
         return SHORT_GRAPHS + LONG_GRAPHS
-    is_sm100 = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
+    is_sm100 = torch.cuda.is_available() and card_of().capability[0] == 10
     return [32, *SHORT_GRAPHS, *(LONG_GRAPHS if is_sm100 else ())]
 
 

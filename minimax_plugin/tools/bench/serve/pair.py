@@ -30,6 +30,8 @@ SIDES = ("off", "on")
 Sides = dict[str, Side]
 Rounds = tuple[list[float], list[float]]
 """One start's milliseconds in each round, off and on."""
+MAY_LOAD_FILE = "may-load"
+"""Created in a server's folder when its turn to load has come."""
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 BACKEND_VARIABLE = re.compile("DEEP_?GEMM|FLASHINFER|BACKEND")
 """Finds those of an engine's variables that choose kernels."""
@@ -71,7 +73,7 @@ class Pair:
             command = [sys.executable, "-m", f"{__package__}.rank", *plan.arguments]
             environment = {**plan.environment, STATUS_VARIABLE: str(work / "status")}
             if self.model.loads_alone:
-                environment[models.RELEASE_VARIABLE] = str(work / "release")
+                environment[models.MAY_LOAD_VARIABLE] = str(work / MAY_LOAD_FILE)
             server = stack.enter_context(started(command, plan.port, work / "log", environment))
             sides[name] = Side(recipe, server, work, seed)
         return sides
@@ -83,7 +85,7 @@ class Pair:
     def wait(self, sides: Sides) -> None:
         self._progress("waiting for its servers")
         for side in sides.values():
-            (side.work / "release").touch()
+            (side.work / MAY_LOAD_FILE).touch()
             side.server.wait_until_ready(side.recipe.ready_seconds)
         server, model = sides["on"].server, self.model
         parts = [row for worker in living_workers(sides["on"].work / "status") for row in worker["parts"]]

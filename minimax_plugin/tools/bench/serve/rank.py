@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ....engines.core.patching import Target
-from .models import ENGINE_VARIABLE, MODEL_VARIABLE, RELEASE_VARIABLE
+from .models import ENGINE_VARIABLE, MAY_LOAD_VARIABLE, MODEL_VARIABLE
 from .weights import shrink_quantized, steering
 
 COMMANDS = {"vllm": "vllm.entrypoints.cli.main", "sglang": "sglang.cli.main"}
@@ -34,16 +34,16 @@ def install() -> Any:
     def share(module: torch.nn.Module, name: str, weight: torch.Tensor | None) -> None:
         if name in EXPERT_WEIGHTS and weight is not None:
             if not first:  # Only now is it safe to import the engine's loader.
-                _wait_for_release()
+                _wait_for_turn_to_load()
                 FILLS[os.environ[ENGINE_VARIABLE]].wrap(_fill)
             weight.data = first.setdefault((name, weight.shape), weight.data)
 
     return torch.nn.modules.module.register_module_parameter_registration_hook(share)
 
 
-def _wait_for_release() -> None:
-    release = os.environ.get(RELEASE_VARIABLE)
-    while release and not Path(release).exists():
+def _wait_for_turn_to_load() -> None:
+    file = os.environ.get(MAY_LOAD_VARIABLE)
+    while file and not Path(file).exists():
         time.sleep(0.1)
 
 
