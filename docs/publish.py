@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from minimax_plugin.tools.bench import serve, stored, table
+from minimax_plugin.tools.bench import labels, serve, stored, table
 from minimax_plugin.tools.bench.baselines import OURS
 from minimax_plugin.tools.bench.plot import plot
 from minimax_plugin.tools.bench.table import Row
@@ -29,9 +29,9 @@ def gather(runs: list[stored.Run], key: str) -> list[Row]:
 
 
 def _place_in_the_benchmark(row: Row) -> int:
-    """One set-up's rows can come from several runs. A label may add a figure's name to its workload's."""
-    label = f"{table.label(row)},"
-    return [label.startswith(f"{case.label},") for case in serve.cases()].index(True)
+    """One set-up's rows can come from several runs. Those of workloads that no longer exist go last."""
+    matches = [labels.is_chosen(table.label(row), [case.label]) for case in serve.cases()]
+    return [*matches, True].index(True)
 
 
 def conditions(runs: list[stored.Run], key: str) -> str:

@@ -46,6 +46,12 @@ def test_a_published_row_replaces_the_stored_one_with_its_label(tmp_path):
         assert now == [{**old[0], "card": "A card"}, *old[1:]]
 
 
+def test_servers_are_listed_in_the_benchmarks_order_and_unknown_ones_last():
+    server, whats = serve.PAIRS[0].label, ["renamed", "16 agents at once, mean TTFT", "TPOT, concurrency 16"]
+    runs = [{"card": "A card", "servers": [{"server": server, "what": what}]} for what in whats]
+    assert [row["what"] for row in publish.gather(runs, "servers")] == whats[::-1]
+
+
 def test_every_set_up_that_bench_times_fits_the_readmes_table_and_plot(tmp_path):
     timed = {"card": "NVIDIA H200", "change": -0.1, "low": -0.2, "high": 0.1}
     rows = [{"server": case.pair.label, "what": case.workload.name, **timed} for case in serve.cases()]
