@@ -111,7 +111,7 @@ def _long_cold(name: str, length: int, rounds: int) -> Workload:
 
 
 COLD = Workload("TTFT, 8K cold", 3, partial(_cold, CHUNK))
-COLD_LONG = _long_cold("128K", LONG, 1)
+COLD_LONG = _long_cold("128K", LONG, 3)
 COLD_512K, COLD_1M = _long_cold("512K", 4 * LONG, 1), _long_cold("1M", 1_000_000, 1)
 SCATTERED = Workload("TTFT, 1,500 scattered tokens on 128K", 5, partial(_on_the_long_prompt, 1492, 8), LONG)
 M2 = (
