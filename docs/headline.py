@@ -13,7 +13,6 @@ from minimax_plugin.tools.bench.serve.workloads import SCATTERED
 from minimax_plugin.tools.bench.table import Row, markdown
 
 COLUMNS = ("TPOT, concurrency 1", "TPOT, concurrency 16", "TTFT, 8K cold", "TTFT, 128K cold", "TTFT, 1M cold")
-"""The table has those that any set-up was timed on."""
 LONG_CONTEXT = " with a long context"
 """Those servers differ from their set-up's others only in the size of the cache."""
 MARKERS = "osD^vPX"
@@ -29,9 +28,8 @@ def by_setup(rows: list[Row]) -> dict[tuple[str, str], dict[str, Row]]:
 
 
 def table(rows: list[Row]) -> str:
-    columns = [what for what in COLUMNS if any(row["what"] == what for row in rows)]
     return markdown(
-        {"Set-up": setup, "GPU": gpu} | {what: _cell(found.get(what)) for what in columns}
+        {"Set-up": setup, "GPU": gpu} | {what: _cell(found.get(what)) for what in COLUMNS}
         for (setup, gpu), found in by_setup(rows).items()
     )
 
