@@ -88,7 +88,7 @@ def config_for(family: Family, weight_format: str = "bf16") -> dict[str, Any]:
 
 
 def prefill_graphs(engine: str) -> list[int]:
-    """They span the engine's default range with fewer sizes, so that it starts sooner.
+    """The prefill sizes to capture. They span the engine's default range, but are fewer, for a faster start.
 
     That range ends at a whole chunk on SGLang. On vLLM it does so only on SM100, and elsewhere at 512 tokens.
     """
